@@ -1,0 +1,53 @@
+// Package fault owns the errors that reach users, and the Python exception that each becomes.
+package fault
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Kind selects the Python exception type. The values are part of the C ABI.
+type Kind int
+
+const (
+	Runtime Kind = iota + 1
+	Index
+	Value
+	NotImplemented
+	OutOfMemory
+	// Interrupted means that a signal handler raised during a wait. The host holds that exception.
+	Interrupted
+)
+
+// Error is an error with a Python exception type.
+type Error struct {
+	Kind    Kind
+	Message string
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// New formats an Error.
+func New(kind Kind, format string, args ...any) *Error {
+	return &Error{kind, fmt.Sprintf(format, args...)}
+}
+
+// KindOf returns the kind of the first Error in err's chain, or else Runtime.
+func KindOf(err error) Kind {
+	var known *Error
+	if errors.As(err, &known) {
+		return known.Kind
+	}
+	return Runtime
+}
+
+// Recover, when deferred, turns a panic into *err, so that none reaches the host process.
+func Recover(err *error) {
+	switch cause := recover().(type) {
+	case nil:
+	case *Error:
+		*err = cause
+	default:
+		*err = New(Runtime, "internal error in torchtpu, please report it: %v", cause)
+	}
+}

@@ -1,0 +1,109 @@
+package pjrt
+
+// #include "binding.h"
+import "C"
+
+import (
+	"fmt"
+	"runtime"
+	"unsafe"
+)
+
+// Buffer is an array on a device.
+type Buffer struct {
+	plugin *Plugin
+	handle *C.PJRT_Buffer
+}
+
+// elementTypes is keyed by StableHLO's name for each type.
+var elementTypes = map[string]C.PJRT_Buffer_Type{
+	"i1":           C.PJRT_Buffer_Type_PRED,
+	"i8":           C.PJRT_Buffer_Type_S8,
+	"i16":          C.PJRT_Buffer_Type_S16,
+	"i32":          C.PJRT_Buffer_Type_S32,
+	"i64":          C.PJRT_Buffer_Type_S64,
+	"ui8":          C.PJRT_Buffer_Type_U8,
+	"ui16":         C.PJRT_Buffer_Type_U16,
+	"ui32":         C.PJRT_Buffer_Type_U32,
+	"ui64":         C.PJRT_Buffer_Type_U64,
+	"f16":          C.PJRT_Buffer_Type_F16,
+	"bf16":         C.PJRT_Buffer_Type_BF16,
+	"f32":          C.PJRT_Buffer_Type_F32,
+	"f64":          C.PJRT_Buffer_Type_F64,
+	"complex<f32>": C.PJRT_Buffer_Type_C64,
+	"complex<f64>": C.PJRT_Buffer_Type_C128,
+	"f8E5M2":       C.PJRT_Buffer_Type_F8E5M2,
+	"f8E4M3FN":     C.PJRT_Buffer_Type_F8E4M3FN,
+	"f8E5M2FNUZ":   C.PJRT_Buffer_Type_F8E5M2FNUZ,
+	"f8E4M3FNUZ":   C.PJRT_Buffer_Type_F8E4M3FNUZ,
+}
+
+// Upload copies a row-major array to the device. The caller may reuse data once it returns.
+func (d Device) Upload(data []byte, elementType string, dims []int) (Buffer, error) {
+	code, known := elementTypes[elementType]
+	if !known {
+		return Buffer{}, fmt.Errorf("PJRT has no element type %s", elementType)
+	}
+	p := d.client.plugin
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	args := C.PJRT_Client_BufferFromHostBuffer_Args{
+		struct_size:           C.PJRT_Client_BufferFromHostBuffer_Args_STRUCT_SIZE,
+		client:                d.client.handle,
+		data:                  pinned(&pins, data),
+		_type:                 code,
+		dims:                  (*C.int64_t)(pinned(&pins, dims)),
+		num_dims:              C.size_t(len(dims)),
+		host_buffer_semantics: C.PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
+		device:                d.handle,
+	}
+	if err := call(p, p.api.PJRT_Client_BufferFromHostBuffer, &args); err != nil {
+		return Buffer{}, err
+	}
+	buffer := Buffer{p, args.buffer}
+	if err := (Event{p, args.done_with_host_buffer}).Await(); err != nil {
+		buffer.Destroy()
+		return Buffer{}, err
+	}
+	return buffer, nil
+}
+
+// Download waits for a buffer of the given rank, and copies it to data in row-major order.
+func (b Buffer) Download(data []byte, rank int) error {
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	// Without a layout the copy keeps the device's order of dimensions, which a TPU may permute.
+	minorToMajor := make([]int, rank)
+	for i := range minorToMajor {
+		minorToMajor[i] = rank - 1 - i
+	}
+	layout := []C.PJRT_Buffer_MemoryLayout{{
+		struct_size: C.PJRT_Buffer_MemoryLayout_STRUCT_SIZE,
+		_type:       C.PJRT_Buffer_MemoryLayout_Type_Tiled,
+	}}
+	tiled := (*C.PJRT_Buffer_MemoryLayout_Tiled)(unsafe.Pointer(&layout[0].anon0))
+	tiled.struct_size = C.PJRT_Buffer_MemoryLayout_Tiled_STRUCT_SIZE
+	// The union is plain bytes to Go, so the address is stored as a number.
+	*(*uintptr)(unsafe.Pointer(&tiled.minor_to_major)) = uintptr(pinned(&pins, minorToMajor))
+	tiled.minor_to_major_size = C.size_t(rank)
+
+	args := C.PJRT_Buffer_ToHostBuffer_Args{
+		struct_size: C.PJRT_Buffer_ToHostBuffer_Args_STRUCT_SIZE,
+		src:         b.handle,
+		host_layout: (*C.PJRT_Buffer_MemoryLayout)(pinned(&pins, layout)),
+		dst:         pinned(&pins, data),
+		dst_size:    C.size_t(len(data)),
+	}
+	if err := call(b.plugin, b.plugin.api.PJRT_Buffer_ToHostBuffer, &args); err != nil {
+		return err
+	}
+	return Event{b.plugin, args.event}.Await()
+}
+
+// Destroy frees the buffer once launches that use it have ended. The zero Buffer is ignored.
+func (b Buffer) Destroy() {
+	if b.handle != nil {
+		args := C.PJRT_Buffer_Destroy_Args{struct_size: C.PJRT_Buffer_Destroy_Args_STRUCT_SIZE, buffer: b.handle}
+		_ = call(b.plugin, b.plugin.api.PJRT_Buffer_Destroy, &args)
+	}
+}

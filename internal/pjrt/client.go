@@ -1,0 +1,104 @@
+package pjrt
+
+// #include "binding.h"
+import "C"
+
+import (
+	"fmt"
+	"runtime"
+	"unsafe"
+)
+
+// Client owns a plugin's devices.
+type Client struct {
+	plugin *Plugin
+	handle *C.PJRT_Client
+	// Platform is the plugin's own name for its hardware, such as "cpu", "cuda" or "tpu".
+	Platform string
+	Devices  []Device
+}
+
+// Device is one device that this process can address.
+type Device struct {
+	client *Client
+	handle *C.PJRT_Device
+	// Kind names the hardware, such as "TPU v6 lite".
+	Kind string
+}
+
+// NewClient starts the plugin's devices. Option values are ints or bools.
+func (p *Plugin) NewClient(options map[string]any) (*Client, error) {
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	create := C.PJRT_Client_Create_Args{
+		struct_size:    C.PJRT_Client_Create_Args_STRUCT_SIZE,
+		create_options: (*C.PJRT_NamedValue)(pinned(&pins, namedValues(&pins, options))),
+		num_options:    C.size_t(len(options)),
+	}
+	if err := call(p, p.api.PJRT_Client_Create, &create); err != nil {
+		return nil, err
+	}
+	c := &Client{plugin: p, handle: create.client}
+
+	name := C.PJRT_Client_PlatformName_Args{struct_size: C.PJRT_Client_PlatformName_Args_STRUCT_SIZE, client: c.handle}
+	if err := call(p, p.api.PJRT_Client_PlatformName, &name); err != nil {
+		return nil, err
+	}
+	c.Platform = goString(name.platform_name, name.platform_name_size)
+
+	list := C.PJRT_Client_AddressableDevices_Args{
+		struct_size: C.PJRT_Client_AddressableDevices_Args_STRUCT_SIZE,
+		client:      c.handle,
+	}
+	if err := call(p, p.api.PJRT_Client_AddressableDevices, &list); err != nil {
+		return nil, err
+	}
+	for _, handle := range unsafe.Slice(list.addressable_devices, list.num_addressable_devices) {
+		kind, err := p.deviceKind(handle)
+		if err != nil {
+			return nil, err
+		}
+		c.Devices = append(c.Devices, Device{c, handle, kind})
+	}
+	return c, nil
+}
+
+func (p *Plugin) deviceKind(device *C.PJRT_Device) (string, error) {
+	describe := C.PJRT_Device_GetDescription_Args{struct_size: C.PJRT_Device_GetDescription_Args_STRUCT_SIZE, device: device}
+	if err := call(p, p.api.PJRT_Device_GetDescription, &describe); err != nil {
+		return "", err
+	}
+	kind := C.PJRT_DeviceDescription_Kind_Args{
+		struct_size:        C.PJRT_DeviceDescription_Kind_Args_STRUCT_SIZE,
+		device_description: describe.device_description,
+	}
+	err := call(p, p.api.PJRT_DeviceDescription_Kind, &kind)
+	return goString(kind.device_kind, kind.device_kind_size), err
+}
+
+// MemoryLimit returns the device's memory in bytes, if the plugin knows it.
+func (d Device) MemoryLimit() (int, bool) {
+	p := d.client.plugin
+	args := C.PJRT_Device_MemoryStats_Args{struct_size: C.PJRT_Device_MemoryStats_Args_STRUCT_SIZE, device: d.handle}
+	err := call(p, p.api.PJRT_Device_MemoryStats, &args)
+	return int(args.bytes_limit), err == nil && bool(args.bytes_limit_is_set)
+}
+
+func namedValues(pins *runtime.Pinner, options map[string]any) []C.PJRT_NamedValue {
+	var values []C.PJRT_NamedValue
+	for name, option := range options {
+		value := C.PJRT_NamedValue{struct_size: C.PJRT_NamedValue_STRUCT_SIZE, value_size: 1}
+		value.name, value.name_size = pinnedText(pins, name)
+		union := unsafe.Pointer(&value.anon0)
+		switch option := option.(type) {
+		case int:
+			value._type, *(*int)(union) = C.PJRT_NamedValue_kInt64, option
+		case bool:
+			value._type, *(*bool)(union) = C.PJRT_NamedValue_kBool, option
+		default:
+			panic(fmt.Sprintf("pjrt: client option %s has type %T", name, option))
+		}
+		values = append(values, value)
+	}
+	return values
+}

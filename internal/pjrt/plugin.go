@@ -1,0 +1,124 @@
+// Package pjrt binds the PJRT C API: plugins, clients, buffers, executables and topologies.
+//
+// Nothing here is released by Go's collector. Each object has a Destroy method.
+package pjrt
+
+/*
+#cgo LDFLAGS: -ldl
+#include <dlfcn.h>
+#include "binding.h"
+
+static const PJRT_Api* load_api(const char* path, const char** failure) {
+  void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  void* entry = library ? dlsym(library, "GetPjrtApi") : NULL;
+  if (entry) return ((const PJRT_Api* (*)(void))entry)();
+  *failure = dlerror();
+  return NULL;
+}
+*/
+import "C"
+
+import (
+	"fmt"
+	"runtime"
+	"sync"
+	"unsafe"
+)
+
+// Plugin is a loaded and initialised PJRT plugin. It stays loaded for the life of the process.
+type Plugin struct {
+	api *C.PJRT_Api
+}
+
+// Error is a status returned by a plugin.
+type Error struct {
+	Message     string
+	OutOfMemory bool
+}
+
+func (e *Error) Error() string { return e.Message }
+
+var (
+	pluginsLock sync.Mutex
+	plugins     = map[*C.PJRT_Api]*Plugin{}
+)
+
+// Load opens the plugin at path. Loading one library twice gives the same Plugin.
+func Load(path string) (*Plugin, error) {
+	pluginsLock.Lock()
+	defer pluginsLock.Unlock()
+	// dlerror's text belongs to the thread that failed.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+
+	name := C.CString(path)
+	defer C.free(unsafe.Pointer(name))
+	var failure *C.char
+	api := C.load_api(name, &failure)
+	if api == nil {
+		return nil, &Error{Message: C.GoString(failure)}
+	}
+	if known := plugins[api]; known != nil {
+		return known, nil
+	}
+	if major := api.pjrt_api_version.major_version; major != C.PJRT_API_MAJOR {
+		return nil, fmt.Errorf("it speaks PJRT version %d, not %d", major, C.PJRT_API_MAJOR)
+	}
+	p := &Plugin{api}
+	args := C.PJRT_Plugin_Initialize_Args{struct_size: C.PJRT_Plugin_Initialize_Args_STRUCT_SIZE}
+	if err := call(p, api.PJRT_Plugin_Initialize, &args); err != nil {
+		return nil, err
+	}
+	plugins[api] = p
+	return p, nil
+}
+
+// call invokes one entry of the API table. Go memory that args points to must be pinned.
+func call[Function, Args any](p *Plugin, function *Function, args *Args) error {
+	status := C.invoke(unsafe.Pointer(function), unsafe.Pointer(args))
+	if status == nil {
+		return nil
+	}
+	message := C.PJRT_Error_Message_Args{struct_size: C.PJRT_Error_Message_Args_STRUCT_SIZE, error: status}
+	C.invoke_void(unsafe.Pointer(p.api.PJRT_Error_Message), unsafe.Pointer(&message))
+	code := C.PJRT_Error_GetCode_Args{struct_size: C.PJRT_Error_GetCode_Args_STRUCT_SIZE, error: status}
+	C.invoke(unsafe.Pointer(p.api.PJRT_Error_GetCode), unsafe.Pointer(&code))
+	err := &Error{
+		Message:     goString(message.message, message.message_size),
+		OutOfMemory: code.code == C.PJRT_Error_Code_RESOURCE_EXHAUSTED,
+	}
+	destroy := C.PJRT_Error_Destroy_Args{struct_size: C.PJRT_Error_Destroy_Args_STRUCT_SIZE, error: status}
+	C.invoke_void(unsafe.Pointer(p.api.PJRT_Error_Destroy), unsafe.Pointer(&destroy))
+	return err
+}
+
+func goString(text *C.char, size C.size_t) string { return C.GoStringN(text, C.int(size)) }
+
+// pinned returns the address of a slice's first element, fixed until pins is released.
+func pinned[T any](pins *runtime.Pinner, items []T) unsafe.Pointer {
+	if len(items) == 0 {
+		return nil
+	}
+	pins.Pin(&items[0])
+	return unsafe.Pointer(&items[0])
+}
+
+func pinnedText(pins *runtime.Pinner, text string) (*C.char, C.size_t) {
+	return (*C.char)(pinned(pins, []byte(text))), C.size_t(len(text))
+}
+
+// Event is the completion of asynchronous work.
+type Event struct {
+	plugin *Plugin
+	handle *C.PJRT_Event
+}
+
+// Await blocks until the work ends, releases the event, and returns the work's error.
+func (e Event) Await() error {
+	p := e.plugin
+	await := C.PJRT_Event_Await_Args{struct_size: C.PJRT_Event_Await_Args_STRUCT_SIZE, event: e.handle}
+	err := call(p, p.api.PJRT_Event_Await, &await)
+	destroy := C.PJRT_Event_Destroy_Args{struct_size: C.PJRT_Event_Destroy_Args_STRUCT_SIZE, event: e.handle}
+	_ = call(p, p.api.PJRT_Event_Destroy, &destroy)
+	return err
+}
