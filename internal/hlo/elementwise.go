@@ -1,0 +1,256 @@
+package hlo
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Operand is a Value, or a Go int or float64 that takes the element type of the other operand.
+// Operands of elementwise primitives broadcast as in NumPy, but are never promoted.
+type Operand any
+
+// Const returns the operand as a Value. A Go number becomes a scalar of x's element type.
+func (x Value) Const(operand Operand) Value {
+	switch operand := operand.(type) {
+	case Value:
+		return operand
+	case int:
+		return x.b.Int(x.DType(), operand)
+	case float64:
+		return x.b.Float(x.DType(), operand)
+	}
+	panic(fmt.Sprintf("hlo: an operand has type %T", operand))
+}
+
+// Full returns an array of x's type in which every element is value.
+func (x Value) Full(value Operand) Value { return x.Const(value).BroadcastTo(x.Dims()) }
+
+// domain is the set of element types on which a primitive is defined.
+type domain func(DType) bool
+
+func anyType(DType) bool    { return true }
+func numeric(d DType) bool  { return d != Bool }
+func ordered(d DType) bool  { return !d.IsComplex() }
+func realType(d DType) bool { return d.IsInteger() || d.IsFloat() }
+func bitwise(d DType) bool  { return d == Bool || d.IsInteger() }
+func signed(d DType) bool   { return d.IsSigned() || d.IsInexact() }
+
+type elementwise struct {
+	primitive
+	accepts domain
+}
+
+func define(name string, accepts domain) *elementwise {
+	return &elementwise{primitive{name: name, pad: padAlike}, accepts}
+}
+
+// apply computes the primitive. A result type of Invalid stands for the operands' own.
+func (e *elementwise) apply(result DType, text string, operands ...Value) Value {
+	dtype := operands[0].DType()
+	require(e.accepts(dtype), "%s is not defined on %v", e.name, dtype)
+	for _, x := range operands[1:] {
+		require(x.DType() == dtype, "%s got both %v and %v", e.name, dtype, x.DType())
+	}
+	if result == Invalid {
+		result = dtype
+	}
+	operands = Broadcast(operands...)
+	return operands[0].b.emit(instr{prim: &e.primitive, typ: Type{result, operands[0].Dims()}, text: text}, operands...)
+}
+
+func (e *elementwise) unary(x Value) Value             { return e.apply(Invalid, "", x) }
+func (e *elementwise) binary(x Value, y Operand) Value { return e.apply(Invalid, "", x, x.Const(y)) }
+
+var (
+	absOp      = define("stablehlo.abs", signed)
+	negOp      = define("stablehlo.negate", numeric)
+	signOp     = define("stablehlo.sign", signed)
+	notOp      = define("stablehlo.not", bitwise)
+	floorOp    = define("stablehlo.floor", DType.IsFloat)
+	ceilOp     = define("stablehlo.ceil", DType.IsFloat)
+	roundOp    = define("stablehlo.round_nearest_even", DType.IsFloat)
+	finiteOp   = define("stablehlo.is_finite", DType.IsFloat)
+	expOp      = define("stablehlo.exponential", DType.IsInexact)
+	expm1Op    = define("stablehlo.exponential_minus_one", DType.IsInexact)
+	logOp      = define("stablehlo.log", DType.IsInexact)
+	log1pOp    = define("stablehlo.log_plus_one", DType.IsInexact)
+	logisticOp = define("stablehlo.logistic", DType.IsInexact)
+	sqrtOp     = define("stablehlo.sqrt", DType.IsInexact)
+	rsqrtOp    = define("stablehlo.rsqrt", DType.IsInexact)
+	sinOp      = define("stablehlo.sine", DType.IsInexact)
+	cosOp      = define("stablehlo.cosine", DType.IsInexact)
+	tanOp      = define("stablehlo.tan", DType.IsInexact)
+	tanhOp     = define("stablehlo.tanh", DType.IsInexact)
+	erfOp      = define("chlo.erf", DType.IsFloat)
+	erfcOp     = define("chlo.erfc", DType.IsFloat)
+	realOp     = define("stablehlo.real", DType.IsComplex)
+	imagOp     = define("stablehlo.imag", DType.IsComplex)
+	convertOp  = define("stablehlo.convert", anyType)
+
+	addOp        = define("stablehlo.add", anyType)
+	subOp        = define("stablehlo.subtract", numeric)
+	mulOp        = define("stablehlo.multiply", anyType)
+	divOp        = define("stablehlo.divide", numeric)
+	remOp        = define("stablehlo.remainder", realType)
+	powOp        = define("stablehlo.power", numeric)
+	atan2Op      = define("stablehlo.atan2", DType.IsFloat)
+	maxOp        = define("stablehlo.maximum", ordered)
+	minOp        = define("stablehlo.minimum", ordered)
+	andOp        = define("stablehlo.and", bitwise)
+	orOp         = define("stablehlo.or", bitwise)
+	xorOp        = define("stablehlo.xor", bitwise)
+	shiftLeftOp  = define("stablehlo.shift_left", DType.IsInteger)
+	shiftSignOp  = define("stablehlo.shift_right_arithmetic", DType.IsSigned)
+	shiftZerosOp = define("stablehlo.shift_right_logical", DType.IsUnsigned)
+	complexOp    = define("stablehlo.complex", func(d DType) bool { return d == Float32 || d == Float64 })
+
+	compareOp = &elementwise{primitive{name: "stablehlo.compare", pad: padAlike, attributes: func(_ *Func, in *instr) string {
+		return "comparison_direction = #stablehlo<comparison_direction " + in.text + ">"
+	}}, anyType}
+	selectOp  = &primitive{name: "stablehlo.select", pad: padAlike}
+	bitcastOp = &primitive{name: "stablehlo.bitcast_convert", pad: padAlike}
+)
+
+func (x Value) Neg() Value      { return negOp.unary(x) }
+func (x Value) Sign() Value     { return signOp.unary(x) }
+func (x Value) Not() Value      { return notOp.unary(x) }
+func (x Value) Floor() Value    { return floorOp.unary(x) }
+func (x Value) Ceil() Value     { return ceilOp.unary(x) }
+func (x Value) Exp() Value      { return expOp.unary(x) }
+func (x Value) Expm1() Value    { return expm1Op.unary(x) }
+func (x Value) Log() Value      { return logOp.unary(x) }
+func (x Value) Log1p() Value    { return log1pOp.unary(x) }
+func (x Value) Logistic() Value { return logisticOp.unary(x) }
+func (x Value) Sqrt() Value     { return sqrtOp.unary(x) }
+func (x Value) Rsqrt() Value    { return rsqrtOp.unary(x) }
+func (x Value) Sin() Value      { return sinOp.unary(x) }
+func (x Value) Cos() Value      { return cosOp.unary(x) }
+func (x Value) Tan() Value      { return tanOp.unary(x) }
+func (x Value) Tanh() Value     { return tanhOp.unary(x) }
+func (x Value) Erf() Value      { return erfOp.unary(x) }
+func (x Value) Erfc() Value     { return erfcOp.unary(x) }
+func (x Value) Square() Value   { return x.Mul(x) }
+
+// Round rounds halves to the even neighbour.
+func (x Value) Round() Value { return roundOp.unary(x) }
+
+func (x Value) IsNaN() Value    { return x.Ne(x) }
+func (x Value) IsFinite() Value { return finiteOp.apply(Bool, "", x) }
+
+func (x Value) Abs() Value {
+	if x.DType().IsUnsigned() {
+		return x
+	}
+	return absOp.apply(x.DType().Real(), "", x)
+}
+
+// Add and Mul are "or" and "and" on booleans.
+func (x Value) Add(y Operand) Value { return addOp.binary(x, y) }
+func (x Value) Mul(y Operand) Value { return mulOp.binary(x, y) }
+func (x Value) Sub(y Operand) Value { return subOp.binary(x, y) }
+
+// Div truncates integers, and Rem has the sign of x.
+func (x Value) Div(y Operand) Value { return divOp.binary(x, y) }
+func (x Value) Rem(y Operand) Value { return remOp.binary(x, y) }
+
+// Max and Min propagate NaN.
+func (x Value) Max(y Operand) Value { return maxOp.binary(x, y) }
+func (x Value) Min(y Operand) Value { return minOp.binary(x, y) }
+
+func (x Value) Pow(y Operand) Value       { return powOp.binary(x, y) }
+func (x Value) Atan2(y Operand) Value     { return atan2Op.binary(x, y) }
+func (x Value) And(y Operand) Value       { return andOp.binary(x, y) }
+func (x Value) Or(y Operand) Value        { return orOp.binary(x, y) }
+func (x Value) Xor(y Operand) Value       { return xorOp.binary(x, y) }
+func (x Value) ShiftLeft(y Operand) Value { return shiftLeftOp.binary(x, y) }
+
+// ShiftRight keeps the sign of signed types.
+func (x Value) ShiftRight(y Operand) Value {
+	if x.DType().IsSigned() {
+		return shiftSignOp.binary(x, y)
+	}
+	return shiftZerosOp.binary(x, y)
+}
+
+func (x Value) Eq(y Operand) Value { return compareOp.apply(Bool, "EQ", x, x.Const(y)) }
+func (x Value) Ne(y Operand) Value { return compareOp.apply(Bool, "NE", x, x.Const(y)) }
+func (x Value) Lt(y Operand) Value { return x.order("LT", y) }
+func (x Value) Le(y Operand) Value { return x.order("LE", y) }
+func (x Value) Gt(y Operand) Value { return x.order("GT", y) }
+func (x Value) Ge(y Operand) Value { return x.order("GE", y) }
+
+func (x Value) order(direction string, y Operand) Value {
+	require(ordered(x.DType()), "complex numbers have no order")
+	return compareOp.apply(Bool, direction, x, x.Const(y))
+}
+
+// Select picks yes where x is true, and no elsewhere. At least one of them must be a Value.
+func (x Value) Select(yes, no Operand) Value {
+	typed, ok := yes.(Value)
+	if !ok {
+		typed = no.(Value)
+	}
+	operands := Broadcast(x, typed.Const(yes), typed.Const(no))
+	require(x.DType() == Bool && operands[1].DType() == operands[2].DType(),
+		"select got %v, %v and %v", x.DType(), operands[1].DType(), operands[2].DType())
+	return x.b.emit(instr{prim: selectOp, typ: operands[1].Type()}, operands...)
+}
+
+// Complex returns the complex numbers with real part x.
+func (x Value) Complex(imaginary Operand) Value {
+	return complexOp.apply(x.DType().Complex(), "", x, x.Const(imaginary))
+}
+
+// Real, Imag and Conj accept real numbers too.
+func (x Value) Real() Value {
+	if !x.DType().IsComplex() {
+		return x
+	}
+	return realOp.apply(x.DType().Real(), "", x)
+}
+
+func (x Value) Imag() Value {
+	if !x.DType().IsComplex() {
+		return x.Full(0)
+	}
+	return imagOp.apply(x.DType().Real(), "", x)
+}
+
+func (x Value) Conj() Value {
+	if !x.DType().IsComplex() {
+		return x
+	}
+	return x.Real().Complex(x.Imag().Neg())
+}
+
+// Convert changes the element type as a C cast would.
+func (x Value) Convert(to DType) Value {
+	switch from := x.DType(); {
+	case from == to:
+		return x
+	case to == Bool:
+		return x.Ne(0)
+	case to.IsComplex():
+		return x.Real().Convert(to.Real()).Complex(x.Imag().Convert(to.Real()))
+	case from.IsComplex():
+		return x.Real().Convert(to)
+	}
+	return convertOp.apply(to, "", x)
+}
+
+// Bitcast reinterprets the bits. A narrower type adds a last dimension, and a wider one consumes it.
+func (x Value) Bitcast(to DType) Value {
+	from, dims := x.DType(), x.Dims()
+	if from == to {
+		return x
+	}
+	require(realType(from) && realType(to), "no bitcast from %v to %v", from, to)
+	switch {
+	case to.Size() < from.Size():
+		dims = slices.Concat(dims, []int{from.Size() / to.Size()})
+	case to.Size() > from.Size():
+		require(x.Dim(x.Rank()-1) == to.Size()/from.Size(), "no bitcast from %v to %v", x.Type(), to)
+		dims = dims[:len(dims)-1]
+	}
+	return x.b.emit(instr{prim: bitcastOp, typ: Type{to, dims}}, x)
+}

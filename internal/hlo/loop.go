@@ -1,0 +1,19 @@
+package hlo
+
+import "slices"
+
+var whileOp = &primitive{name: "stablehlo.while"}
+
+// While applies step to the state for as long as proceed holds. Both functions are built apart from
+// the enclosing one, so every Value that they use must be in the state.
+func While(state []Value, proceed func(state []Value) Value, step func(state []Value) []Value) []Value {
+	b, types := state[0].b, make([]Type, len(state))
+	for i, x := range state {
+		types[i] = x.Type()
+	}
+	condition := b.region(types, func(state []Value) []Value { return []Value{proceed(state)} })
+	body := b.region(types, step)
+	require(condition.Results()[0].Equal(Type{DType: Bool}), "a loop's condition is %v", condition.Results()[0])
+	require(slices.EqualFunc(body.Results(), types, Type.Equal), "a loop over %v returns %v", types, body.Results())
+	return b.emitMany(instr{prim: whileOp, regions: []*Func{condition, body}}, types, state...)
+}

@@ -1,0 +1,219 @@
+package hlo
+
+import "slices"
+
+var (
+	// A slice keeps starts and steps. Its limits follow from its type, so they may vary with it.
+	sliceOp = &primitive{name: "stablehlo.slice", attributes: func(_ *Func, in *instr) string {
+		starts, steps := in.ints[0], in.ints[1]
+		limits := make([]int, len(starts))
+		for d, size := range in.typ.Dims {
+			limits[d] = starts[d] + (size-1)*steps[d] + 1
+		}
+		return "start_indices = " + array(starts) + ", limit_indices = " + array(limits) + ", strides = " + array(steps)
+	}}
+	dynamicSliceOp = &primitive{name: "stablehlo.dynamic_slice", attributes: func(_ *Func, in *instr) string {
+		return "slice_sizes = " + array(in.typ.Dims)
+	}}
+	updateOp = &primitive{name: "stablehlo.dynamic_update_slice"}
+	concatOp = &primitive{name: "stablehlo.concatenate", attributes: axis("dimension")}
+	padOp    = &primitive{name: "stablehlo.pad", attributes: arrays("edge_padding_low", "edge_padding_high", "interior_padding")}
+)
+
+// These rules build their own primitives, so Go cannot initialise them together.
+func init() {
+	sliceOp.pad, dynamicSliceOp.pad, updateOp.pad = padSlice, padDynamicSlice, padUpdate
+	concatOp.pad, padOp.pad = padConcat, padPad
+}
+
+// Slice takes counts[d] elements along each dimension, from starts[d], steps[d] apart.
+func (x Value) Slice(starts, counts, steps []int) Value {
+	fits := len(starts) == x.Rank() && len(counts) == x.Rank() && len(steps) == x.Rank()
+	for d, size := range x.Dims() {
+		fits = fits && starts[d] >= 0 && steps[d] > 0 && (counts[d] == 0 || starts[d]+(counts[d]-1)*steps[d] < size)
+	}
+	require(fits, "%v has no %v elements from %v in steps of %v", x.Type(), counts, starts, steps)
+	if slices.Equal(counts, x.Dims()) {
+		return x
+	}
+	return x.b.emit(instr{prim: sliceOp, typ: Type{x.DType(), counts}, ints: [][]int{starts, steps}}, x)
+}
+
+// Narrow takes count elements along one dimension.
+func (x Value) Narrow(dim, start, count int) Value {
+	x.requireDims(dim)
+	return x.Slice(With(Repeat(0, x.Rank()), dim, start), With(x.Dims(), dim, count), Repeat(1, x.Rank()))
+}
+
+// At takes one position along dim, and drops that dimension.
+func (x Value) At(dim, index int) Value { return x.Narrow(dim, index, 1).Squeeze(dim) }
+
+func padSlice(p *padder, in *instr, operands []Value) []Value {
+	x, counts, steps := operands[0], p.paddedDims(p.id), in.ints[1]
+	zeros, spans := Repeat(0, len(counts)), make([]int, len(counts))
+	for d := range counts {
+		spans[d] = (counts[d]-1)*steps[d] + 1
+		x = shifted(x, d, p.attribute(0, d), spans[d])
+	}
+	return []Value{x.Slice(zeros, counts, steps)}
+}
+
+// shifted returns count elements from start along dim. Those past the end of x are arbitrary.
+func shifted(x Value, dim int, start Value, count int) Value {
+	starts := x.startsAlong(dim, start)
+	return x.Resize(With(x.Dims(), dim, x.Dim(dim)+count)).DynamicSlice(starts, With(x.Dims(), dim, count))
+}
+
+// startsAlong returns start indices that are zero except along dim.
+func (x Value) startsAlong(dim int, start Value) []Value {
+	x.requireDims(dim)
+	starts := slices.Repeat([]Value{start.Const(0)}, x.Rank())
+	starts[dim] = start
+	return starts
+}
+
+func (x Value) requireBox(starts []Value, counts []int) {
+	fits := len(starts) == x.Rank() && len(counts) == x.Rank()
+	for d, size := range x.Dims() {
+		fits = fits && counts[d] <= size && starts[d].Type().Equal(Type{DType: Int32})
+	}
+	require(fits, "%v has no box of %v at Int32 starts", x.Type(), counts)
+}
+
+// DynamicSlice takes a box at run-time Int32 starts, which must keep it inside x.
+func (x Value) DynamicSlice(starts []Value, counts []int) Value {
+	x.requireBox(starts, counts)
+	if slices.Equal(counts, x.Dims()) {
+		return x
+	}
+	return x.b.emit(instr{prim: dynamicSliceOp, typ: Type{x.DType(), counts}}, append([]Value{x}, starts...)...)
+}
+
+// DynamicNarrow is DynamicSlice along one dimension.
+func (x Value) DynamicNarrow(dim int, start Value, count int) Value {
+	return x.DynamicSlice(x.startsAlong(dim, start), With(x.Dims(), dim, count))
+}
+
+// withSlack extends x, so that XLA does not clamp the starts of a box that has grown by padding.
+func (p *padder) withSlack(x Value, box int) Value {
+	dims := slices.Clone(x.Dims())
+	for d, size := range p.paddedDims(box) {
+		if p.varies(box, d) {
+			dims[d] += size
+		}
+	}
+	return x.Resize(dims)
+}
+
+func padDynamicSlice(p *padder, _ *instr, operands []Value) []Value {
+	return []Value{p.withSlack(operands[0], p.id).DynamicSlice(operands[1:], p.paddedDims(p.id))}
+}
+
+// Update returns x with a box replaced, at run-time Int32 starts that must keep it inside x.
+func (x Value) Update(box Value, starts []Value) Value {
+	x.requireBox(starts, box.Dims())
+	require(box.DType() == x.DType(), "%v cannot be written into %v", box.Type(), x.Type())
+	switch {
+	case box.IsEmpty():
+		return x
+	case box.Type().Equal(x.Type()):
+		return box
+	}
+	return x.b.emit(instr{prim: updateOp, typ: x.Type()}, append([]Value{x, box}, starts...)...)
+}
+
+// UpdateAlong is Update with a box that starts at zero except along dim.
+func (x Value) UpdateAlong(dim int, box, start Value) Value {
+	return x.Update(box, x.startsAlong(dim, start))
+}
+
+// The box's padding must not overwrite anything, so it takes the values that are already there.
+func padUpdate(p *padder, in *instr, operands []Value) []Value {
+	x, box, starts := p.withSlack(operands[0], in.operands[1]), operands[1], operands[2:]
+	box = p.masked(in.operands[1], Range(0, box.Rank()), x.DynamicSlice(starts, box.Dims()))
+	return []Value{x.Update(box, starts)}
+}
+
+// Concat joins arrays along dim.
+func Concat(dim int, parts ...Value) Value {
+	first, total := parts[0], 0
+	for _, x := range parts {
+		require(x.Type().Equal(Type{first.DType(), With(first.Dims(), dim, x.Dim(dim))}),
+			"%v and %v do not join along dimension %d", first.Type(), x.Type(), dim)
+		total += x.Dim(dim)
+	}
+	parts = slices.DeleteFunc(slices.Clone(parts), Value.IsEmpty)
+	if len(parts) == 1 {
+		return parts[0]
+	}
+	return first.b.emit(instr{prim: concatOp, typ: Type{first.DType(), With(first.Dims(), dim, total)}, ints: [][]int{{dim}}}, parts...)
+}
+
+// Stack joins arrays along a new dimension.
+func Stack(dim int, parts ...Value) Value {
+	slabs := make([]Value, len(parts))
+	for i, x := range parts {
+		slabs[i] = x.Unsqueeze(dim)
+	}
+	return Concat(dim, slabs...)
+}
+
+// Each part is written where the true elements of those before it end, over their padding.
+func padConcat(p *padder, in *instr, operands []Value) []Value {
+	dim := in.ints[0][0]
+	joined := Concat(dim, operands...)
+	if !slices.ContainsFunc(in.operands, func(id int) bool { return p.varies(id, dim) }) {
+		return []Value{joined}
+	}
+	joined, end := operands[0].Resize(joined.Dims()), p.size(in.operands[0], dim)
+	for i := 1; i < len(operands); i++ {
+		joined, end = joined.UpdateAlong(dim, operands[i], end), end.Add(p.size(in.operands[i], dim))
+	}
+	return []Value{joined}
+}
+
+// Pad adds low and high elements at the ends of each dimension, and interior ones between
+// neighbours. Negative low and high remove elements, and a nil list stands for zeros.
+func (x Value) Pad(value Operand, low, high, interior []int) Value {
+	fill, amounts := x.Const(value), [][]int{low, high, interior}
+	require(fill.Type().Equal(Type{DType: x.DType()}), "%v cannot pad %v", fill.Type(), x.Type())
+	changes := false
+	for i := range amounts {
+		if amounts[i] == nil {
+			amounts[i] = Repeat(0, x.Rank())
+		}
+		require(len(amounts[i]) == x.Rank(), "%v cannot be padded by %v", x.Type(), amounts[i])
+		changes = changes || slices.ContainsFunc(amounts[i], func(n int) bool { return n != 0 })
+	}
+	dims := make([]int, x.Rank())
+	for d, size := range x.Dims() {
+		require(amounts[2][d] >= 0, "interior padding is negative")
+		dims[d] = amounts[0][d] + size + max(size-1, 0)*amounts[2][d] + amounts[1][d]
+	}
+	switch {
+	case !changes:
+		return x
+	case x.IsEmpty():
+		return fill.BroadcastTo(dims)
+	}
+	return x.b.emit(instr{prim: padOp, typ: Type{x.DType(), dims}, ints: amounts}, x, fill)
+}
+
+// Resize crops x, or extends it with zeros, at the end of each dimension.
+func (x Value) Resize(dims []int) Value { return x.resize(dims, 0) }
+
+func (x Value) resize(dims []int, fill Operand) Value {
+	require(len(dims) == x.Rank(), "%v cannot be resized to %v", x.Type(), dims)
+	high := make([]int, len(dims))
+	for d := range dims {
+		high[d] = dims[d] - x.Dim(d)
+	}
+	return x.Pad(fill, nil, high, nil)
+}
+
+func padPad(p *padder, in *instr, operands []Value) []Value {
+	fill := operands[1]
+	p.waive(1)
+	x := p.masked(in.operands[0], Range(0, operands[0].Rank()), fill)
+	return []Value{x.Pad(fill, in.ints[0], nil, in.ints[2]).resize(p.paddedDims(p.id), fill)}
+}
