@@ -1,0 +1,144 @@
+package device
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"torchtpu-go/internal/pjrt"
+)
+
+// Host is what the Python side knows about the machine and the installed packages.
+type Host struct {
+	Environment map[string]string `json:"environment"`
+	// Plugins maps "cpu", "tpu" and "cuda" to the library of each plugin that is installed.
+	Plugins map[string]string `json:"plugins"`
+	HasTPU  bool              `json:"has_tpu"`
+	HasGPU  bool              `json:"has_gpu"`
+}
+
+var requirements = map[string]string{
+	"cpu":  "run `pip install xla-cpu-pjrt`",
+	"tpu":  "install torchtpu-go with the extra [tpu]",
+	"cuda": "run `pip install jax-cuda13-pjrt`",
+}
+
+// Keyword reads a variable that takes one of choices, the first of which is its default.
+func (h Host) Keyword(name string, choices ...string) (string, error) {
+	value := strings.ToLower(strings.TrimSpace(h.Environment[name]))
+	if value == "" {
+		return choices[0], nil
+	}
+	if !slices.Contains(choices, value) {
+		return "", fmt.Errorf("%s=%q is not understood: set it to one of %s", name, h.Environment[name], strings.Join(choices, ", "))
+	}
+	return value, nil
+}
+
+func (h Host) cpuDevices() (int, error) {
+	const name, most = "TORCH_TPU_CPU_DEVICES", 64
+	text := strings.TrimSpace(h.Environment[name])
+	if text == "" {
+		return 1, nil
+	}
+	count, err := strconv.Atoi(text)
+	if err != nil || count < 1 || count > most {
+		return 0, fmt.Errorf("%s=%q is not understood: set it to a whole number from 1 to %d", name, text, most)
+	}
+	return count, nil
+}
+
+// chooseBackend returns "cpu", "tpu", "cuda", or the path of some other plugin.
+func (h Host) chooseBackend() (string, error) {
+	const name = "TORCH_TPU_BACKEND"
+	backend, err := h.Keyword(name, "auto", "tpu", "cuda", "cpu")
+	switch path := strings.TrimSpace(h.Environment[name]); {
+	case err != nil && !strings.ContainsAny(path, "/."):
+		return "", fmt.Errorf("%w, or to the path of a PJRT plugin", err)
+	case err != nil:
+		return path, nil
+	case backend == "tpu" && !h.HasTPU:
+		return "", fmt.Errorf("%s=tpu, but this machine has no TPU: unset it to run on the CPU backend", name)
+	case backend != "auto":
+		return backend, nil
+	case h.HasTPU:
+		return "tpu", nil
+	case h.HasGPU && h.Plugins["cuda"] != "":
+		return "cuda", nil
+	}
+	return "cpu", nil
+}
+
+// LoadPlugin loads the plugin of a backend that chooseBackend could return.
+func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
+	path, remedy := backend, "set TORCH_TPU_BACKEND to auto, tpu, cuda, cpu or the path of a PJRT plugin"
+	if requirement, named := requirements[backend]; named {
+		path, remedy = h.Plugins[backend], requirement
+	}
+	if override := h.Environment["TPU_LIBRARY_PATH"]; backend == "tpu" && override != "" {
+		path, remedy = override, "correct or unset TPU_LIBRARY_PATH"
+	}
+	if path == "" {
+		return nil, fmt.Errorf("the PJRT plugin for %s is not installed: %s", backend, remedy)
+	}
+	// A path may name libtpu too.
+	if !h.HasTPU && backend != "cpu" && backend != "cuda" {
+		prepareLibtpuWithoutChip()
+	}
+	plugin, err := pjrt.Load(path)
+	if err != nil {
+		return nil, fmt.Errorf("the PJRT plugin %s did not load (%w): %s", path, err, remedy)
+	}
+	return plugin, nil
+}
+
+// prepareLibtpuWithoutChip keeps libtpu from asking a metadata server, writing logs, and taking
+// its host-wide lock.
+func prepareLibtpuWithoutChip() {
+	_ = os.Setenv("TPU_SKIP_MDS_QUERY", "1")
+	for name, value := range map[string]string{
+		"TPU_ACCELERATOR_TYPE": "v6e-4", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0",
+		"TPU_LOG_DIR": "disabled", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+	} {
+		if _, set := os.LookupEnv(name); !set {
+			_ = os.Setenv(name, value)
+		}
+	}
+}
+
+// connect starts the backend that the host asks for.
+func (h Host) connect() (*pjrt.Client, error) {
+	backend, err := h.chooseBackend()
+	if err != nil {
+		return nil, err
+	}
+	count, err := h.cpuDevices()
+	if err != nil {
+		return nil, err
+	}
+	plugin, err := h.LoadPlugin(backend)
+	if err != nil {
+		return nil, err
+	}
+	client, err := plugin.NewClient(map[string]map[string]any{
+		"cpu":  {"cpu_device_count": count},
+		"cuda": {"preallocate": false},
+	}[backend])
+	if err != nil {
+		return nil, fmt.Errorf("the backend %s did not start (%w): set TORCH_TPU_BACKEND=cpu to run without it", backend, err)
+	}
+	return client, nil
+}
+
+// CompileOptions returns the options for a platform, as its plugin names it.
+func CompileOptions(platform string) pjrt.CompileOptions {
+	// PyTorch rounds after every op. By default XLA skips a round trip through a narrow float.
+	flags := map[string]bool{"xla_allow_excess_precision": false}
+	if platform == "cpu" {
+		// With XNNPACK, some launches of a matrix product give wrong values.
+		flags["xla_cpu_use_xnnpack"] = false
+	}
+	return pjrt.CompileOptions{Flags: flags}
+}

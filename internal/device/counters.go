@@ -1,0 +1,51 @@
+package device
+
+import (
+	"maps"
+	"sync/atomic"
+	"time"
+)
+
+// Counters count what the runtime has done. All but the compile time need the recording lock.
+type Counters struct {
+	Ops, HostReads     int
+	launches, compiles int
+	fallbacks          map[string]int
+	compileTime        atomic.Int64
+}
+
+// Stats is what torch.tpu.stats() returns.
+type Stats struct {
+	Ops            int     `json:"ops"`
+	Launches       int     `json:"launches"`
+	Compiles       int     `json:"compiles"`
+	CompileSeconds float64 `json:"compile_seconds"`
+	// CacheHits counts programs loaded from disk. Executables are kept in memory alone, so it is zero.
+	CacheHits int            `json:"cache_hits"`
+	HostReads int            `json:"host_reads"`
+	Fallbacks map[string]int `json:"fallbacks"`
+}
+
+// CountFallback counts one run of PyTorch's CPU kernel for an op.
+func (c *Counters) CountFallback(op string) {
+	if c.fallbacks == nil {
+		c.fallbacks = map[string]int{}
+	}
+	c.fallbacks[op]++
+}
+
+// Stats returns a copy of the counters.
+func (c *Counters) Stats() Stats {
+	fallbacks := map[string]int{}
+	maps.Copy(fallbacks, c.fallbacks)
+	return Stats{
+		Ops: c.Ops, Launches: c.launches, Compiles: c.compiles, HostReads: c.HostReads, Fallbacks: fallbacks,
+		CompileSeconds: time.Duration(c.compileTime.Load()).Seconds(),
+	}
+}
+
+// Reset zeroes the counters.
+func (c *Counters) Reset() {
+	c.Ops, c.HostReads, c.launches, c.compiles, c.fallbacks = 0, 0, 0, 0, nil
+	c.compileTime.Store(0)
+}
