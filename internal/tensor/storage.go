@@ -1,0 +1,51 @@
+// Package tensor owns storages, the views that PyTorch takes of them, and writes through views.
+//
+// A storage holds one immutable value, which keeps the shape in which it was written. Reading a
+// view records the slices and transposes that it stands for, and a write gives the storage a new
+// value. Everything here needs the recording lock.
+package tensor
+
+import (
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+)
+
+// Storage is the memory behind any number of views.
+type Storage struct {
+	// Recorder belongs to the device, or the trace, that the storage is on.
+	Recorder *graph.Recorder
+	bytes    int
+	// value is nil until the first write. After a resize it may be smaller or larger than bytes.
+	value *graph.Value
+}
+
+// NewStorage returns a storage that takes no device memory until it is written.
+func NewStorage(recorder *graph.Recorder, bytes int) *Storage {
+	return &Storage{Recorder: recorder, bytes: bytes}
+}
+
+// Bytes returns the size that PyTorch sees.
+func (s *Storage) Bytes() int { return s.bytes }
+
+// Value returns the storage's content, or nil if it was never written.
+func (s *Storage) Value() *graph.Value { return s.value }
+
+// Resize keeps the leading bytes. A resize to zero frees the device memory.
+func (s *Storage) Resize(bytes int) {
+	if s.bytes = bytes; bytes == 0 {
+		s.set(nil)
+	}
+}
+
+func (s *Storage) set(next *graph.Value) {
+	s.Recorder.Replace(s.value, next)
+	s.value = next
+}
+
+// content returns the type of the storage's value, or the zero Type if it has none.
+func (s *Storage) content() hlo.Type {
+	if s.value == nil {
+		return hlo.Type{}
+	}
+	return s.value.Type
+}
