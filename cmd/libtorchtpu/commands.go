@@ -1,0 +1,65 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/dispatch"
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/hlo"
+)
+
+// command is a call from Python. None of them is on the path of an op.
+type command struct {
+	Name      string        `json:"name"`
+	Host      device.Host   `json:"host"`
+	Precision hlo.Precision `json:"precision"`
+	Topology  string        `json:"topology"`
+	Module    string        `json:"module"`
+}
+
+// answer returns {"result": ...} or {"error": "..."}.
+func answer(request []byte) []byte {
+	result, err := run(request)
+	reply := map[string]any{"result": result}
+	if err != nil {
+		reply = map[string]any{"error": err.Error()}
+	}
+	text, _ := json.Marshal(reply)
+	return text
+}
+
+func run(request []byte) (result any, err error) {
+	defer fault.Recover(&err)
+	var c command
+	if err := json.Unmarshal(request, &c); err != nil {
+		return nil, err
+	}
+	switch c.Name {
+	case "start":
+		if engine, err = dispatch.Start(c.Host); err != nil {
+			return nil, err
+		}
+		return engine.Describe(), nil
+	case "stop":
+		return nil, engine.Stop()
+	case "flush":
+		engine.Flush()
+	case "stats":
+		return engine.Stats(), nil
+	case "reset_stats":
+		engine.ResetStats()
+	case "swap_precision":
+		return engine.SwapPrecision(c.Precision), nil
+	case "begin_capture":
+		engine.BeginCapture()
+	case "end_capture":
+		return engine.EndCapture()
+	case "compile_for":
+		return engine.CompileFor(c.Topology, c.Module)
+	default:
+		return nil, fmt.Errorf("unknown command %q", c.Name)
+	}
+	return nil, nil
+}

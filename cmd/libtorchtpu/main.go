@@ -1,0 +1,88 @@
+// Command libtorchtpu is the Go core as a C library. It holds the C ABI, and nothing else.
+package main
+
+/*
+#cgo CFLAGS: -I${SRCDIR}/../../csrc
+#include <stdlib.h>
+#include "abi.h"
+
+static inline int poll_interrupt(tt_exchange* exchange) { return exchange->interrupted(); }
+*/
+import "C"
+
+import (
+	"fmt"
+	"os"
+	"sync"
+	"unsafe"
+
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/dispatch"
+	"torchtpu-go/internal/fault"
+)
+
+// Each line fails to compile if Go's constants drift from the header's.
+var (
+	_ = [1]int{}[C.TT_VERB_COUNT-dispatch.VerbCount]
+	_ = [1]int{}[C.TT_STATUS_COUNT-dispatch.StatusCount]
+	_ = [1]int{}[C.TT_TAG_COUNT-dispatch.TagCount]
+	_ = [1]int{}[C.TT_INTERRUPTED-fault.Interrupted]
+)
+
+// engine is set by the command "start", before the shim sends anything.
+var engine *dispatch.Engine
+
+// frame is the Go side of an exchange. Frames are pooled, so that a call allocates none.
+type frame struct {
+	exchange *C.tt_exchange
+	request  dispatch.Request
+	reply    dispatch.Reply
+}
+
+var frames = sync.Pool{New: func() any {
+	f := &frame{}
+	f.request.Data = func(bytes int) []byte { return unsafe.Slice((*byte)(f.exchange.data), bytes) }
+	f.request.Interrupted = func() bool { return C.poll_interrupt(f.exchange) != 0 }
+	return f
+}}
+
+//export torchtpu_exchange
+func torchtpu_exchange(exchange *C.tt_exchange) {
+	f := frames.Get().(*frame)
+	f.exchange = exchange
+	r := &f.request
+	r.Verb, r.Op, r.Device, r.Trace = dispatch.Verb(exchange.verb), int(exchange.op), int(exchange.device), int(exchange.trace)
+	r.InBackward, r.DefaultDType = exchange.in_backward != 0, int(exchange.default_dtype)
+	r.Generator = (*device.Generator)(unsafe.Pointer(exchange.generator))
+	r.Words = unsafe.Slice((*int)(unsafe.Pointer(exchange.words)), exchange.word_count)
+	engine.Serve(r, &f.reply)
+
+	count := C.int64_t(len(f.reply.Words))
+	if count > exchange.reply_capacity {
+		exchange.reply_capacity = 2 * count
+		exchange.reply = (*C.int64_t)(C.realloc(unsafe.Pointer(exchange.reply), C.size_t(8*exchange.reply_capacity)))
+	}
+	copy(unsafe.Slice((*int)(unsafe.Pointer(exchange.reply)), count), f.reply.Words)
+	exchange.status, exchange.reply_count = C.int64_t(f.reply.Status), count
+	frames.Put(f)
+}
+
+//export torchtpu_release
+func torchtpu_release(handle C.int64_t) {
+	// The caller is a destructor, which cannot raise.
+	if err := engine.Release(int(handle)); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+	}
+}
+
+// torchtpu_command answers a JSON command with JSON, which the caller passes to torchtpu_free.
+//
+//export torchtpu_command
+func torchtpu_command(command *C.char) *C.char {
+	return C.CString(string(answer([]byte(C.GoString(command)))))
+}
+
+//export torchtpu_free
+func torchtpu_free(text *C.char) { C.free(unsafe.Pointer(text)) }
+
+func main() {}

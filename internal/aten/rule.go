@@ -1,0 +1,124 @@
+// Package aten holds one rule for each ATen op, in a rules_*.go file for each family, and the shared
+// code that gives every rule its overloads, its in-place, out= and foreach forms, and its strides.
+//
+// A rule runs once for each signature, and yields a Template that later calls reuse. So it may read
+// only what the signature holds: dtypes, sizes, strides, and arguments that do not vary.
+//
+// A rule need not word PyTorch's errors. It only has to refuse what PyTorch refuses, with
+// Call.Require or by any panic: the shim then has the CPU kernel raise its own exception.
+package aten
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+)
+
+// Rule builds the kernels of every overload of one op.
+type Rule struct {
+	build   func(c *Call) []hlo.Value
+	measure func(c *Call) hlo.Value
+	branch  func(Args) int
+	// varying and fixed name the exceptions to the default: floats and Scalars vary, and ints do not.
+	varying, fixed []string
+	foreach, heavy bool
+}
+
+var rules = map[string]*Rule{}
+
+// ruleN registers a rule with any number of results, under each of the space-separated names.
+// The zero Value stands for an undefined tensor.
+func ruleN(names string, build func(c *Call) []hlo.Value) *Rule {
+	r := &Rule{build: build}
+	for _, name := range strings.Fields(names) {
+		if rules[name] != nil {
+			panic("aten: two rules for " + name)
+		}
+		rules[name] = r
+	}
+	return r
+}
+
+// rule registers a rule with one result. If the rule widened its operands with OpMath or Promote,
+// the result is rounded back.
+func rule(names string, build func(c *Call) hlo.Value) *Rule {
+	return ruleN(names, func(c *Call) []hlo.Value { return []hlo.Value{c.Narrowed(build(c))} })
+}
+
+// Varying makes int arguments run-time numbers, to be read with Call.Scalar or Call.Derive.
+func (r *Rule) Varying(names ...string) *Rule {
+	r.varying = names
+	return r
+}
+
+// Fixed puts the values of float or Scalar arguments in the signature, to be read with Call.Float.
+// Each new value compiles again, so it suits only those that choose a formula, such as a norm's order.
+func (r *Rule) Fixed(names ...string) *Rule {
+	r.fixed = names
+	return r
+}
+
+// Branching adds to the signature one number that is derived from varying arguments: a special case
+// of an exponent, say, or the length of a range. The rule reads it with Call.Branch.
+func (r *Rule) Branching(branch func(Args) int) *Rule {
+	r.branch = branch
+	return r
+}
+
+// Measuring is for ops whose sizes depend on data. The integers that measure computes are read to
+// the host before the rule runs, and it gets them from Call.Measured. The zero Value skips the read.
+func (r *Rule) Measuring(measure func(c *Call) hlo.Value) *Rule {
+	r.measure = measure
+	return r
+}
+
+// Foreach lets the rule serve the op's _foreach_ forms. Their arguments have other names, so the
+// rule must take all but self by position.
+func (r *Rule) Foreach() *Rule {
+	r.foreach = true
+	return r
+}
+
+// Heavy marks a product or a convolution, before which a cut loses little fusion.
+func (r *Rule) Heavy() *Rule {
+	r.heavy = true
+	return r
+}
+
+// Measures reports whether the rule has a measuring step.
+func (r *Rule) Measures() bool { return r.measure != nil }
+
+const foreachPrefix = "_foreach_"
+
+func (op *Op) bindRule() {
+	name, isAten := strings.CutPrefix(op.Family(), "aten::")
+	r := rules[name]
+	if element, isForeach := strings.CutPrefix(name, foreachPrefix); isForeach && r == nil && rules[element] != nil && rules[element].foreach {
+		r = rules[element]
+	}
+	op.Kind = graph.NewOpKind(op.Name, r != nil && r.heavy)
+	if r == nil || !isAten {
+		return
+	}
+	op.Rule, op.Foreach = r, strings.HasPrefix(name, foreachPrefix)
+	for i := range op.Params {
+		p := &op.Params[i]
+		isNumber := slices.Contains([]string{"Scalar", "float", "Tensor"}, strings.TrimSuffix(p.Type, "?")) ||
+			p.Type == "Scalar[]" && op.Foreach
+		p.varies = isNumber && !slices.Contains(r.fixed, p.Name) || slices.Contains(r.varying, p.Name)
+	}
+}
+
+// RuleNames lists, without overloads, every ATen name that a rule may serve.
+func RuleNames() (names []string) {
+	for _, name := range slices.Sorted(maps.Keys(rules)) {
+		names = append(names, name, name+"_")
+		if rules[name].foreach {
+			names = append(names, foreachPrefix+name, foreachPrefix+name+"_")
+		}
+	}
+	return names
+}

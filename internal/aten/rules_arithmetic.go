@@ -1,0 +1,176 @@
+package aten
+
+import (
+	"slices"
+
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/hlo"
+)
+
+// Exponents for which PyTorch uses a cheaper or more exact formula.
+var specialExponents = []float64{0, 1, 2, 3, 0.5, -0.5, -1, -2}
+
+func init() {
+	pointwise("add", 2, onAll, func(c *Call, x []hlo.Value) hlo.Value {
+		return x[0].Add(scaled(c, x[1], 2))
+	}).Branching(isUnscaled(2))
+	pointwise("sub", 2, onNumbers, func(c *Call, x []hlo.Value) hlo.Value {
+		return subtract(c, x[0], x[1])
+	}).Branching(isUnscaled(2))
+	rule("rsub", func(c *Call) hlo.Value {
+		x := c.Promote(onNumbers, 1, 0)
+		return subtract(c, x[0], x[1])
+	}).Branching(isUnscaled(2))
+	binaryOp("mul", onAll, hlo.Value.Mul)
+	unaryOp("neg", onNumbers, hlo.Value.Neg)
+	unaryOp("abs", onNumbers, hlo.Value.Abs)
+	unaryOp("reciprocal", toFloat, reciprocal)
+
+	rule("div", func(c *Call) hlo.Value {
+		mode := c.String("rounding_mode")
+		if !c.Has("rounding_mode") {
+			x := c.Promote(toFloat, 0, 1)
+			return x[0].Div(x[1])
+		}
+		c.Require(mode == "floor" || mode == "trunc", "rounding_mode cannot be %q", mode)
+		x := c.Promote(onReals, 0, 1)
+		if mode == "floor" {
+			return floorDivide(x[0], divisor(c, x[1]))
+		}
+		return truncate(c.Narrowed(x[0].Div(divisor(c, x[1]))))
+	}).Foreach()
+	pointwise("floor_divide", 2, onReals, func(c *Call, x []hlo.Value) hlo.Value { return floorDivide(x[0], divisor(c, x[1])) })
+	pointwise("fmod", 2, onReals, func(c *Call, x []hlo.Value) hlo.Value { return x[0].Rem(divisor(c, x[1])) })
+	pointwise("remainder", 2, onReals, func(c *Call, x []hlo.Value) hlo.Value {
+		rest := x[0].Rem(divisor(c, x[1]))
+		return signsDiffer(rest, x[1]).Select(rest.Add(x[1]), rest)
+	})
+
+	pointwise("pow", 2, onAll, power).Branching(func(a Args) int {
+		if exponent := a.At(1); exponent.IsNumber() && exponent.Imag == 0 {
+			return slices.Index(specialExponents, exponent.AsFloat())
+		}
+		return -1
+	})
+
+	pointwise("addcmul", 3, onNumbers, func(c *Call, x []hlo.Value) hlo.Value {
+		return x[0].Add(scaled(c, x[1], 3).Mul(x[2]))
+	}).Branching(isUnscaled(3))
+	pointwise("addcdiv", 3, onInexact, func(c *Call, x []hlo.Value) hlo.Value {
+		c.Require(c.View("tensor1").DType.IsInexact() || c.View("tensor2").DType.IsInexact(), "it does not divide integers")
+		return x[0].Add(scaled(c, x[1], 3).Div(x[2]))
+	}).Branching(isUnscaled(3))
+	pointwise("lerp", 3, onInexact, func(c *Call, x []hlo.Value) hlo.Value {
+		weight := &c.args.At(2).View
+		c.Require(c.args.At(0).DType() == c.args.At(1).DType() && (len(weight.Sizes) == 0 || weight.DType == c.args.At(0).DType()),
+			"its operands must have one dtype")
+		// Starting from the nearer end makes weights 0 and 1 exact.
+		near := x[2].Abs().Lt(0.5)
+		return near.Select(x[0], x[1]).Add(near.Select(x[2], x[2].Sub(1)).Mul(x[1].Sub(x[0])))
+	})
+}
+
+// isUnscaled tells a factor left at its default, the int 1, from one that a schedule may change.
+func isUnscaled(position int) func(Args) int {
+	return func(a Args) int {
+		factor := a.At(position)
+		return BoolArg(factor.Kind == None || factor.Kind == Tensor || factor.Kind == Int && factor.Int == 1).Int
+	}
+}
+
+// scaled multiplies x by the optional factor at position. The rule must branch on isUnscaled.
+func scaled(c *Call, x hlo.Value, position int) hlo.Value {
+	if c.Branch() == 1 {
+		return x
+	}
+	factor := c.args.At(position).DType()
+	if position == 2 {
+		c.Require(category(factor) <= max(category(x.DType()), category(hlo.Int64)) && (factor != hlo.Bool || x.DType() == hlo.Bool),
+			"alpha cannot be %v for %v tensors", factor, x.DType())
+	}
+	return x.Mul(c.ScalarAt(position, x.DType()))
+}
+
+func subtract(c *Call, x, y hlo.Value) hlo.Value {
+	c.Require(c.args.At(0).DType() != hlo.Bool && c.args.At(1).DType() != hlo.Bool, "it does not subtract bools")
+	return x.Sub(scaled(c, y, 2))
+}
+
+func reciprocal(x hlo.Value) hlo.Value { return x.Const(1).Div(x) }
+
+// divisor returns y, having arranged for an integer zero to raise.
+func divisor(c *Call, y hlo.Value) hlo.Value {
+	switch {
+	case !y.DType().IsInteger():
+	case c.args.At(1).IsNumber():
+		c.EachCall("ZeroDivisionError", func(a Args) bool { return a.At(1).AsInt() != 0 })
+	case !c.args.At(0).View.IsEmpty():
+		c.Fail(y.Eq(0), fault.Runtime, "ZeroDivisionError")
+	}
+	return y
+}
+
+// signsDiffer marks the remainders of truncating division that flooring division would change.
+func signsDiffer(rest, y hlo.Value) hlo.Value { return rest.Ne(0).And(rest.Lt(0).Ne(y.Lt(0))) }
+
+func floorDivide(x, y hlo.Value) hlo.Value {
+	rest := x.Rem(y)
+	if x.DType().IsInteger() {
+		return x.Div(y).Sub(signsDiffer(rest, y).Convert(x.DType()))
+	}
+	// Flooring x/y would be off by one where the quotient rounds up to a whole number.
+	quotient := x.Sub(rest).Div(y).Sub(signsDiffer(rest, y).Convert(x.DType())).Round()
+	return y.Eq(0).Select(x.Div(y), quotient.Eq(0).Select(x.Div(y).Mul(0), quotient))
+}
+
+func truncate(x hlo.Value) hlo.Value {
+	if !x.DType().IsFloat() {
+		return x
+	}
+	return x.Lt(0).Select(x.Ceil(), x.Floor())
+}
+
+func power(c *Call, operands []hlo.Value) hlo.Value {
+	x, exponent := operands[0], operands[1]
+	if c.args.At(1).IsNumber() {
+		c.pointwise = c.pointwise[:1]
+		if !x.DType().IsInexact() {
+			c.EachCall("integers have no negative powers", func(a Args) bool { return a.At(1).AsFloat() >= 0 })
+		}
+	}
+	if c.Branch() >= 0 {
+		switch specialExponents[c.Branch()] {
+		case 0:
+			return x.Full(1)
+		case 1:
+			return x
+		case 2:
+			return x.Square()
+		case 3:
+			return x.Square().Mul(x)
+		case 0.5:
+			return x.Sqrt()
+		case -0.5:
+			return x.Rsqrt()
+		case -1:
+			return reciprocal(x)
+		case -2:
+			return reciprocal(x.Square())
+		}
+	}
+	if x.DType().IsInteger() {
+		return integerPower(x, exponent)
+	}
+	return x.Pow(exponent)
+}
+
+// integerPower wraps on overflow as PyTorch does. XLA's own looks at only six bits of the exponent.
+func integerPower(x, exponent hlo.Value) hlo.Value {
+	pair := hlo.Broadcast(x, exponent)
+	state := hlo.While([]hlo.Value{pair[0].Full(1), pair[0], pair[1].Abs()},
+		func(s []hlo.Value) hlo.Value { return s[2].Gt(0).Any(s[2].AllDims()...) },
+		func(s []hlo.Value) []hlo.Value {
+			return []hlo.Value{s[2].And(1).Eq(1).Select(s[0].Mul(s[1]), s[0]), s[1].Square(), s[2].ShiftRight(1)}
+		})
+	return exponent.Lt(0).And(x.Abs().Ne(1)).Select(0, state[0])
+}

@@ -1,0 +1,123 @@
+package aten
+
+import (
+	"slices"
+
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+)
+
+// Tensors are [batch, heads, length, width]. Inside, heads are split into [key heads, group].
+func init() {
+	ruleN("_scaled_dot_product_fused_attention_overrideable", func(c *Call) []hlo.Value {
+		a := attentionOf(c)
+		// A row that is masked out entirely gives zeros, as on the CPU.
+		top := a.scores.Amax(4)
+		top = top.IsFinite().Select(top, 0)
+		powers := a.scores.Sub(top.Unsqueeze(4)).Exp()
+		total := powers.Sum(4)
+		total = total.Eq(0).Select(1, total)
+
+		key := c.Zeros(graph.KeyType.DType, graph.KeyType.Dims...)
+		if c.Branch() != 0 {
+			key = c.RandomKey()
+		}
+		output := a.overKeys(a.dropped(powers, key), a.value).Div(total.Unsqueeze(4))
+		c.Return(4, IntArg(a.query.Dim(3)))
+		c.Return(5, IntArg(a.key.Dim(2)))
+		if order := c.View("query").Order(); slices.Equal(order, []int{0, 2, 1, 3}) {
+			c.Order(0, order)
+		}
+		// Autograd hands the seventh result to the backward op, which draws the same mask from it.
+		return []hlo.Value{a.merged(c.Narrowed(output)), a.merged(top.Add(total.Log())), {}, {}, {}, {}, key, c.Zeros(hlo.Int64, 0), {}}
+	}).Branching(hasDropout).Heavy()
+
+	ruleN("_scaled_dot_product_fused_attention_overrideable_backward", func(c *Call) []hlo.Value {
+		a := attentionOf(c)
+		grad, key := a.split(c.Tensor("grad_out")), c.Tensor("philox_seed")
+		weights := a.scores.Sub(a.split(c.Tensor("logsumexp")).Unsqueeze(4)).Exp()
+		expected := widened(grad).Mul(widened(a.split(c.Tensor("out")))).Sum(4).Unsqueeze(4)
+		toScores := weights.Mul(a.dropped(a.overWidth(grad, a.value), key).Sub(expected))
+
+		gradients := []hlo.Value{
+			a.merged(a.overKeys(toScores, a.key).Mul(a.scale)),
+			a.overQueries(toScores, a.query).Mul(a.scale),
+			a.overQueries(a.dropped(weights, key), grad),
+			{},
+		}
+		for i, name := range []string{"query", "key", "value"} {
+			gradients[i] = c.Narrowed(gradients[i])
+			c.StridesLike(i, name)
+		}
+		if mask := c.Ints("grad_input_mask"); c.Has("attn_bias") && mask[3] != 0 {
+			bias := c.View("attn_bias")
+			gradients[3] = sumToShape(a.merged(toScores), bias.Sizes).Convert(bias.DType)
+		}
+		return gradients
+	}).Branching(hasDropout).Varying("max_q", "max_k").Heavy()
+}
+
+func hasDropout(a Args) int { return BoolArg(a.Get("dropout_p").Float != 0).Int }
+
+type attention struct {
+	c                 *Call
+	query, key, value hlo.Value
+	// scores is [batch, key heads, group, queries, keys], scaled and masked.
+	scale, scores hlo.Value
+}
+
+func attentionOf(c *Call) attention {
+	query := c.Tensor("query")
+	a := attention{c: c, key: c.Tensor("key"), value: c.Tensor("value")}
+	c.Require(query.Rank() == 4 && query.DType().IsFloat(), "the query cannot be %v", query.Type())
+	c.narrow, a.query = query.DType(), a.split(query)
+	dtype := opMath(query.DType())
+	if a.scale = query.Size(3).Convert(dtype).Rsqrt(); c.Has("scale") {
+		a.scale = c.Scalar("scale", dtype)
+	}
+	a.scores = a.overWidth(a.query, a.key).Mul(a.scale)
+	if c.Has("attn_bias") {
+		bias := c.Tensor("attn_bias").Convert(dtype).BroadcastTo(hlo.With(query.Dims(), 3, a.key.Dim(2)))
+		a.scores = a.scores.Add(a.split(bias))
+	}
+	if c.Bool("is_causal") {
+		a.scores = a.scores.Iota(4).Le(a.scores.Iota(3)).Select(a.scores, c.Lowest(dtype))
+	}
+	return a
+}
+
+func (a attention) split(x hlo.Value) hlo.Value {
+	return x.Reshape(append([]int{x.Dim(0), a.key.Dim(1), x.Dim(1) / a.key.Dim(1)}, x.Dims()[2:]...)...)
+}
+
+func (a attention) merged(x hlo.Value) hlo.Value {
+	return x.Reshape(append([]int{x.Dim(0), x.Dim(1) * x.Dim(2)}, x.Dims()[3:]...)...)
+}
+
+// product multiplies within each batch and key head, in the dtype of the inputs.
+func (a attention) product(x, y hlo.Value, left, right []int) hlo.Value {
+	heads := []int{0, 1}
+	return x.Convert(y.DType()).Dot(y, hlo.Contraction{LeftBatch: heads, RightBatch: heads, Left: left, Right: right})
+}
+
+func (a attention) overWidth(x, y hlo.Value) hlo.Value { return a.product(x, y, []int{4}, []int{3}) }
+func (a attention) overKeys(x, y hlo.Value) hlo.Value  { return a.product(x, y, []int{4}, []int{2}) }
+
+func (a attention) overQueries(x, y hlo.Value) hlo.Value {
+	return a.product(x, y, []int{2, 3}, []int{2, 3})
+}
+
+func (a attention) dropped(weights, key hlo.Value) hlo.Value {
+	if a.c.Branch() == 0 {
+		return weights
+	}
+	dropped, _ := dropout(a.c, weights, key, "dropout_p")
+	return dropped
+}
+
+// sumToShape undoes a broadcast from dims.
+func sumToShape(x hlo.Value, dims []int) hlo.Value {
+	lead := x.Rank() - len(dims)
+	summed := slices.DeleteFunc(x.AllDims(), func(d int) bool { return d >= lead && dims[d-lead] != 1 })
+	return x.Sum(summed...).Reshape(dims...)
+}

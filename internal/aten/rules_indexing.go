@@ -1,0 +1,152 @@
+package aten
+
+import (
+	"slices"
+
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/hlo"
+)
+
+// These are Python's x[...] with tensors, and the ops whose size is a mask's count.
+func init() {
+	rule("index _unsafe_index", func(c *Call) hlo.Value {
+		x := c.Tensor("self")
+		s := subscriptOf(c, x)
+		return x.Gather(s.dims, s.indices...).Transpose(s.order...)
+	}).Measuring(maskCounts)
+
+	rule("index_put _index_put_impl _unsafe_index_put", func(c *Call) hlo.Value {
+		x := c.Tensor("self")
+		c.StridesLike(0, "self")
+		c.Require(!c.IsTensor("values") || c.View("values").DType == x.DType(), "values and self differ in dtype")
+		values, combine := c.loadAs(Place{c.position("values"), -1}, x.DType()), hlo.Replace
+		if c.Bool("accumulate") {
+			combine = hlo.Value.Add
+		}
+		if mask, at, ok := soleMask(c); ok {
+			c.Require(slices.Equal(mask.Dims(), hlo.Pick(x.Dims(), at)), "the mask does not match self")
+			return mask.BroadcastIn(x.Dims(), at...).Select(combine(x, values.Reshape()), x)
+		}
+		s := subscriptOf(c, x)
+		picked := hlo.Pick(x.Gather(s.dims, s.indices...).Dims(), s.order)
+		return x.Scatter(s.dims, s.indices, values.BroadcastTo(picked).Transpose(hlo.Inverse(s.order)...), combine)
+	}).Measuring(func(c *Call) hlo.Value {
+		if _, _, ok := soleMask(c); ok {
+			return hlo.Value{}
+		}
+		return maskCounts(c)
+	})
+
+	rule("nonzero", func(c *Call) hlo.Value {
+		x, count := c.Tensor("self"), c.Measured()[0]
+		if x.Rank() == 0 {
+			return c.Zeros(hlo.Int64, count, 0)
+		}
+		c.Order(0, []int{1, 0})
+		return hlo.Stack(1, coordinates(x.Ne(0), count)...).Convert(hlo.Int64)
+	}).Measuring(func(c *Call) hlo.Value { return countTrue(c.Tensor("self").Ne(0)) })
+
+	rule("masked_select", func(c *Call) hlo.Value {
+		x, mask := maskedOperands(c)
+		return x.Flatten().Gather([]int{0}, truePositions(mask, c.Measured()[0]))
+	}).Measuring(func(c *Call) hlo.Value {
+		_, mask := maskedOperands(c)
+		return countTrue(mask)
+	})
+}
+
+func maskedOperands(c *Call) (x, mask hlo.Value) {
+	pair := hlo.Broadcast(c.Tensor("self"), c.Tensor("mask"))
+	c.Require(pair[1].DType() == hlo.Bool, "mask must be bool")
+	return pair[0], pair[1]
+}
+
+func isMask(index hlo.Value) bool {
+	return index.Exists() && (index.DType() == hlo.Bool || index.DType() == hlo.Uint8)
+}
+
+func countTrue(mask hlo.Value) hlo.Value {
+	return mask.Convert(indexType(mask.Type().Elements())).Sum(mask.AllDims()...).Convert(hlo.Int64)
+}
+
+func maskCounts(c *Call) hlo.Value {
+	var counts []hlo.Value
+	for _, index := range c.Tensors("indices") {
+		if isMask(index) {
+			counts = append(counts, countTrue(index.Ne(0)))
+		}
+	}
+	if counts == nil {
+		return hlo.Value{}
+	}
+	return hlo.Stack(0, counts...)
+}
+
+// soleMask recognises x[mask] = one value, which needs no count. at holds the mask's dimensions in x.
+func soleMask(c *Call) (mask hlo.Value, at []int, ok bool) {
+	indices := c.Tensors("indices")
+	first := slices.IndexFunc(indices, hlo.Value.Exists)
+	if first < 0 || !isMask(indices[first]) || slices.ContainsFunc(indices[first+1:], hlo.Value.Exists) || c.View("values").Type().Elements() != 1 {
+		return hlo.Value{}, nil, false
+	}
+	return indices[first].Ne(0), hlo.Range(first, first+indices[first].Rank()), true
+}
+
+// truePositions returns the row-major positions of a mask's true elements, of which there are count.
+func truePositions(mask hlo.Value, count int) hlo.Value {
+	b, flat := mask.Builder(), mask.Flatten()
+	dtype := indexType(flat.Dim(0))
+	rank := flat.Select(flat.Convert(dtype).CumSum(0).Sub(1), -1)
+	return b.Zeros(dtype, count).Scatter([]int{0}, []hlo.Value{rank}, b.Iota(dtype, flat.Dims(), 0), hlo.Replace)
+}
+
+// coordinates is truePositions as one index for each dimension.
+func coordinates(mask hlo.Value, count int) []hlo.Value {
+	positions, indices := truePositions(mask, count), make([]hlo.Value, mask.Rank())
+	for d := mask.Rank() - 1; d >= 0; d-- {
+		size := mask.Size(d).Convert(positions.DType())
+		indices[d], positions = positions.Rem(size), positions.Div(size)
+	}
+	return indices
+}
+
+// subscript is a list of advanced indices, as arguments for Gather.
+type subscript struct {
+	dims    []int
+	indices []hlo.Value
+	// order transposes Gather's result to PyTorch's, in which adjacent indices keep their place.
+	order []int
+}
+
+func subscriptOf(c *Call, x hlo.Value) (s subscript) {
+	dim, counts := 0, c.Measured()
+	for _, index := range c.Tensors("indices") {
+		switch {
+		case !index.Exists():
+			dim++
+		case isMask(index):
+			if index.Rank() == 0 {
+				decline("a mask has no dimensions")
+			}
+			covered := hlo.Range(dim, dim+index.Rank())
+			c.Require(slices.Equal(index.Dims(), hlo.Pick(x.Dims(), covered)), "a mask does not match self")
+			s.dims, s.indices = append(s.dims, covered...), append(s.indices, coordinates(index.Ne(0), counts[0])...)
+			dim, counts = dim+index.Rank(), counts[1:]
+		default:
+			wrapped := index.Lt(0).Select(index.Add(x.Size(dim).Convert(index.DType())), index)
+			s.dims, s.indices = append(s.dims, dim), append(s.indices, checkedIndex(c, wrapped, x, dim, fault.Index))
+			dim++
+		}
+	}
+	c.Require(len(s.dims) > 0 && dim <= x.Rank(), "the indices do not fit %v", x.Type())
+	for i, index := range s.indices {
+		s.indices[i] = index.Convert(indexType(slices.Max(x.Dims())))
+	}
+	picked := hlo.Broadcast(s.indices...)[0].Rank()
+	before, rank := s.dims[0], picked+x.Rank()-len(s.dims)
+	if s.dims[len(s.dims)-1]-before >= len(s.dims) {
+		before = 0
+	}
+	s.order = slices.Concat(hlo.Range(picked, picked+before), hlo.Range(0, picked), hlo.Range(picked+before, rank))
+	return s
+}

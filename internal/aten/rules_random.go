@@ -1,0 +1,158 @@
+package aten
+
+import (
+	"math"
+
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/hlo"
+)
+
+// PyTorch builds rand, randn, randint and their like from empty and these in-place forms.
+func init() {
+	rule("uniform", func(c *Call) hlo.Value {
+		c.EachCall("from must not exceed to", func(a Args) bool { return a.Get("from").Float <= a.Get("to").Float })
+		return drawn(c, func(dtype hlo.DType, dims []int) hlo.Value {
+			from, to := widened(c.Scalar("from", dtype)), widened(c.Scalar("to", dtype))
+			x := widened(unitInterval(c.RandomKey(), dtype, dims).Mul(to.Sub(from)).Add(from).Convert(dtype))
+			// Rounding may reach the upper bound, which is excluded.
+			return x.Ge(to).Select(from, x)
+		})
+	})
+	rule("normal", normal)
+	rule("exponential", func(c *Call) hlo.Value {
+		c.EachCall("lambd must be positive", func(a Args) bool { return a.Get("lambd").Float > 0 })
+		c.Require(c.View("self").DType.IsFloat(), "it draws only floats")
+		return drawn(c, func(dtype hlo.DType, dims []int) hlo.Value {
+			return unitExponential(c.RandomKey(), opMath(dtype), dims).Div(c.Scalar("lambd", opMath(dtype)))
+		})
+	})
+	rule("bernoulli", bernoulli)
+	rule("random", randomIntegers).Varying("from", "to")
+	rule("randperm", func(c *Call) hlo.Value {
+		_, order := sorted(randomWords(c.RandomKey(), []int{c.Int("n")}), 0, false)
+		return order.Convert(c.DType(hlo.Int64))
+	})
+
+	ruleN("native_dropout", func(c *Call) []hlo.Value {
+		x := c.RealOpMath("input")
+		c.StridesLike(0, "input")
+		c.StridesLike(1, "input")
+		if c.Has("train") && !c.Bool("train") {
+			return []hlo.Value{c.Narrowed(x), c.Bits(hlo.Bool, 1).BroadcastTo(x.Dims())}
+		}
+		dropped, kept := dropout(c, x, c.RandomKey(), "p")
+		return []hlo.Value{c.Narrowed(dropped), kept}
+	})
+	pointwise("native_dropout_backward", 3, onFloats, func(_ *Call, x []hlo.Value) hlo.Value { return x[0].Mul(x[1]).Mul(x[2]) })
+}
+
+// drawn returns draws of the dtype and size of self. A complex number's parts are drawn apart.
+func drawn(c *Call, draw func(dtype hlo.DType, dims []int) hlo.Value) hlo.Value {
+	self := c.View("self")
+	c.StridesLike(0, "self")
+	x := draw(self.DType.Real(), self.Sizes)
+	if self.DType.IsComplex() {
+		x = x.Complex(draw(self.DType.Real(), self.Sizes))
+	}
+	return x.Convert(self.DType)
+}
+
+// unitExponential never draws zero, so that its draws can be divided by.
+func unitExponential(key hlo.Value, dtype hlo.DType, dims []int) hlo.Value {
+	return unitInterval(key, dtype, dims).Max(math.Ldexp(1, -significandBits[dtype]-1)).Neg().Log1p().Neg()
+}
+
+func normal(c *Call) hlo.Value {
+	dtype, dims := c.DefaultDType(), c.Ints("size")
+	for _, name := range []string{"std", "mean", "self"} {
+		if c.IsTensor(name) {
+			dtype, dims = c.View(name).DType, hlo.BroadcastDims(dims, c.View(name).Sizes)
+		}
+	}
+	c.narrow = c.DType(dtype)
+	c.Require(c.narrow.IsInexact(), "it draws only floats")
+	wide := opMath(c.narrow)
+	std := c.Scalar("std", wide.Real())
+	if c.IsTensor("std") {
+		c.Fail(std.Ge(0).Not(), fault.Runtime, "normal expects all elements of std >= 0.0")
+	} else {
+		c.EachCall("std must not be negative", func(a Args) bool { return a.Get("std").AsFloat() >= 0 })
+	}
+	x := standardNormal(c.RandomKey(), wide.Real(), dims).Mul(std)
+	if wide.IsComplex() {
+		x = x.Complex(standardNormal(c.RandomKey(), wide.Real(), dims).Mul(std)).Div(math.Sqrt2)
+	}
+	return x.Add(c.Scalar("mean", wide))
+}
+
+// probability returns an argument that must lie from zero to one.
+func probability(c *Call, name string, dtype hlo.DType) hlo.Value {
+	p := c.Scalar(name, dtype)
+	if c.IsTensor(name) {
+		c.Require(c.View(name).DType.IsFloat(), "probabilities must be floats")
+		c.Fail(p.Ge(0).And(p.Le(1)).Not(), fault.Runtime, "a probability is not between 0 and 1")
+	} else {
+		c.EachCall("the probability is not between 0 and 1", func(a Args) bool { return a.Get(name).AsFloat() >= 0 && a.Get(name).AsFloat() <= 1 })
+	}
+	return p
+}
+
+func bernoulli(c *Call) hlo.Value {
+	self, name := c.View("self"), "self"
+	if c.Has("p") {
+		name = "p"
+	}
+	c.Require(notComplex(self.DType), "it draws no complex numbers")
+	p := probability(c, name, hlo.Float32).BroadcastTo(self.Sizes)
+	return unitInterval(c.RandomKey(), hlo.Float32, self.Sizes).Lt(p).Convert(c.DType(self.DType))
+}
+
+// dropout zeroes elements with the probability in the named argument, and scales up the rest.
+func dropout(c *Call, x, key hlo.Value, name string) (dropped, kept hlo.Value) {
+	kept = unitInterval(key, hlo.Float32, x.Dims()).Ge(probability(c, name, hlo.Float32))
+	scale := c.Derive(x.DType(), func(a Args) Arg {
+		if p := a.Get(name).Float; p < 1 {
+			return FloatArg(1 / (1 - p))
+		}
+		return FloatArg(0)
+	})
+	return x.Mul(kept.Convert(x.DType())).Mul(scale), kept
+}
+
+// randomIntegers draws from [from, to). With no upper bound, it reaches the dtype's last exact integer.
+func randomIntegers(c *Call) hlo.Value {
+	self := c.View("self")
+	c.Require(notComplex(self.DType), "it draws no complex numbers")
+	dtype, last := self.DType, 1
+	switch {
+	case dtype.IsFloat():
+		last = 1 << significandBits[dtype]
+	case dtype.IsSigned() || dtype == hlo.Uint64:
+		last = math.MaxInt64 >> (64 - 8*dtype.Size())
+	case dtype.IsUnsigned():
+		last = 1<<(8*dtype.Size()) - 1
+	}
+	bounds := func(a Args) (from, through int) {
+		if to := a.Get("to"); to.Kind != None {
+			return a.Get("from").Int, to.Int - 1
+		}
+		return a.Get("from").Int, last
+	}
+	c.EachCall("the range is empty, or does not fit the dtype", func(a Args) bool {
+		from, through := bounds(a)
+		lowest := 0
+		if dtype.IsSigned() {
+			lowest = -last - 1
+		}
+		return from <= through && (dtype.IsFloat() || from >= lowest && through <= last)
+	})
+	count := c.Derive(hlo.Uint64, func(a Args) Arg {
+		from, through := bounds(a)
+		return IntArg(through - from + 1)
+	})
+	from := c.Derive(hlo.Int64, func(a Args) Arg { return IntArg(a.Get("from").Int) })
+	// A count of zero is the whole range of 64 bits, and XLA's remainder by zero is the dividend.
+	return drawn(c, func(_ hlo.DType, dims []int) hlo.Value {
+		return randomWords(c.RandomKey(), dims).Rem(count).Bitcast(hlo.Int64).Add(from)
+	})
+}

@@ -1,0 +1,187 @@
+package aten
+
+import (
+	"math"
+	"slices"
+
+	"torchtpu-go/internal/hlo"
+)
+
+func init() {
+	rule("sum", func(c *Call) hlo.Value {
+		r := reductionOf(c, accumulated(c))
+		return r.shaped(r.x.Sum(r.dims...))
+	})
+	rule("prod", func(c *Call) hlo.Value {
+		r := reductionOf(c, accumulated(c))
+		return r.shaped(r.x.Prod(r.dims...))
+	})
+	rule("mean", func(c *Call) hlo.Value {
+		c.Require(c.Has("dtype") || c.View("self").DType.IsInexact(), "it needs floats")
+		r := reductionOf(c, accumulated(c))
+		c.Require(r.x.DType().IsInexact(), "it needs floats")
+		return r.shaped(r.x.Mean(r.dims...))
+	})
+	rule("cumsum", func(c *Call) hlo.Value { return scan(c, accumulated(c), 0, hlo.Value.Add) })
+	rule("cumprod", func(c *Call) hlo.Value { return scan(c, accumulated(c), 1, hlo.Value.Mul) })
+
+	rule("any", func(c *Call) hlo.Value { return truthOf(c, hlo.Value.Any) })
+	rule("all", func(c *Call) hlo.Value { return truthOf(c, hlo.Value.All) })
+
+	for name, extreme := range map[string]reducer{"max": hlo.Value.Amax, "min": hlo.Value.Amin} {
+		rule("a"+name, func(c *Call) hlo.Value {
+			r := nonEmptyReduction(c)
+			return r.shaped(extreme(r.x, r.dims...))
+		})
+		rule("arg"+name, func(c *Call) hlo.Value {
+			r := nonEmptyReduction(c)
+			c.Require(r.x.DType() != hlo.Bool, "it takes no bools")
+			return r.shaped(r.firstPosition(extreme(r.x, r.dims...)))
+		})
+		ruleN(name, func(c *Call) []hlo.Value {
+			r := nonEmptyReduction(c)
+			best := extreme(r.x, r.dims...)
+			if !c.Has("dim") {
+				return []hlo.Value{best}
+			}
+			return []hlo.Value{r.shaped(best), r.shaped(r.firstPosition(best))}
+		})
+	}
+
+	rule("var", func(c *Call) hlo.Value {
+		variance, _ := moments(c)
+		return variance
+	})
+	rule("std", func(c *Call) hlo.Value {
+		variance, _ := moments(c)
+		return variance.Sqrt()
+	})
+	ruleN("var_mean", func(c *Call) []hlo.Value {
+		variance, mean := moments(c)
+		return []hlo.Value{c.Narrowed(variance), c.Narrowed(mean)}
+	})
+	ruleN("std_mean", func(c *Call) []hlo.Value {
+		variance, mean := moments(c)
+		return []hlo.Value{c.Narrowed(variance.Sqrt()), c.Narrowed(mean)}
+	})
+	rule("linalg_vector_norm _foreach_norm", vectorNorm).Fixed("ord")
+}
+
+type reducer func(x hlo.Value, dims ...int) hlo.Value
+
+// reduction is a tensor with the usual dim and keepdim arguments.
+type reduction struct {
+	x       hlo.Value
+	dims    []int
+	keepdim bool
+}
+
+// reductionOf reads dim and keepdim. No dim, or an empty list, means every dimension.
+func reductionOf(c *Call, x hlo.Value) reduction {
+	dims := c.Dims("dim", x.Rank())
+	if len(dims) == 0 {
+		dims = x.AllDims()
+	}
+	slices.Sort(dims)
+	return reduction{x, dims, c.Bool("keepdim")}
+}
+
+// nonEmptyReduction is for ops that have no answer for no elements.
+func nonEmptyReduction(c *Call) reduction {
+	r := reductionOf(c, c.Tensor("self"))
+	c.Require(!r.isOverNothing() && notComplex(r.x.DType()), "it needs at least one real number")
+	return r
+}
+
+func (r reduction) isOverNothing() bool { return slices.Contains(hlo.Pick(r.x.Dims(), r.dims), 0) }
+
+// shaped restores the reduced dimensions of a result, if the call keeps them.
+func (r reduction) shaped(result hlo.Value) hlo.Value {
+	if r.keepdim {
+		return result.Unsqueeze(r.dims...)
+	}
+	return result
+}
+
+// firstPosition returns where best first occurs among the reduced elements. NaN matches NaN.
+func (r reduction) firstPosition(best hlo.Value) hlo.Value {
+	b, dtype := r.x.Builder(), indexType(r.x.Type().Elements())
+	positions := b.Positions(dtype, hlo.Pick(r.x.Dims(), r.dims)).BroadcastIn(r.x.Dims(), r.dims...)
+	matches := r.x.Eq(best.Unsqueeze(r.dims...)).Or(r.x.IsNaN())
+	return matches.Select(positions, b.Greatest(dtype)).Amin(r.dims...).Convert(hlo.Int64)
+}
+
+// indexType returns the narrowest type that can index size elements. A TPU emulates 64 bits.
+func indexType(size int) hlo.DType {
+	if size > math.MaxInt32 {
+		return hlo.Int64
+	}
+	return hlo.Int32
+}
+
+// accumulated returns self in the dtype in which it is summed. Integers and bools give Int64.
+func accumulated(c *Call) hlo.Value {
+	x := c.Tensor("self")
+	dtype := x.DType()
+	if !dtype.IsInexact() {
+		dtype = hlo.Int64
+	}
+	c.narrow = c.DType(dtype)
+	return widened(x.Convert(c.narrow))
+}
+
+func scan(c *Call, x hlo.Value, identity int, combine func(hlo.Value, hlo.Operand) hlo.Value) hlo.Value {
+	for _, dim := range c.Dims("dim", x.Rank()) {
+		x = hlo.Scan([]hlo.Value{x}, []hlo.Value{x.Const(identity)}, dim, hlo.Binary(combine))[0]
+	}
+	return x
+}
+
+// truthOf is any or all. For them an empty list of dimensions reduces none, and uint8 stays uint8.
+func truthOf(c *Call, reduce reducer) hlo.Value {
+	x := c.Tensor("self")
+	r := reductionOf(c, x.Ne(0))
+	if c.args.Get("dim").Kind == Ints && len(c.Ints("dim")) == 0 {
+		r.dims = nil
+	}
+	result := r.shaped(reduce(r.x, r.dims...))
+	if x.DType() == hlo.Uint8 {
+		return result.Convert(hlo.Uint8)
+	}
+	return result
+}
+
+func squaredMagnitude(x hlo.Value) hlo.Value { return x.Mul(x.Conj()).Real() }
+
+func moments(c *Call) (variance, mean hlo.Value) {
+	r := reductionOf(c, c.OpMath("self"))
+	dtype := r.x.DType().Real()
+	correction := c.Derive(dtype, func(a Args) Arg { return *orElse(a.Get("correction"), &oneArg) })
+	mean = r.x.Mean(r.dims...)
+	squares := squaredMagnitude(r.x.Sub(mean.Unsqueeze(r.dims...))).Sum(r.dims...)
+	return r.shaped(squares.Div(r.x.Size(r.dims...).Convert(dtype).Sub(correction).Max(0))), r.shaped(mean)
+}
+
+func vectorNorm(c *Call) hlo.Value {
+	x, order := c.OpMath("self"), c.Float("ord")
+	if c.Has("dtype") {
+		dtype := c.DType(c.narrow)
+		c.Require(promoteTypes(dtype, c.narrow) == dtype && category(dtype) == category(c.narrow), "dtype would narrow the input")
+		c.narrow, x = dtype, x.Convert(opMath(dtype))
+	}
+	r := reductionOf(c, x.Abs())
+	c.Require(!r.isOverNothing() || order >= 0 && !math.IsInf(order, 1), "this norm needs at least one element")
+	switch {
+	case order == 0:
+		return r.shaped(r.x.Ne(0).Convert(r.x.DType()).Sum(r.dims...))
+	case order == 1:
+		return r.shaped(r.x.Sum(r.dims...))
+	case order == 2:
+		return r.shaped(r.x.Square().Sum(r.dims...).Sqrt())
+	case math.IsInf(order, 1):
+		return r.shaped(r.x.Amax(r.dims...))
+	case math.IsInf(order, -1):
+		return r.shaped(r.x.Amin(r.dims...))
+	}
+	return r.shaped(r.x.Pow(order).Sum(r.dims...).Pow(1 / order))
+}

@@ -1,0 +1,178 @@
+package aten
+
+import (
+	"fmt"
+	"slices"
+
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/tensor"
+)
+
+// Template is all that is needed to record a call with a known signature.
+type Template struct {
+	Kernel *graph.Kernel
+	// Operands says which tensor each of the kernel's operands reads.
+	Operands []Place
+	Outputs  []Output
+	// numbers computes the kernel's other parameters. Nil stands for a random key.
+	numbers []func(Args) uint64
+	guards  []guard
+}
+
+type guard struct {
+	passes  func(Args) bool
+	refusal *Refusal
+}
+
+// Output is one thing that a call returns or writes. Those for which IsComputed is true are the
+// kernel's outputs, in order.
+type Output struct {
+	// Type is zero if the output is Constant, which is None for an undefined tensor.
+	Type     hlo.Type
+	Strides  []int
+	Constant Arg
+	// Into, if set, is the argument to write to. An out= argument of another size is resized first.
+	Into     *Place
+	Returned bool
+}
+
+// IsComputed reports whether the output has any elements.
+func (o *Output) IsComputed() bool {
+	return o.Type.DType != hlo.Invalid && !slices.Contains(o.Type.Dims, 0)
+}
+
+// Refusal says why a rule does not serve a call.
+type Refusal struct {
+	Reason string
+	// Invalid means that PyTorch should refuse the call too. Otherwise the next tier may serve it.
+	Invalid bool
+}
+
+func reject(format string, args ...any) {
+	panic(&Refusal{Reason: fmt.Sprintf(format, args...), Invalid: true})
+}
+
+// decline passes a valid call on to the next tier.
+func decline(format string, args ...any) { panic(&Refusal{Reason: fmt.Sprintf(format, args...)}) }
+
+// Admit runs the checks that depend on varying arguments.
+func (t *Template) Admit(args Args) *Refusal {
+	for _, g := range t.guards {
+		if !g.passes(args) {
+			return g.refusal
+		}
+	}
+	return nil
+}
+
+// AppendNumbers appends the bits of the kernel's numbers for one call.
+func (t *Template) AppendNumbers(numbers []uint64, args Args, nextKey func() uint64) []uint64 {
+	for _, compute := range t.numbers {
+		if compute == nil {
+			numbers = append(numbers, nextKey())
+		} else {
+			numbers = append(numbers, compute(args))
+		}
+	}
+	return numbers
+}
+
+// Traced returns the template of a fused trace, whose only numbers are random keys.
+func Traced(kernel *graph.Kernel, operands []Place, outputs []Output) *Template {
+	return &Template{Kernel: kernel, Operands: operands, Outputs: outputs, numbers: make([]func(Args) uint64, len(kernel.Roles)-len(operands))}
+}
+
+// Lower runs the op's rule.
+func Lower(args Args) (*Template, *Refusal) {
+	return lower(args, func(c *Call) { c.finish(args.Op.Rule.build(c)) })
+}
+
+// LowerMeasure runs the measuring step of the op's rule. Its template has one Int64 output, or none.
+func LowerMeasure(args Args) (*Template, *Refusal) {
+	return lower(args, func(c *Call) {
+		if counts := args.Op.Rule.measure(c); counts.Exists() {
+			c.template.Kernel = c.Kernel(counts.Convert(hlo.Int64))
+		}
+	})
+}
+
+func lower(args Args, build func(*Call)) (template *Template, refusal *Refusal) {
+	defer func() {
+		switch cause := recover().(type) {
+		case nil:
+		case *Refusal:
+			refusal = cause
+		default:
+			refusal = &Refusal{Reason: fmt.Sprint(cause), Invalid: true}
+		}
+	}()
+	args.Values = cloneArgs(args.Values)
+	args.Each(func(_ Place, arg *Arg) {
+		if arg.Kind == Opaque || arg.Kind == Foreign {
+			decline("no rule takes one of its arguments")
+		}
+	})
+	c := &Call{args: args, loaded: map[Place]hlo.Value{}, strides: map[int]func([]int) []int{}, constants: map[int]Arg{}}
+	c.Precision = args.Precision
+	build(c)
+	// A copy, so that the memo does not keep the builder alive.
+	built := c.template
+	return &built, nil
+}
+
+// finish sends each result to a new tensor or to its destination, and builds the kernel.
+func (c *Call) finish(results []hlo.Value) {
+	op := c.args.Op
+	expected := max(len(op.Returns), len(op.destinations))
+	if len(results) != expected && !op.ReturnsList() && (len(op.Returns) > 0 || len(results) > 0) {
+		decline("its rule gives %d results, not %d", len(results), expected)
+	}
+	var computed []hlo.Value
+	add := func(output Output, x hlo.Value) {
+		if x.Exists() {
+			output.Type = x.Type()
+		}
+		if c.template.Outputs = append(c.template.Outputs, output); output.IsComputed() {
+			computed = append(computed, x)
+		}
+	}
+	for i, x := range results {
+		output := Output{Constant: c.constants[i], Into: op.Destination(i), Returned: len(op.Returns) > 0}
+		if output.Into != nil {
+			x = c.fitted(x, output.Into.Arg)
+		}
+		if x.Exists() {
+			output.Strides = c.resultStrides(i, x.Dims())
+		}
+		add(output, x)
+	}
+	for _, u := range c.updates {
+		add(Output{Into: &u.place}, c.fitted(u.value, u.place.Arg))
+	}
+	c.template.Kernel = c.Kernel(computed...)
+}
+
+// fitted checks that x may be written to an argument, and gives it that argument's dtype.
+func (c *Call) fitted(x hlo.Value, position int) hlo.Value {
+	param, arg := c.args.Op.Params[position], c.args.At(position)
+	if arg.Kind != Tensor {
+		decline("%s is not one tensor", param.Name)
+	}
+	v := &arg.View
+	castable := c.pointwise != nil && category(v.DType) >= category(x.DType())
+	c.Require(v.DType == x.DType() || castable, "the result is %v, but %s is %v", x.DType(), param.Name, v.DType)
+	c.Require(param.Out || slices.Equal(v.Sizes, x.Dims()), "the result has size %v, but %s has %v", x.Dims(), param.Name, v.Sizes)
+	c.Require(c.writesRepeats || !v.Repeats(), "several elements of %s share one place in memory", param.Name)
+	return x.Convert(v.DType)
+}
+
+func (c *Call) resultStrides(index int, sizes []int) []int {
+	switch {
+	case c.strides[index] != nil:
+		return c.strides[index](sizes)
+	case c.pointwise != nil:
+		return pointwiseStrides(sizes, c.pointwise)
+	}
+	return tensor.ContiguousStrides(sizes)
+}

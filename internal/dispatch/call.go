@@ -1,0 +1,185 @@
+package dispatch
+
+import (
+	"encoding/binary"
+	"slices"
+	"strings"
+
+	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/tensor"
+)
+
+// invocation is a call while it holds the lock.
+type invocation struct {
+	*Engine
+	*Request
+	op       *op
+	device   *device.Device
+	recorder *graph.Recorder
+	reply    *Reply
+}
+
+func (e *Engine) call(request *Request, d *device.Device, reply *Reply) error {
+	if err := d.Room().Wait(request.Interrupted); err != nil {
+		return err
+	}
+	counts, err := e.attempt(request, d, reply, nil)
+	if counts == nil || err != nil {
+		return err
+	}
+	data := make([]byte, counts.Type.Bytes())
+	if err := e.fetch(request, d, counts, data); err != nil {
+		return err
+	}
+	var measured []int
+	for word := range slices.Chunk(data, 8) {
+		measured = append(measured, int(binary.LittleEndian.Uint64(word)))
+	}
+	_, err = e.attempt(request, d, reply, measured)
+	return err
+}
+
+// attempt answers a call, unless the sizes of its results depend on data that has not been measured.
+// Then it returns the value that holds the counts, ready to be fetched.
+func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measured []int) (*graph.Value, error) {
+	e.lock.Lock()
+	defer e.lock.Unlock()
+	in := invocation{e, request, e.ops[request.Op], d, e.recorder(request, d), reply}
+	args := e.argsOf(request)
+	args.Measured = measured
+	if err := in.checkPlacement(args); err != nil {
+		if in.op.Foreach {
+			reply.Status = NeedsComposite
+			return nil, nil
+		}
+		return nil, err
+	}
+	if request.Trace == 0 {
+		// The end of a backward pass is a natural place to cut.
+		if e.inBackward[request.Device] && !request.InBackward {
+			d.Flush()
+		}
+		e.inBackward[request.Device] = request.InBackward
+	}
+
+	if in.op.Foreach {
+		in.recordEach(args)
+	} else if counts, err := in.measure(args); counts != nil || err != nil {
+		return counts, err
+	} else if template := in.choose(args); template != nil && !in.needsResize(template, args) {
+		in.record(template, args)
+	}
+	if reply.Status == Done && request.Trace == 0 {
+		e.runtime.Counters.Ops++
+		d.EndOp(in.op.Kind)
+	}
+	return nil, nil
+}
+
+func (e *Engine) argsOf(request *Request) aten.Args {
+	return aten.Args{
+		Op: e.ops[request.Op].Op, Values: e.decoder.reset(request.Words).args(),
+		DefaultDType: aten.DTypeOf(request.DefaultDType), Precision: e.precision,
+	}
+}
+
+// checkPlacement fails unless every tensor is on the call's device, and within its storage.
+func (in *invocation) checkPlacement(args aten.Args) (err error) {
+	args.Each(func(place aten.Place, arg *aten.Arg) {
+		param, where := &in.op.Params[place.Arg], ""
+		switch storage := arg.View.Storage; {
+		case arg.Kind == aten.Foreign && !strings.HasSuffix(param.Name, "lengths"):
+			where = arg.Text
+		case arg.IsNumber() && param.Written:
+			where = "cpu"
+		case storage != nil && storage.Recorder != in.recorder && storage != noStorage:
+			where = "another tpu device"
+		case storage != nil && err == nil:
+			err = arg.View.CheckBounds()
+		}
+		if where != "" {
+			err = fault.New(fault.Runtime, "Expected all tensors to be on the same device, but %s got %s on %s and others on tpu:%d",
+				in.op.Name, param.Name, where, in.Request.Device)
+		}
+	})
+	return err
+}
+
+// measure launches the measuring step of the op's rule, if one is still to be run.
+func (in *invocation) measure(args aten.Args) (*graph.Value, error) {
+	if in.op.Rule == nil || !in.op.Rule.Measures() || args.Measured != nil {
+		return nil, nil
+	}
+	template := in.lowered(byMeasure, args).template
+	if template == nil || template.Kernel == nil {
+		return nil, nil
+	}
+	if in.Trace != 0 {
+		return nil, errUntraceable
+	}
+	counts := &in.recordKernel(template, args)[0]
+	in.prepareFetch(in.device, counts)
+	return counts, nil
+}
+
+// needsResize asks the shim to resize the first out= argument that does not fit its result.
+func (in *invocation) needsResize(template *aten.Template, args aten.Args) bool {
+	for i := range template.Outputs {
+		if output := &template.Outputs[i]; output.Into != nil && !slices.Equal(args.In(*output.Into).View.Sizes, output.Type.Dims) {
+			in.reply.Status = NeedsResize
+			in.reply.add(output.Into.Arg)
+			in.reply.addInts(output.Type.Dims)
+			in.reply.addInts(output.Strides)
+			return true
+		}
+	}
+	return false
+}
+
+func (in *invocation) recordKernel(template *aten.Template, args aten.Args) []graph.Value {
+	in.operands = in.operands[:0]
+	for _, place := range template.Operands {
+		in.operands = append(in.operands, in.accessor.Read(&args.In(place).View))
+	}
+	generator := in.Generator
+	if in.Trace != 0 {
+		// The trace's keys are drawn when it is replayed.
+		generator = &in.traces[in.Trace].generator
+	}
+	in.numbers = template.AppendNumbers(in.numbers[:0], args, generator.NextKey)
+	return in.recorder.Record(template.Kernel, in.operands, in.numbers)
+}
+
+// record records a call, stores its outputs, and adds those that it returns to the reply.
+func (in *invocation) record(template *aten.Template, args aten.Args) {
+	computed := in.recordKernel(template, args)
+	for i := range template.Outputs {
+		output := &template.Outputs[i]
+		var view tensor.View
+		switch {
+		case output.Type.DType == hlo.Invalid:
+			in.reply.addConstant(&output.Constant)
+		case output.Into == nil:
+			view = in.newTensor(in.recorder, output.Type, output.Strides, in.reply)
+		default:
+			if view = args.In(*output.Into).View; output.Returned {
+				in.reply.add(TagArgument, output.Into.Arg)
+			}
+		}
+		if output.IsComputed() {
+			in.accessor.Write(&view, &computed[0])
+			computed = computed[1:]
+		}
+	}
+}
+
+// newTensor allocates a dense tensor, and adds it to the reply.
+func (e *Engine) newTensor(recorder *graph.Recorder, t hlo.Type, strides []int, reply *Reply) tensor.View {
+	view := tensor.View{Storage: tensor.NewStorage(recorder, t.Bytes()), DType: t.DType, Sizes: t.Dims, Strides: strides}
+	reply.addTensor(e.storages.add(view.Storage), &view)
+	return view
+}

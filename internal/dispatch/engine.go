@@ -1,0 +1,155 @@
+// Package dispatch answers the shim's requests. It picks the tier that serves each op, memoises the
+// result by signature, and records it.
+//
+// One lock covers all recording. It is never held during a wait, a transfer or a compilation.
+package dispatch
+
+import (
+	"sync"
+
+	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/cache"
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/plan"
+	"torchtpu-go/internal/tensor"
+)
+
+const maxSignatures = 1 << 14
+
+// Engine is the state behind the device "tpu".
+type Engine struct {
+	host            device.Host
+	runtime         *device.Runtime
+	forbidsFallback bool
+
+	lock       sync.Mutex
+	ops        []*op
+	opIDs      map[string]int
+	lowerings  cache.Memo[lowering]
+	storages   storageTable
+	accessor   *tensor.Accessor
+	traces     map[int]*trace
+	lastTrace  int
+	collectors []*plan.Collector
+	precision  hlo.Precision
+	warned     map[string]bool
+	// inBackward says, for each device, whether its last op came from a backward pass.
+	inBackward []bool
+
+	// These are reused from call to call.
+	decoder  decoder
+	key      []byte
+	operands []*graph.Value
+	numbers  []uint64
+}
+
+// op is an operator that the shim has defined, with what has been learnt about it.
+type op struct {
+	*aten.Op
+	id             int
+	undecomposable bool
+}
+
+// Start connects to the backend that the host asks for.
+func Start(host device.Host) (*Engine, error) {
+	fallback, err := host.Keyword("TORCH_TPU_FALLBACK", "warn", "error")
+	if err != nil {
+		return nil, err
+	}
+	runtime, err := device.Start(host)
+	if err != nil {
+		return nil, err
+	}
+	e := &Engine{
+		host: host, runtime: runtime, forbidsFallback: fallback == "error",
+		lowerings: cache.NewMemo[lowering](maxSignatures, nil), accessor: tensor.NewAccessor(),
+		opIDs: map[string]int{}, traces: map[int]*trace{}, warned: map[string]bool{}, inBackward: make([]bool, len(runtime.Devices)),
+	}
+	e.decoder.storages = &e.storages
+	runtime.Observe = func(program *graph.Program) {
+		for _, collector := range e.collectors {
+			collector.Add(program)
+		}
+	}
+	return e, nil
+}
+
+// Serve answers a request. It never panics.
+func (e *Engine) Serve(request *Request, reply *Reply) {
+	reply.Status, reply.Words = Done, reply.Words[:0]
+	if err := e.serve(request, reply); err != nil {
+		reply.Status, reply.Words = Failed, append(reply.Words[:0], int(fault.KindOf(err)))
+		reply.addText(err.Error())
+	}
+}
+
+func (e *Engine) serve(request *Request, reply *Reply) (err error) {
+	defer fault.Recover(&err)
+	d, err := e.runtime.Device(request.Device)
+	if err != nil {
+		return err
+	}
+	switch request.Verb {
+	case Call:
+		return e.call(request, d, reply)
+	case Upload:
+		return e.upload(request, d)
+	case Download:
+		return e.download(request, d)
+	case Synchronize:
+		return e.synchronize(request, d)
+	}
+	e.lock.Lock()
+	defer e.lock.Unlock()
+	words := e.decoder.reset(request.Words)
+	switch request.Verb {
+	case Define:
+		return e.define(words.text(), reply)
+	case Allocate:
+		reply.add(e.storages.add(tensor.NewStorage(e.recorder(request, d), words.int())))
+	case Resize:
+		e.storages.get(words.int()).Resize(words.int())
+	case BeginTrace:
+		e.beginTrace(request, reply)
+	case EndTrace:
+		e.endTrace(request, words.args())
+	case AbandonTrace:
+		e.abandonTrace(request, words.int() != 0)
+	case DrawKey:
+		reply.add(int(request.Generator.NextKey()))
+	case FallBack:
+		return e.fallBack(request, words.text(), reply)
+	}
+	return nil
+}
+
+// locked runs a step under the recording lock.
+func (e *Engine) locked(step func()) {
+	e.lock.Lock()
+	defer e.lock.Unlock()
+	step()
+}
+
+// define replies with an op's id. Each thread of the shim asks once, and all get the same one.
+func (e *Engine) define(schema string, reply *Reply) error {
+	if _, known := e.opIDs[schema]; !known {
+		parsed, err := aten.ParseOp(schema)
+		if err != nil {
+			return err
+		}
+		e.opIDs[schema], e.ops = len(e.ops), append(e.ops, &op{Op: parsed, id: len(e.ops)})
+	}
+	reply.add(e.opIDs[schema])
+	return nil
+}
+
+// recorder returns where a request's work is recorded.
+func (e *Engine) recorder(request *Request, d *device.Device) *graph.Recorder {
+	if request.Trace != 0 {
+		return &e.traces[request.Trace].Recorder
+	}
+	return &d.Recorder
+}

@@ -1,0 +1,49 @@
+package dispatch
+
+import (
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/tensor"
+)
+
+// storageTable gives storages small handles, from one up, which the shim turns into addresses.
+type storageTable struct {
+	slots []*tensor.Storage
+	free  []int
+}
+
+// maxStorages is what fits in the shim's addresses.
+const maxStorages = 8_000_000
+
+// noStorage is behind handle zero: a storage that PyTorch made without our allocator, with no bytes.
+var noStorage = tensor.NewStorage(nil, 0)
+
+func (t *storageTable) add(s *tensor.Storage) (handle int) {
+	if last := len(t.free) - 1; last >= 0 {
+		handle, t.free = t.free[last], t.free[:last]
+		t.slots[handle-1] = s
+		return handle
+	}
+	if len(t.slots) == maxStorages {
+		panic(fault.New(fault.OutOfMemory, "tpu cannot hold more than %d tensors at once", maxStorages))
+	}
+	t.slots = append(t.slots, s)
+	return len(t.slots)
+}
+
+func (t *storageTable) get(handle int) *tensor.Storage {
+	if handle == 0 {
+		return noStorage
+	}
+	return t.slots[handle-1]
+}
+
+// Release frees a storage, when PyTorch does.
+func (e *Engine) Release(handle int) (err error) {
+	defer fault.Recover(&err)
+	e.lock.Lock()
+	defer e.lock.Unlock()
+	t := &e.storages
+	t.get(handle).Resize(0)
+	t.slots[handle-1], t.free = nil, append(t.free, handle)
+	return nil
+}

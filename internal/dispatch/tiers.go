@@ -1,0 +1,97 @@
+package dispatch
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/fault"
+)
+
+// lowering is what became of one signature. A trace that failed has neither field.
+type lowering struct {
+	template *aten.Template
+	refusal  *aten.Refusal
+}
+
+// source says where a lowering comes from.
+type source byte
+
+const (
+	byRule source = iota
+	byMeasure
+	byTrace
+)
+
+// signature leaves the memo's key for a call in e.key.
+func (e *Engine) signature(from source, o *op, args aten.Args) []byte {
+	e.key = args.AppendSignature(binary.AppendUvarint(append(e.key[:0], byte(from)), uint64(o.id)), from == byTrace)
+	return e.key
+}
+
+// lowered runs the op's rule or its measuring step, once for each signature.
+func (in *invocation) lowered(from source, args aten.Args) lowering {
+	l, known := in.lowerings.Get(in.signature(from, in.op, args))
+	if !known {
+		lower := aten.Lower
+		if from == byMeasure {
+			lower = aten.LowerMeasure
+		}
+		l.template, l.refusal = lower(args)
+		in.lowerings.Put(in.key, l)
+	}
+	if l.template != nil {
+		if refusal := l.template.Admit(args); refusal != nil {
+			return lowering{refusal: refusal}
+		}
+	}
+	return l
+}
+
+// choose returns the template of the op's rule, or else of its decomposition. With neither, it tells
+// the shim how to go on, and why.
+func (in *invocation) choose(args aten.Args) *aten.Template {
+	reason := "it has no Go rule"
+	if in.op.Rule != nil {
+		l := in.lowered(byRule, args)
+		if l.template != nil {
+			return l.template
+		}
+		if reason = l.refusal.Reason; l.refusal.Invalid {
+			in.reply.Status = Rejected
+			in.reply.addText(reason)
+			return nil
+		}
+	}
+	if in.mayTrace(args) {
+		l, known := in.lowerings.Get(in.signature(byTrace, in.op, args))
+		if !known {
+			in.reply.Status = NeedsTrace
+		}
+		if !known || l.template != nil {
+			return l.template
+		}
+	}
+	in.reply.Status = NeedsCPU
+	in.reply.addText(reason)
+	return nil
+}
+
+// fallBack counts a run of PyTorch's CPU kernel, or forbids it. The first for an op gets a warning.
+func (e *Engine) fallBack(request *Request, reason string, reply *Reply) error {
+	o := e.ops[request.Op]
+	if request.Trace != 0 {
+		return errUntraceable
+	}
+	if e.forbidsFallback {
+		return fault.New(fault.NotImplemented, "%s cannot run on tpu (%s), and TORCH_TPU_FALLBACK=error forbids PyTorch's CPU kernel", o.Name, reason)
+	}
+	e.runtime.Counters.Ops++
+	e.runtime.Counters.CountFallback(o.Name)
+	if !e.warned[o.Name] {
+		e.warned[o.Name] = true
+		reply.addText(fmt.Sprintf("%s cannot run on tpu (%s), so it falls back to PyTorch's CPU kernel, which is slow. "+
+			"Set TORCH_TPU_FALLBACK=error to forbid this.", o.Name, reason))
+	}
+	return nil
+}

@@ -1,0 +1,112 @@
+package dispatch
+
+import (
+	"errors"
+	"slices"
+
+	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/tensor"
+)
+
+// trace is one run of a PyTorch decomposition on stand-in tensors. The ops that it calls are recorded
+// apart, and fused into the template that serves the signature from then on.
+type trace struct {
+	graph.Trace
+	op     *op
+	parent *trace
+	key    []byte
+	// operands are the arguments that have elements, and written the stand-ins that the op may change.
+	operands []aten.Place
+	written  []standIn
+	// generator takes the draws of the trace, so that the user's does not advance.
+	generator device.Generator
+}
+
+type standIn struct {
+	place aten.Place
+	view  tensor.View
+}
+
+var errUntraceable = errors.New("a decomposition cannot read values or run on the CPU")
+
+// mayTrace reports whether a decomposition could serve the call.
+func (in *invocation) mayTrace(args aten.Args) bool {
+	ok := !in.op.undecomposable
+	// Some decompositions end in the op that they began with.
+	for t := in.traces[in.Trace]; t != nil; t = t.parent {
+		ok = ok && t.op.Family() != in.op.Family()
+	}
+	args.Each(func(place aten.Place, arg *aten.Arg) {
+		ok = ok && arg.Kind != aten.Opaque && arg.Kind != aten.Foreign && !(in.op.Params[place.Arg].Written && arg.View.Repeats())
+	})
+	return ok
+}
+
+// beginTrace replies with the trace's id, and a stand-in for each tensor on the device.
+func (e *Engine) beginTrace(request *Request, reply *Reply) {
+	t := &trace{op: e.ops[request.Op], parent: e.traces[request.Trace]}
+	args := e.argsOf(request)
+	t.key = slices.Clone(e.signature(byTrace, t.op, args))
+	e.lastTrace++
+	e.traces[e.lastTrace] = t
+	reply.add(e.lastTrace)
+	args.Each(func(place aten.Place, arg *aten.Arg) {
+		if arg.Kind != aten.Tensor {
+			return
+		}
+		original := arg.View.Clone()
+		view := e.newTensor(&t.Recorder, original.Type(), aten.StridesLike(&original), reply)
+		if !view.IsEmpty() {
+			t.operands = append(t.operands, place)
+			e.accessor.Write(&view, t.Input(view.Type()))
+		}
+		if t.op.Params[place.Arg].Written {
+			t.written = append(t.written, standIn{place, view})
+		}
+	})
+}
+
+// abandonTrace leaves the signature to the CPU, or the whole op if it has no decomposition at all.
+func (e *Engine) abandonTrace(request *Request, undecomposable bool) *trace {
+	t := e.traces[request.Trace]
+	delete(e.traces, request.Trace)
+	t.op.undecomposable = undecomposable
+	e.lowerings.Put(t.key, lowering{})
+	return t
+}
+
+// endTrace turns the decomposition's results into the signature's template, if they can be replayed.
+func (e *Engine) endTrace(request *Request, results []aten.Arg) {
+	t := e.abandonTrace(request, false)
+	if t.op.ReturnsList() {
+		results = results[0].Items
+	}
+	var outputs []aten.Output
+	var computed []*graph.Value
+	add := func(output aten.Output, v tensor.View) {
+		output.Type, output.Strides = v.Type(), aten.StridesLike(&v)
+		if outputs = append(outputs, output); output.IsComputed() {
+			computed = append(computed, e.accessor.Read(&v))
+		}
+	}
+	for i := range results {
+		output := aten.Output{Into: t.op.Destination(i), Returned: true}
+		switch result := &results[i]; {
+		case result.Kind == aten.Tensor && result.View.Storage.Recorder == &t.Recorder:
+			add(output, result.View.Clone())
+		case output.Into == nil && (result.Kind == aten.None || t.op.Returns[0] == "bool" && result.Kind == aten.Bool):
+			output.Constant = *result
+			outputs = append(outputs, output)
+		default:
+			return
+		}
+	}
+	for _, s := range t.written {
+		if !slices.ContainsFunc(outputs, func(o aten.Output) bool { return o.Into != nil && *o.Into == s.place }) {
+			add(aten.Output{Into: &s.place}, s.view)
+		}
+	}
+	e.lowerings.Put(t.key, lowering{template: aten.Traced(t.Fuse(computed), t.operands, outputs)})
+}

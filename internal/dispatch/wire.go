@@ -1,0 +1,200 @@
+package dispatch
+
+import (
+	"math"
+
+	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/tensor"
+)
+
+// The constants and the word format below are documented in csrc/abi.h.
+
+// Verb says what a Request asks for.
+type Verb int
+
+const (
+	Define Verb = iota
+	Call
+	Allocate
+	Resize
+	Upload
+	Download
+	Synchronize
+	BeginTrace
+	EndTrace
+	AbandonTrace
+	FallBack
+	DrawKey
+	VerbCount
+)
+
+// Status says how a Request was answered, or what the shim must do to have it answered.
+type Status int
+
+const (
+	Done Status = iota
+	Failed
+	NeedsResize
+	NeedsTrace
+	NeedsComposite
+	NeedsCPU
+	Rejected
+	StatusCount
+)
+
+// Tag starts each value in the words of a Request or a Reply.
+type Tag = int
+
+const (
+	TagNone Tag = iota
+	TagBool
+	TagInt
+	TagFloat
+	TagComplex
+	TagString
+	TagInts
+	TagList
+	TagTensor
+	TagHostScalar
+	TagForeign
+	TagOpaque
+	TagArgument
+	TagCount
+)
+
+// Request is one message from the shim. Its slices are valid only until it is answered.
+type Request struct {
+	Verb Verb
+	// Op and Trace are ids from earlier replies. Trace is zero outside a trace.
+	Op, Device, Trace int
+	InBackward        bool
+	DefaultDType      int
+	Generator         *device.Generator
+	Words             []int
+	// Data returns the host memory of an Upload or a Download.
+	Data func(bytes int) []byte
+	// Interrupted is polled during waits.
+	Interrupted func() bool
+}
+
+// Reply is the answer to a Request.
+type Reply struct {
+	Status Status
+	Words  []int
+}
+
+func (r *Reply) add(words ...int) { r.Words = append(r.Words, words...) }
+
+func (r *Reply) addInts(items []int) { r.Words = append(append(r.Words, len(items)), items...) }
+
+func (r *Reply) addText(text string) {
+	r.add(len(text))
+	for _, char := range []byte(text) {
+		r.add(int(char))
+	}
+}
+
+func (r *Reply) addTensor(handle int, v *tensor.View) {
+	r.add(TagTensor, handle, v.Storage.Bytes(), aten.CodeOf(v.DType))
+	r.addInts(v.Sizes)
+	r.addInts(v.Strides)
+}
+
+func (r *Reply) addConstant(constant *aten.Arg) {
+	switch constant.Kind {
+	case aten.Bool:
+		r.add(TagBool, constant.Int)
+	case aten.Int:
+		r.add(TagInt, constant.Int)
+	default:
+		r.add(TagNone)
+	}
+}
+
+// decoder reads a request's words. Its results share memory with them and with its next use.
+type decoder struct {
+	words    []int
+	arena    []aten.Arg
+	storages *storageTable
+}
+
+func (d *decoder) reset(words []int) *decoder {
+	d.words, d.arena = words, d.arena[:0]
+	return d
+}
+
+func (d *decoder) int() int { return d.take(1)[0] }
+
+func (d *decoder) take(count int) (taken []int) {
+	taken, d.words = d.words[:count:count], d.words[count:]
+	return taken
+}
+
+func (d *decoder) ints() []int { return d.take(d.int()) }
+
+func (d *decoder) float() float64 { return math.Float64frombits(uint64(d.int())) }
+
+func (d *decoder) text() string {
+	chars := d.ints()
+	text := make([]byte, len(chars))
+	for i, char := range chars {
+		text[i] = byte(char)
+	}
+	return string(text)
+}
+
+func (d *decoder) args() []aten.Arg {
+	start, count := len(d.arena), d.int()
+	d.arena = append(d.arena, make([]aten.Arg, count)...)
+	args := d.arena[start : start+count : start+count]
+	for i := range args {
+		d.arg(&args[i])
+	}
+	return args
+}
+
+func (d *decoder) arg(a *aten.Arg) {
+	switch d.int() {
+	case TagNone:
+	case TagBool:
+		a.Kind, a.Int = aten.Bool, d.int()
+	case TagInt:
+		a.Kind, a.Int = aten.Int, d.int()
+	case TagFloat:
+		a.Kind, a.Float = aten.Float, d.float()
+	case TagComplex:
+		a.Kind, a.Float, a.Imag = aten.Complex, d.float(), d.float()
+	case TagString:
+		a.Kind, a.Text = aten.String, d.text()
+	case TagInts:
+		a.Kind, a.Ints = aten.Ints, d.ints()
+	case TagList:
+		a.Kind, a.Items = aten.List, d.args()
+	case TagTensor:
+		d.tensor(a)
+	case TagHostScalar:
+		dtype := aten.DTypeOf(d.int())
+		if d.arg(a); dtype == hlo.Invalid {
+			a.Kind = aten.Opaque
+		}
+		a.View.DType = dtype
+	case TagForeign:
+		a.Kind, a.Text = aten.Foreign, d.text()
+	default:
+		a.Kind = aten.Opaque
+	}
+}
+
+func (d *decoder) tensor(a *aten.Arg) {
+	head := d.take(6)
+	a.Kind, a.View = aten.Tensor, tensor.View{
+		Storage: d.storages.get(head[0]), DType: aten.DTypeOf(head[1]),
+		Conj: head[3] != 0, Neg: head[4] != 0, Offset: head[5], Sizes: d.ints(), Strides: d.ints(),
+	}
+	if a.View.DType == hlo.Invalid {
+		// Its bytes can still be moved.
+		a.Kind, a.View.DType = aten.Opaque, hlo.Unsigned(head[2])
+	}
+}
