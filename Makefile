@@ -1,0 +1,59 @@
+# Every target sets up what it needs in .venv, given Python 3.11+, Go and a C++ compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python
+STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
+CPP := $(wildcard csrc/*) internal/pjrt/binding.h
+# The Go tests take the CPU plugin by its path.
+CPU_PLUGIN = $(wildcard $(CURDIR)/.venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/*.so)
+
+.PHONY: build demo test test-go test-python lint format bench wheel clean
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) --group dev
+	$(INSTALL) --no-build-isolation --editable .
+	touch $@
+
+build: .venv/installed
+	$(BIN)/python hatch_build.py
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+test: test-go test-python
+
+test-go: build
+	TORCH_TPU_BACKEND=$(CPU_PLUGIN) go test ./...
+
+test-python: build
+	$(BIN)/python -m pytest
+
+$(BIN)/staticcheck: | .venv/installed
+	GOBIN=$(CURDIR)/$(BIN) go install $(STATICCHECK)
+
+lint: build $(BIN)/staticcheck
+	@unformatted=$$(gofmt -l cmd internal); test -z "$$unformatted" || { echo "gofmt: $$unformatted"; exit 1; }
+	go vet ./...
+	$(BIN)/staticcheck ./...
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/python hatch_build.py --warnings
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+format: .venv/installed
+	gofmt -w cmd internal
+	$(BIN)/clang-format -i $(CPP)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: build
+	PYTHONPATH=examples $(BIN)/python benchmarks/run.py
+
+wheel: .venv/installed
+	$(BIN)/python -m hatchling build
+
+clean:
+	rm -rf .venv build dist internal/pjrt/include src/torchtpu/_native

@@ -1,0 +1,84 @@
+// The C ABI between the shim and the Go core.
+//
+// Requests and replies carry 64-bit words. A list of ints is its length and then its items, text is
+// such a list of bytes, and "values" is a count and then that many values, each led by a tag.
+#pragma once
+
+#include <stdint.h>
+
+// What a request asks for: its words, and after the arrow those of a reply that is TT_DONE.
+enum {
+  TT_DEFINE,         // the schema's text -> op id
+  TT_CALL,           // values -> one tagged value for each result
+  TT_ALLOCATE,       // bytes -> storage handle
+  TT_RESIZE,         // storage handle, bytes
+  TT_UPLOAD,         // values: one tensor. `data` holds its elements in row-major order
+  TT_DOWNLOAD,       // the same
+  TT_SYNCHRONIZE,    // nothing
+  TT_BEGIN_TRACE,    // the call's values -> trace id, and a stand-in for each tensor on the device
+  TT_END_TRACE,      // values: the decomposition's results
+  TT_ABANDON_TRACE,  // whether the op has no decomposition at all
+  TT_FALL_BACK,      // the reason's text -> the text of a warning, if one is due
+  TT_DRAW_KEY,       // nothing -> the next key of the generator
+  TT_VERB_COUNT
+};
+
+// How a request was answered, with the words of the reply.
+enum {
+  TT_DONE,
+  TT_FAILED,           // error kind, text
+  TT_NEEDS_RESIZE,     // argument, sizes, strides: resize that out= tensor, and call again
+  TT_NEEDS_TRACE,      // trace the op's decomposition, and call again
+  TT_NEEDS_COMPOSITE,  // run PyTorch's own composite kernel
+  TT_NEEDS_CPU,        // the reason's text: fall back
+  TT_REJECTED,         // the reason's text: the arguments look wrong, so let the CPU kernel raise
+  TT_STATUS_COUNT
+};
+
+enum {
+  TT_RUNTIME_ERROR = 1,
+  TT_INDEX_ERROR,
+  TT_VALUE_ERROR,
+  TT_NOT_IMPLEMENTED,
+  TT_OUT_OF_MEMORY,
+  TT_INTERRUPTED
+};
+
+// The tag of a value, with the words that follow it.
+enum {
+  TT_NONE,
+  TT_BOOL,     // 0 or 1
+  TT_INT,      // the int
+  TT_FLOAT,    // the double's bits
+  TT_COMPLEX,  // the bits of both parts
+  TT_STRING,   // text
+  TT_INTS,     // a list of ints
+  TT_LIST,     // values
+  // In a request: storage handle, dtype, element size, conj, neg, offset, sizes, strides.
+  // In a reply: the handle and bytes of a new storage, dtype, sizes, strides.
+  TT_TENSOR,
+  TT_HOST_SCALAR,  // dtype, a tagged number: a CPU tensor with no dimensions
+  TT_FOREIGN,      // its device's text: any other tensor that is not ours
+  TT_OPAQUE,       // something that Go has no use for
+  TT_ARGUMENT,     // in a reply: the position of the argument to return
+  TT_TAG_COUNT
+};
+
+typedef struct {
+  uint64_t seed, offset;
+} tt_generator;
+
+// One message and its answer. Go grows `reply` with realloc, and the shim frees it.
+typedef struct {
+  int64_t verb, op, device, trace, in_backward, default_dtype;
+  tt_generator* generator;
+  const int64_t* words;
+  int64_t word_count;
+  void* data;
+  // Polled on the calling thread during a wait. Not zero ends the wait with TT_INTERRUPTED.
+  int (*interrupted)(void);
+
+  int64_t status;
+  int64_t* reply;
+  int64_t reply_count, reply_capacity;
+} tt_exchange;

@@ -1,0 +1,187 @@
+// The connection to the Go core, and the encoding of what crosses it.
+#include <pthread.h>
+
+#include <atomic>
+#include <bit>
+#include <cstdlib>
+#include <exception>
+
+#include "shim.h"
+
+namespace torchtpu {
+
+thread_local int64_t current_trace = 0;
+
+namespace {
+
+std::atomic<void (*)(tt_exchange*)> core_exchange;
+void (*core_release)(int64_t);
+// Go's threads do not survive a fork, so a child must never enter it.
+bool forked = false;
+thread_local std::exception_ptr interruption;
+
+// The shim does not link Python. It reaches it through ops that the package registers.
+void call_python(const char* name) {
+  Stack stack;
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxedForDispatchKey(
+      c10::DispatchKey::CompositeExplicitAutograd, stack);
+}
+
+int poll_signals() {
+  try {
+    call_python("torchtpu::run_signal_handlers");
+    return 0;
+  } catch (...) {
+    interruption = std::current_exception();
+    return 1;
+  }
+}
+
+[[noreturn]] void raise(int64_t kind, const std::string& message) {
+  if (kind == TT_INTERRUPTED) std::rethrow_exception(std::exchange(interruption, nullptr));
+  TORCH_CHECK_INDEX(kind != TT_INDEX_ERROR, message);
+  TORCH_CHECK_VALUE(kind != TT_VALUE_ERROR, message);
+  TORCH_CHECK_NOT_IMPLEMENTED(kind != TT_NOT_IMPLEMENTED, message);
+  TORCH_CHECK_WITH(OutOfMemoryError, kind != TT_OUT_OF_MEMORY, message);
+  TORCH_CHECK(false, message);
+}
+
+}  // namespace
+
+TORCHTPU_EXPORT void torchtpu_attach(void (*exchange)(tt_exchange*), void (*release)(int64_t)) {
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  core_release = release;
+  core_exchange = exchange;
+}
+
+void release_storage(int64_t handle) noexcept {
+  if (!forked) core_release(handle);
+}
+
+Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
+  // In a forked child, this raises.
+  if (forked || !core_exchange) call_python("torchtpu::start");
+  raw.verb = verb;
+  raw.op = op;
+  raw.device = device;
+  raw.trace = current_trace;
+  raw.default_dtype = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
+  raw.interrupted = poll_signals;
+  raw.reply_capacity = 64;
+  raw.reply = static_cast<int64_t*>(std::malloc(raw.reply_capacity * sizeof(int64_t)));
+}
+
+Exchange::~Exchange() { std::free(raw.reply); }
+
+int64_t Exchange::send() {
+  raw.words = words_.data();
+  raw.word_count = static_cast<int64_t>(words_.size());
+  core_exchange.load()(&raw);
+  if (raw.status == TT_FAILED) {
+    const int64_t kind = next();
+    raise(kind, next_text());
+  }
+  return raw.status;
+}
+
+Exchange& Exchange::word(int64_t word) {
+  words_.push_back(word);
+  return *this;
+}
+
+Exchange& Exchange::text(std::string_view text) {
+  word(std::ssize(text));
+  words_.append(text.begin(), text.end());
+  return *this;
+}
+
+void Exchange::ints(c10::IntArrayRef items) {
+  word(std::ssize(items));
+  words_.append(items.begin(), items.end());
+}
+
+Exchange& Exchange::values(c10::ArrayRef<c10::IValue> values) {
+  word(std::ssize(values));
+  for (const auto& each : values) value(each);
+  return *this;
+}
+
+void Exchange::value(const c10::IValue& value) {
+  const auto bits = [](double number) { return std::bit_cast<int64_t>(number); };
+  if (value.isTensor()) {
+    tensor(value.toTensor());
+  } else if (value.isInt()) {
+    word(TT_INT).word(value.toInt());
+  } else if (value.isNone() || value.isDevice() || value.isGenerator()) {
+    word(TT_NONE);  // The request's header holds the device and the generator.
+  } else if (value.isDouble()) {
+    word(TT_FLOAT).word(bits(value.toDouble()));
+  } else if (value.isBool()) {
+    word(TT_BOOL).word(value.toBool());
+  } else if (value.isComplexDouble()) {
+    const auto number = value.toComplexDouble();
+    word(TT_COMPLEX).word(bits(number.real())).word(bits(number.imag()));
+  } else if (value.isString()) {
+    word(TT_STRING).text(value.toStringView());
+  } else if (value.isIntList() || value.isSymIntList() || value.isBoolList()) {
+    word(TT_INTS).word(std::ssize(value.toListRef()));
+    for (const auto& item : value.toListRef()) word(item.isBool() ? item.toBool() : item.toInt());
+  } else if (value.isList()) {
+    word(TT_LIST).values(value.toListRef());
+  } else {
+    word(TT_OPAQUE);
+  }
+}
+
+void Exchange::tensor(const at::Tensor& tensor) {
+  if (!tensor.defined()) {
+    word(TT_NONE);
+  } else if (tensor.layout() != at::kStrided) {
+    word(TT_OPAQUE);
+  } else if (is_ours(tensor)) {
+    words_.append({TT_TENSOR, handle_of(tensor.storage()),
+                   static_cast<int64_t>(tensor.scalar_type()), tensor.element_size(),
+                   tensor.is_conj(), tensor.is_neg(), tensor.storage_offset()});
+    ints(tensor.sizes());
+    ints(tensor.strides());
+  } else if (tensor.is_cpu() && tensor.dim() == 0) {
+    if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+      word(TT_HOST_SCALAR).word(static_cast<int64_t>(tensor.scalar_type()));
+    }
+    value(tensor.item());
+  } else {
+    word(TT_FOREIGN).text(tensor.device().str());
+  }
+}
+
+c10::IntArrayRef Exchange::next_ints() {
+  const int64_t count = next();
+  return {raw.reply + std::exchange(cursor_, cursor_ + count), static_cast<size_t>(count)};
+}
+
+std::string Exchange::next_text() {
+  const auto bytes = next_ints();
+  return {bytes.begin(), bytes.end()};
+}
+
+c10::IValue Exchange::next_value(c10::ArrayRef<c10::IValue> arguments) {
+  switch (next()) {
+    case TT_TENSOR: {
+      const int64_t handle = next();
+      auto storage = adopt_storage(handle, next(), static_cast<c10::DeviceIndex>(raw.device));
+      const auto dtype = static_cast<at::ScalarType>(next());
+      const auto sizes = next_ints();
+      return tensor_on(std::move(storage), dtype, sizes, next_ints());
+    }
+    case TT_ARGUMENT:
+      return arguments[next()];
+    case TT_INT:
+      return next();
+    case TT_BOOL:
+      return next() != 0;
+    default:
+      return at::Tensor();
+  }
+}
+
+}  // namespace torchtpu

@@ -1,0 +1,132 @@
+// The one kernel behind every op: it packs the call, and does what the Go core answers.
+#include <ATen/native/Resize.h>
+
+#include <sstream>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "shim.h"
+
+// Declared here, since its header would bring in all of autograd and slow the build.
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();
+}
+
+namespace torchtpu {
+namespace {
+
+int64_t id_of(const c10::OperatorHandle& op) {
+  thread_local std::unordered_map<c10::OperatorName, int64_t> ids;
+  if (const auto known = ids.find(op.operator_name()); known != ids.end()) return known->second;
+  Exchange exchange(TT_DEFINE, 0);
+  exchange.text(c10::toString(op.schema())).send();
+  return ids[op.operator_name()] = exchange.next();
+}
+
+// Tensors on the CPU may index one of ours, as they may index a CUDA tensor.
+void upload_indices(const Call& call) {
+  for (auto argument = call.stack->end() - call.argument_count; argument != call.stack->end();
+       ++argument) {
+    if (!argument->isOptionalTensorList()) continue;
+    *argument = map_tensors(*argument, [&](const at::Tensor& index) {
+      return index.defined() && index.is_cpu() ? index.to(c10::Device(kTPU, call.device)) : index;
+    });
+  }
+}
+
+void push_results(const Call& call, Exchange& exchange) {
+  c10::SmallVector<c10::IValue, 4> results;
+  while (exchange.has_reply()) results.push_back(exchange.next_value(call.arguments()));
+  torch::jit::drop(*call.stack, call.argument_count);
+  const auto& returns = call.op.schema().returns();
+  if (returns.size() == 1 && returns[0].type()->kind() == c10::TypeKind::ListType) {
+    c10::List<at::Tensor> list;
+    for (auto& result : results) list.push_back(std::move(result).toTensor());
+    call.stack->emplace_back(std::move(list));
+    return;
+  }
+  for (auto& result : results) call.stack->push_back(std::move(result));
+}
+
+void resize_out(const Call& call, Exchange& exchange) {
+  const at::Tensor& out = call.arguments()[exchange.next()].toTensor();
+  const auto sizes = exchange.next_ints();
+  at::native::resize_output_check(out, sizes);
+  restride(out, sizes, exchange.next_ints());
+}
+
+}  // namespace
+
+Call::Call(const c10::OperatorHandle& op, Stack* stack)
+    : op(op), stack(stack), argument_count(op.schema().arguments().size()), id(id_of(op)) {
+  const auto inspect = [this](const c10::IValue& value) {
+    if (device < 0 && value.isTensor() && is_ours(value.toTensor())) {
+      device = value.toTensor().device().index();
+    } else if (value.isDevice() && value.toDevice().type() == kTPU) {
+      device = resolve(value.toDevice());
+    } else if (value.isGenerator() && value.toGenerator().defined()) {
+      generator = state_of(value.toGenerator());
+    }
+  };
+  for (const auto& argument : arguments()) {
+    inspect(argument);
+    if (device < 0 && argument.isList()) std::ranges::for_each(argument.toListRef(), inspect);
+  }
+  device = resolve({kTPU, device});
+  if (!generator) generator = state_of(default_generator(device));
+}
+
+void run_op(const c10::OperatorHandle& op, Stack* stack) {
+  const Call call(op, stack);
+  upload_indices(call);
+  while (true) {
+    Exchange exchange(TT_CALL, call.device, call.id);
+    exchange.raw.generator = call.generator;
+    exchange.raw.in_backward = torch::autograd::get_current_graph_task_id() >= 0;
+    switch (exchange.values(call.arguments()).send()) {
+      case TT_DONE:
+        return push_results(call, exchange);
+      case TT_NEEDS_RESIZE:
+        resize_out(call, exchange);
+        break;
+      case TT_NEEDS_TRACE:
+        trace_decomposition(call);
+        break;
+      case TT_NEEDS_COMPOSITE:
+        return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
+      case TT_REJECTED: {
+        const auto reason = exchange.next_text();
+        raise_as_cpu_would(call, reason);
+        return fall_back(call, reason);
+      }
+      default:
+        return fall_back(call, exchange.next_text());
+    }
+  }
+}
+
+// Composite kernels outrank a fallback, so the ops that Go rules serve are registered by name.
+// Composite-implicit ops are left alone, since autograd differentiates their parts.
+TORCHTPU_EXPORT void torchtpu_register_rules(const char* rule_names) {
+  std::istringstream lines(rule_names);
+  std::unordered_set<std::string> names;
+  for (std::string name; lines >> name;) names.insert("aten::" + name);
+
+  auto* library = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
+                                     __FILE__, __LINE__);
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    const auto op = names.contains(name.name) ? dispatcher.findSchema(name) : std::nullopt;
+    if (op && !op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) &&
+        !op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
+      library->impl(c10::toString(name).c_str(),
+                    torch::CppFunction::makeFromBoxedFunction<&run_op>());
+    }
+  }
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_op>());
+}
+
+}  // namespace torchtpu

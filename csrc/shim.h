@@ -1,0 +1,118 @@
+// What the shim's files share. The shim tells PyTorch what it can only be told in C++, and passes
+// every decision to the Go core. Its files are compiled as one unit, since the headers dominate.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/stack.h>
+#include <torch/library.h>
+
+#include <string>
+#include <vector>
+
+#include "abi.h"
+
+#define TORCHTPU_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace torchtpu {
+
+using torch::jit::Stack;
+
+constexpr auto kTPU = c10::DeviceType::PrivateUse1;
+
+inline bool is_ours(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.device().type() == kTPU;
+}
+
+// Replaces each tensor in a value, or in a list that it holds, without changing the original list.
+template <typename Function>
+c10::IValue map_tensors(const c10::IValue& value, const Function& function) {
+  if (value.isTensor()) return function(value.toTensor());
+  if (!value.isList()) return value;
+  auto list = value.toList().copy();
+  for (size_t i = 0; i < list.size(); ++i) list.set(i, map_tensors(list.get(i), function));
+  return list;
+}
+
+// core.cpp
+
+// One request to the Go core, and then its reply.
+class Exchange {
+ public:
+  Exchange(int64_t verb, c10::DeviceIndex device, int64_t op = 0);
+  ~Exchange();
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+
+  Exchange& word(int64_t word);
+  Exchange& text(std::string_view text);
+  Exchange& values(c10::ArrayRef<c10::IValue> values);
+  // Returns the reply's status, or throws its error.
+  int64_t send();
+
+  bool has_reply() const { return cursor_ < raw.reply_count; }
+  int64_t next() { return raw.reply[cursor_++]; }
+  c10::IntArrayRef next_ints();
+  std::string next_text();
+  c10::IValue next_value(c10::ArrayRef<c10::IValue> arguments);
+
+  tt_exchange raw{};
+
+ private:
+  void ints(c10::IntArrayRef items);
+  void value(const c10::IValue& value);
+  void tensor(const at::Tensor& tensor);
+
+  c10::SmallVector<int64_t, 128> words_;
+  int64_t cursor_ = 0;
+};
+
+// The trace that this thread is recording into, or zero.
+extern thread_local int64_t current_trace;
+void release_storage(int64_t handle) noexcept;
+
+// device.cpp
+
+c10::DeviceIndex resolve(c10::Device device);
+
+// storage.cpp
+
+c10::Allocator* allocator();
+int64_t handle_of(const c10::Storage& storage);
+c10::Storage adopt_storage(int64_t handle, size_t bytes, c10::DeviceIndex device);
+void resize_storage(const c10::Storage& storage, size_t bytes);
+
+// tensors.cpp
+
+at::Tensor tensor_on(c10::Storage storage, at::ScalarType dtype, c10::IntArrayRef sizes,
+                     c10::IntArrayRef strides, int64_t offset = 0);
+void restride(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides);
+
+// generator.cpp
+
+const at::Generator& default_generator(c10::DeviceIndex device);
+at::Generator new_generator(c10::DeviceIndex device);
+tt_generator* state_of(const at::Generator& generator);
+
+// kernel.cpp, decompose.cpp and fallback.cpp
+
+// One call of an op, whose arguments are on top of the stack.
+struct Call {
+  Call(const c10::OperatorHandle& op, Stack* stack);
+  c10::ArrayRef<c10::IValue> arguments() const { return torch::jit::last(*stack, argument_count); }
+
+  const c10::OperatorHandle& op;
+  Stack* stack;
+  size_t argument_count;
+  int64_t id;
+  c10::DeviceIndex device = -1;
+  tt_generator* generator = nullptr;
+};
+
+void run_op(const c10::OperatorHandle& op, Stack* stack);
+void trace_decomposition(const Call& call);
+void raise_as_cpu_would(const Call& call, const std::string& reason);
+void fall_back(const Call& call, const std::string& reason);
+
+}  // namespace torchtpu

@@ -1,0 +1,64 @@
+// Storages. Their content lives in Go, behind a handle.
+#include "shim.h"
+
+namespace torchtpu {
+namespace {
+
+void release(void* context) { release_storage(reinterpret_cast<int64_t>(context)); }
+
+// Libraries find tied weights by data_ptr(), so each storage gets a terabyte of addresses of its
+// own, far above any that a process can map.
+c10::DataPtr data_ptr(int64_t handle, size_t bytes, c10::DeviceIndex device) {
+  const int64_t address = bytes == 0 ? 0 : (handle + (int64_t{1} << 17)) << 40;
+  return {reinterpret_cast<void*>(address), reinterpret_cast<void*>(handle), release,
+          c10::Device(kTPU, device)};
+}
+
+c10::DataPtr allocate_on(c10::DeviceIndex device, size_t bytes) {
+  Exchange exchange(TT_ALLOCATE, device);
+  exchange.word(static_cast<int64_t>(bytes)).send();
+  return data_ptr(exchange.next(), bytes, device);
+}
+
+struct Allocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override { return allocate_on(resolve(kTPU), bytes); }
+
+  void copy_data(void*, const void*, size_t) const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "tpu has no copy-on-write storages: use clone()");
+  }
+};
+
+}  // namespace
+
+c10::Allocator* allocator() {
+  static Allocator instance;
+  return &instance;
+}
+
+int64_t handle_of(const c10::Storage& storage) {
+  const auto& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  if (pointer.get_deleter() == release) return reinterpret_cast<int64_t>(pointer.get_context());
+  TORCH_CHECK_NOT_IMPLEMENTED(storage.nbytes() == 0,
+                              "tpu cannot use a slice of a storage: slice a tensor instead");
+  return 0;
+}
+
+c10::Storage adopt_storage(int64_t handle, size_t bytes, c10::DeviceIndex device) {
+  return {c10::Storage::use_byte_size_t(), bytes, data_ptr(handle, bytes, device), allocator(),
+          /*resizable=*/true};
+}
+
+void resize_storage(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const auto device = resolve(storage.device());
+  if (const int64_t handle = handle_of(storage)) {
+    Exchange(TT_RESIZE, device).word(handle).word(static_cast<int64_t>(bytes)).send();
+    // The handle stays, so the old pointer must not release it.
+    storage.set_data_ptr(data_ptr(handle, bytes, device)).release_context();
+  } else {
+    storage.set_data_ptr_noswap(allocate_on(device, bytes));
+  }
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace torchtpu

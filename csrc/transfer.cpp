@@ -1,0 +1,78 @@
+// Copies between the host and a device.
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+
+#include <numeric>
+
+#include "shim.h"
+
+namespace torchtpu {
+namespace {
+
+// Permutes a tensor into the memory order of another, so that a dense one crosses as it lies.
+at::Tensor in_order_of(const at::Tensor& model, const at::Tensor& tensor) {
+  if (model.is_contiguous()) return tensor;
+  std::vector<int64_t> order(model.dim());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t d) { return model.stride(d); });
+  return tensor.permute(order);
+}
+
+void transfer(int64_t verb, const at::Tensor& tensor, const void* data) {
+  Exchange exchange(verb, tensor.device().index());
+  exchange.raw.data = const_cast<void*>(data);
+  exchange.values({tensor}).send();
+}
+
+void upload(const at::Tensor& target, const at::Tensor& source) {
+  const auto host = in_order_of(target, source.to(at::kCPU, target.scalar_type()))
+                        .resolve_conj()
+                        .resolve_neg()
+                        .contiguous();
+  transfer(TT_UPLOAD, in_order_of(target, target), host.const_data_ptr());
+}
+
+void download(const at::Tensor& target, const at::Tensor& source) {
+  const bool direct = target.is_cpu() && target.dtype() == source.dtype() &&
+                      target.sizes() == source.sizes() && target.is_non_overlapping_and_dense() &&
+                      !target.is_conj() && !target.is_neg();
+  const auto host = direct ? target : at::empty(source.sizes(), source.scalar_type());
+  transfer(TT_DOWNLOAD, in_order_of(host, source), host.mutable_data_ptr());
+  if (!direct) target.copy_(host);
+}
+
+void copy(const c10::OperatorHandle& op, Stack* stack) {
+  const at::Tensor target = torch::jit::peek(*stack, 0, 3).toTensor();
+  c10::IValue& argument = torch::jit::peek(*stack, 1, 3);
+  at::Tensor source = argument.toTensor();
+  if (target.device() == source.device()) return run_op(op, stack);
+
+  if (!is_ours(target)) {
+    download(target, source);
+  } else if (source.sizes() == target.sizes()) {
+    at::assert_no_internal_overlap(target);
+    upload(target, source);
+  } else {
+    // A source that must be broadcast crosses at its own size.
+    argument = source.to(target.device());
+    return run_op(op, stack);
+  }
+  torch::jit::drop(*stack, 2);
+}
+
+at::Scalar item(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.numel() > 0, "an empty tensor cannot be converted to Scalar");
+  const auto host = at::empty({}, tensor.scalar_type());
+  download(host, tensor.dim() == 0 ? tensor : tensor.as_strided({}, {}));
+  return host.item();
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("copy_", torch::CppFunction::makeFromBoxedFunction<&copy>());
+  library.impl("_local_scalar_dense", TORCH_FN(item));
+}
+
+}  // namespace torchtpu

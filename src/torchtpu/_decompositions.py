@@ -1,0 +1,68 @@
+"""Runs PyTorch's decomposition of an op on stand-in tensors, once for each signature."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+from torchtpu._shim import shim
+
+
+def _inputs(op: OpOverload) -> list[tuple[str, str]]:
+    return [(a.name, str(a.type)) for a in op._schema.arguments if not a.is_out]
+
+
+def _functional_form(op: OpOverload) -> OpOverload | None:
+    """Find the overload that returns what an in-place or out= one writes."""
+    family = getattr(getattr(torch.ops, op.namespace), op._opname.removesuffix("_"), None)
+    for name in family.overloads() if family else []:
+        candidate: OpOverload = getattr(family, name)
+        if not candidate._schema.is_mutable and _inputs(candidate) == _inputs(op):
+            return candidate
+    return None
+
+
+def _writing(op: OpOverload, functional: Callable[..., Any]) -> Callable[..., Any]:
+    """Make the decomposition of an in-place or out= op from that of its functional form."""
+    out_names = [a.name for a in op._schema.arguments if a.is_out]
+
+    def decomposition(*args: Any, **kwargs: Any) -> Any:
+        targets = [kwargs.pop(name) for name in out_names] or [args[0]]
+        results = functional(*args, **kwargs)
+        for target, result in zip(
+            targets, [results] if len(targets) == 1 else results, strict=True
+        ):
+            if target.dtype != result.dtype or (not out_names and target.shape != result.shape):
+                raise TypeError("whether this write is allowed is for the CPU kernel to say")
+            target.resize_(result.shape).copy_(result)
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    return decomposition
+
+
+def _decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    if op in decomposition_table:
+        return decomposition_table[op]
+    functional = _functional_form(op) if op._schema.is_mutable else None
+    if functional is not None and functional in decomposition_table:
+        return _writing(op, decomposition_table[functional])
+    return None
+
+
+def trace(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run the decomposition. If it fails, the CPU kernel serves the call, or says what is wrong."""
+    decomposition = _decomposition_of(op)
+    if decomposition is not None:
+        try:
+            result = decomposition(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        except Exception:
+            pass
+    shim().torchtpu_fail_trace(decomposition is not None)
+    # The dispatcher insists on results of the declared types, though nobody looks at these.
+    blanks = {"List": [], "bool": False, "int": 0, "float": 0.0, "number": 0, "str": ""}
+    results = tuple(blanks.get(str(r.type).partition("[")[0]) for r in op._schema.returns)
+    return results[0] if len(results) == 1 else results or None

@@ -1,0 +1,62 @@
+"""Tells PyTorch about the device. This starts neither Go nor a plugin."""
+
+import os
+import warnings
+
+import torch
+from torch.utils import backend_registration
+
+from _torchtpu_autoload import count_gpus, count_tpus
+from torchtpu import _decompositions, _patches, _runtime, _shim, tpu
+from torchtpu._shim_build import ShimError
+
+# A library's registrations last only as long as it does.
+_libraries: list[torch.library.Library] = []
+
+
+def _most_devices() -> int:
+    """Bound the device count without starting the runtime. Some TPUs hold two devices."""
+    virtual = os.environ.get("TORCH_TPU_CPU_DEVICES", "").strip()
+    return min(
+        max(1, 2 * count_tpus(), count_gpus(), int(virtual) if virtual.isdecimal() else 0), 64
+    )
+
+
+def _register_callbacks() -> None:
+    """Register the Python that the shim calls, none of it on the path of an op seen before."""
+    callbacks = torch.library.Library("torchtpu", "FRAGMENT")
+    # The interpreter runs pending signal handlers whenever it enters a function.
+    for name, callback in [("start", _runtime.start), ("run_signal_handlers", lambda: None)]:
+        callbacks.define(f"{name}() -> ()")
+        callbacks.impl(name, callback, "CompositeExplicitAutograd")
+    tracer = torch.library.Library("_", "IMPL")
+    tracer.fallback(_decompositions.trace, "PrivateUse3")
+    _libraries.extend([callbacks, tracer])
+
+
+def register() -> None:
+    holder = torch._C._get_privateuse1_backend_name()
+    if holder != "privateuseone":
+        warnings.warn(
+            f"torchtpu is not registered: PyTorch has one slot for such a backend, and another "
+            f"package has taken it for {holder!r}. Uninstall one of the two.",
+            stacklevel=2,
+        )
+        return
+    torch.utils.rename_privateuse1_backend("tpu")
+    torch._register_device_module("tpu", tpu)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
+    shim = _shim.load()
+    if isinstance(shim, ShimError):
+        # Autograd consults the accelerator's hooks even for CPU tensors.
+        torch._C._acc.register_python_privateuseone_hook(
+            backend_registration._DummyPrivateUse1Hook()
+        )
+        torch._C._acc.register_python_privateuseone_device_guard(
+            backend_registration._DummyDeviceGuard()
+        )
+        return
+    shim.torchtpu_register_device(_most_devices())
+    shim.torchtpu_register_rules((_shim.NATIVE / "rules.txt").read_bytes())
+    _register_callbacks()
+    _patches.apply()

@@ -1,0 +1,79 @@
+"""`torch.tpu`: the counterpart of `torch.cuda`."""
+
+from torchtpu._runtime import is_forked, start
+from torchtpu.tpu.devices import (
+    DeviceProperties,
+    current_device,
+    device,
+    device_count,
+    device_of,
+    empty_cache,
+    get_amp_supported_dtype,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from torchtpu.tpu.numerics import Precision, precision
+from torchtpu.tpu.programs import Program, ProgramMemory, capture_programs, reset_stats, stats
+from torchtpu.tpu.random import (
+    default_generator,
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+
+__all__ = [
+    "DeviceProperties",
+    "Precision",
+    "Program",
+    "ProgramMemory",
+    "capture_programs",
+    "current_device",
+    "device",
+    "device_count",
+    "device_of",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "precision",
+    "reset_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_rng_state",
+    "set_rng_state_all",
+    "stats",
+    "synchronize",
+]
+
+# PyTorch looks these up by name.
+_lazy_init = start
+_is_in_bad_fork = is_forked
+
+
+def __getattr__(name: str) -> object:
+    # As in torch.cuda, this is empty until the runtime has started.
+    if name == "default_generators":
+        return tuple(map(default_generator, range(device_count() if is_initialized() else 0)))
+    raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")

@@ -1,0 +1,117 @@
+"""Finding, choosing and waiting for devices."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from torchtpu import _runtime, _shim
+from torchtpu._shim_build import ShimError
+
+Device = torch.device | str | int | None
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    total_memory: int
+    platform: str
+    """What `tpu` stands for in this process: "tpu", "cuda" or "cpu"."""
+
+
+def is_available() -> bool:
+    """Return whether `tpu` can be used, on a TPU or not. This does not start the runtime."""
+    return not isinstance(_shim.load(), ShimError)
+
+
+def is_initialized() -> bool:
+    return _runtime.is_started()
+
+
+def init() -> None:
+    """Start the runtime, as the first use of the device would."""
+    _runtime.start()
+
+
+def device_count() -> int:
+    return len(_runtime.describe()["devices"]) if is_available() else 0
+
+
+def current_device() -> int:
+    return int(_shim.shim().torchtpu_current_device())
+
+
+def index_of(device: Device) -> int:
+    """Resolve any way of naming one of our devices."""
+    if isinstance(device, str | torch.device):
+        named = torch.device(device)
+        if named.type != "tpu":
+            raise ValueError(f"Expected a tpu device, but got: {named}")
+        device = named.index
+    if device is None:
+        return current_device()
+    if device != 0 and not 0 < device < device_count():
+        raise RuntimeError(f"there is no device tpu:{device}: the backend has {device_count()}")
+    return device
+
+
+def _is_no_device(device: Device) -> bool:
+    return isinstance(device, int) and device < 0
+
+
+def set_device(device: Device) -> None:
+    """Set this thread's current device. A negative index does nothing."""
+    if not _is_no_device(device):
+        _shim.shim().torchtpu_set_device(index_of(device))
+
+
+class device:
+    """Make a device current within a block. None or a negative index does nothing."""
+
+    def __init__(self, device: Device) -> None:
+        self.idx = -1 if device is None or _is_no_device(device) else index_of(device)
+
+    def __enter__(self) -> None:
+        self.prev_idx = current_device()
+        set_device(self.idx)
+
+    def __exit__(self, *exception: object) -> None:
+        set_device(self.prev_idx)
+
+
+class device_of(device):
+    """Make a tensor's or a storage's device current within a block, if it is a `tpu`."""
+
+    def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
+        super().__init__(obj.device if obj.device.type == "tpu" else None)
+
+
+def synchronize(device: Device = None) -> None:
+    """Run all pending work on a device, wait for it, and raise its first error."""
+    _runtime.start()
+    torch._C._accelerator_synchronizeDevice(index_of(device))
+
+
+def empty_cache() -> None:
+    """Do nothing: memory goes back to the plugin as soon as a tensor is freed."""
+
+
+def get_device_properties(device: Device = None) -> DeviceProperties:
+    backend = _runtime.describe()
+    found = backend["devices"][index_of(device)]
+    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return DeviceProperties(
+        found["name"], found["total_memory"] or host_memory, backend["platform"]
+    )
+
+
+def get_device_name(device: Device = None) -> str:
+    return get_device_properties(device).name
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.bfloat16, torch.float16]
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
