@@ -7,7 +7,7 @@ CPP := $(wildcard csrc/*) internal/pjrt/binding.h
 # The Go tests take the CPU plugin by its path.
 CPU_PLUGIN = $(wildcard $(CURDIR)/.venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/*.so)
 
-.PHONY: build demo test test-go test-python lint format bench wheel clean
+.PHONY: build demo test test-go test-python lint format bench conformance wheel clean
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -51,6 +51,9 @@ format: .venv/installed
 
 bench: build
 	PYTHONPATH=examples $(BIN)/python benchmarks/run.py
+
+conformance: build
+	$(BIN)/python -m conformance $(ARGS)
 
 wheel: .venv/installed
 	$(BIN)/python -m hatchling build

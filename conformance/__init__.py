@@ -1,0 +1,1 @@
+"""PyTorch's OpInfo database, run on `tpu` against `cpu`."""

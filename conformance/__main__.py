@@ -1,0 +1,87 @@
+"""Run PyTorch's OpInfo database on `tpu` against `cpu`."""
+
+import argparse
+import dataclasses
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+from conformance.check import Result, check
+from conformance.report import summary
+from conformance.workers import run_all
+
+DTYPES = ["float32", "int64", "bool", "bfloat16"]
+UNOPTIMISED = " --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m conformance", description=__doc__)
+    add = parser.add_argument
+    add("-k", "--entries", default=".*", help="a regular expression for whole entry names")
+    add("-d", "--dtypes", type=lambda text: text.split(","), default=DTYPES, help="with commas")
+    add("-n", "--max-samples", type=int, help="at most this many samples of each entry")
+    add("-j", "--workers", type=int, default=os.cpu_count())
+    add("--quick", action="store_true", help="turn LLVM's optimiser off, to compile faster")
+    add("--timeout", type=int, default=600, help="seconds for one entry")
+    add("--results", type=Path, default=Path("build/conformance.jsonl"))
+    add("--resume", action="store_true", help="keep the results so far, and run the rest")
+    add("--retry", action="store_true", help="resume, and rerun entries that fail or fall back")
+    return parser.parse_args()
+
+
+def saved_results(path):
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {(r.entry, r.dtype): r for r in (Result(**json.loads(line)) for line in lines)}
+
+
+def main():
+    options = parse_arguments()
+    os.environ["TORCH_TPU_FALLBACK"] = "warn"
+    if options.quick:
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + UNOPTIMISED
+    torch.set_num_threads(1)
+    selected = [
+        (op, dtype)
+        for dtype in options.dtypes
+        for op in op_db
+        if re.fullmatch(options.entries, op.full_name)
+        and getattr(torch, dtype) in op.supported_dtypes("cpu")
+    ]
+    resuming = options.resume or options.retry
+    results = saved_results(options.results) if resuming else {}
+
+    def is_due(op, dtype):
+        known = results.get((op.full_name, dtype))
+        return not known or (options.retry and (known.outcome != "pass" or known.fallbacks))
+
+    def run(job):
+        return check(job[0], getattr(torch, job[1]), options.max_samples)
+
+    jobs = [job for job in selected if is_due(*job)]
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    with options.results.open("a" if resuming else "w", buffering=1) as log:
+        for (op, dtype), seconds, result in run_all(run, jobs, options.workers, options.timeout):
+            if isinstance(result, str):
+                result = Result(op.full_name, dtype, "error", result)
+            result.seconds = round(seconds, 2)
+            results[op.full_name, dtype] = result
+            print(json.dumps(dataclasses.asdict(result)), file=log)
+            if result.outcome in ("wrong", "error") or result.fallbacks:
+                fallbacks = f" [falls back: {' '.join(result.fallbacks)}]" * bool(result.fallbacks)
+                print(
+                    f"{result.outcome} {op.full_name} {dtype} {result.reason}{fallbacks}",
+                    flush=True,
+                )
+
+    chosen = [results[op.full_name, dtype] for op, dtype in selected]
+    print(summary(chosen))
+    return int(any(result.outcome == "wrong" for result in chosen))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

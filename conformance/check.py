@@ -1,0 +1,199 @@
+"""Compares one OpInfo entry, in one dtype, on `tpu` and `cpu`."""
+
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from conformance.properties import PROPERTIES
+from conformance.samples import copied_to, tensors_in
+
+# Every sample is run in its functional form. This many, evenly spread, also run in the other forms.
+SAMPLES_IN_EVERY_FORM = 3
+# Samples are recorded in batches, since one large program compiles faster than many small ones.
+BATCH = 16
+
+
+@dataclass
+class Result:
+    entry: str
+    dtype: str
+    # "pass"; "wrong" for a different result; "error" for an exception, a crash or a hang; or
+    # "absent" if the CPU runs no sample.
+    outcome: str = "pass"
+    reason: str = ""
+    cases: int = 0
+    fallbacks: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+class MismatchError(Exception):
+    pass
+
+
+def spread(items, count):
+    if count is None or len(items) <= count:
+        return items
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
+
+
+def layout_of(value):
+    """Strides count only along dimensions that have several elements."""
+    if not isinstance(value, torch.Tensor):
+        return type(value).__name__
+    strides = None
+    if value.layout == torch.strided and value.numel() > 0:
+        strides = [s if n > 1 else None for n, s in zip(value.shape, value.stride(), strict=True)]
+    return value.dtype, tuple(value.shape), strides
+
+
+def observed(op, sample, result):
+    """Return a result's layout, and the values that must agree."""
+    prop = PROPERTIES.get(op.full_name)
+    layout = [layout_of(leaf) for leaf in tree_leaves(result)]
+    return {"layout": layout, "values": prop(sample, result) if prop else result}
+
+
+def functional(op, sample):
+    seen = observed(op, sample, op(sample.input, *sample.args, **sample.kwargs))
+    if op.full_name not in PROPERTIES:
+        seen["inputs"] = tensors_in(sample)
+    return seen
+
+
+def with_gradients(op, sample):
+    seen = functional(op, sample)
+    values = seen["values"]
+    if sample.output_process_fn_grad and op.full_name not in PROPERTIES:
+        values = sample.output_process_fn_grad(values)
+    outputs = [t for t in tensors_in(values) if t.requires_grad]
+    inputs = [t for t in tensors_in(sample) if t.requires_grad]
+    if outputs and inputs:
+        generator = torch.Generator().manual_seed(0)
+        weights = [
+            torch.randn(t.shape, dtype=t.dtype, generator=generator).to(t.device) for t in outputs
+        ]
+        seen["gradients"] = torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
+    return seen
+
+
+@torch.no_grad()
+def in_place(op, sample):
+    result = op.inplace_variant(sample.input, *sample.args, **sample.kwargs)
+    return {"returns its input": result is sample.input, **observed(op, sample, sample.input)}
+
+
+@torch.no_grad()
+def with_out(op, sample):
+    template = op(sample.input, *sample.args, **sample.kwargs)
+    out = tree_map_only(torch.Tensor, lambda t: t.new_empty(0), template)
+    out = tuple(out) if isinstance(out, tuple) else out
+    op(sample.input, *sample.args, **sample.kwargs, out=out)
+    return observed(op, sample, out)
+
+
+def cases_of(op, dtype, max_samples):
+    """Yield a name, the forms to try until the CPU accepts one, and a sample."""
+    differentiable = dtype == torch.float32 and op.supports_autograd
+    torch.manual_seed(0)
+    samples = list(enumerate(op.sample_inputs("cpu", dtype, requires_grad=differentiable)))
+    samples = spread(samples, max_samples)
+    plain = [with_gradients, functional] if differentiable else [functional]
+    for index, sample in samples:
+        yield f"sample {index}", plain, sample
+    for index, sample in spread(samples, min(SAMPLES_IN_EVERY_FORM, (len(samples) + 1) // 2)):
+        if all(t.layout == torch.strided for t in tensors_in(sample)):
+            yield f"sample {index}, strided at an offset", plain, sample.noncontiguous()
+        if op.inplace_variant and not sample.broadcasts_input and op.full_name not in PROPERTIES:
+            yield f"sample {index}, in place", [in_place], sample
+        if op.supports_out:
+            yield f"sample {index}, out=", [with_out], sample
+
+
+def on_cpu(op, forms, sample):
+    for form in forms:
+        try:
+            return form, form(op, copied_to(sample, "cpu"))
+        except Exception:
+            continue
+    return None, None
+
+
+def compare(actual, expected, dtype):
+    tolerance = {"rtol": 1e-4, "atol": 1e-4} if dtype == torch.float32 else {}
+    for part, wanted in expected.items():
+        got = tree_map_only(torch.Tensor, lambda t: t.detach().cpu(), actual.get(part))
+        if part == "layout":
+            if got != wanted:
+                raise MismatchError(f"layout is {got}, not {wanted}")
+            continue
+        for one, other in zip(tree_leaves(got), tree_leaves(wanted), strict=True):
+            inexact = isinstance(other, float | complex) or (
+                isinstance(other, torch.Tensor)
+                and (other.is_floating_point() or other.is_complex())
+            )
+            try:
+                torch.testing.assert_close(
+                    one, other, equal_nan=True, **tolerance if inexact else {}
+                )
+            except (AssertionError, TypeError) as error:
+                raise MismatchError(f"{part}: {error}") from None
+
+
+def check_samples(op, dtype, max_samples, result):
+    cases = list(cases_of(op, dtype, max_samples))
+    for start in range(0, len(cases), BATCH):
+        pending = []
+        for name, forms, sample in cases[start : start + BATCH]:
+            form, expected = on_cpu(op, forms, sample)
+            if form is not None:
+                result.reason, result.cases = name, result.cases + 1
+                pending.append((name, form(op, copied_to(sample, "tpu")), expected))
+        for result.reason, actual, expected in pending:
+            compare(actual, expected, dtype)
+
+
+def raised_by(op, sample, device):
+    try:
+        sample = copied_to(sample, device)
+        op(sample.input, *sample.args, **sample.kwargs)
+        torch.tpu.synchronize()
+    except Exception as error:
+        return type(error)
+    return None
+
+
+def check_errors(op, result):
+    for index, case in enumerate(op.error_inputs("cpu") if op.error_inputs_func else []):
+        result.reason = f"error input {index}"
+        if all(t.device.type == "cpu" for t in tensors_in(case.sample_input)):
+            expected = raised_by(op, case.sample_input, "cpu")
+            if expected and (actual := raised_by(op, case.sample_input, "tpu")) is not expected:
+                raise MismatchError(f"raises {actual and actual.__name__}, not {expected.__name__}")
+
+
+def check(op, dtype, max_samples=None):
+    result = Result(op.full_name, str(dtype).removeprefix("torch."))
+    torch.tpu.reset_stats()
+    with warnings.catch_warnings(), torch.tpu.precision(torch.tpu.Precision.HIGHEST):
+        warnings.simplefilter("ignore")
+        try:
+            try:
+                check_samples(op, dtype, max_samples, result)
+            finally:
+                result.fallbacks = sorted(torch.tpu.stats()["fallbacks"])
+            if dtype == torch.float32:
+                check_errors(op, result)
+            result.outcome, result.reason = "pass" if result.cases else "absent", ""
+        except Exception as error:
+            result.outcome = "wrong" if isinstance(error, MismatchError) else "error"
+            kind = "" if isinstance(error, MismatchError) else f"{type(error).__name__}: "
+            result.reason += f": {kind}{' '.join(str(error).split())[:300]}"
+    # A failure that this entry left unread must not be charged to the next.
+    try:
+        torch.tpu.synchronize()
+    except Exception as error:
+        if result.outcome == "pass":
+            result.outcome, result.reason = "error", str(error)[:300]
+    return result

@@ -1,0 +1,45 @@
+"""Copies OpInfo samples to a device, with their strides, offsets and shared storages."""
+
+import torch
+from torch.testing._internal.opinfo.core import SampleInput
+from torch.utils._pytree import tree_leaves, tree_map
+
+
+def tensors_in(value):
+    if isinstance(value, SampleInput):
+        value = (value.input, value.args, value.kwargs)
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def copied_to(sample, device):
+    """Return a copy of a CPU sample that shares nothing with it."""
+    storages = {}
+
+    def copy_tensor(tensor):
+        if tensor.layout != torch.strided:
+            return tensor.to(device, copy=True)
+        storage = tensor.untyped_storage()
+        key = (storage._cdata, tensor.dtype)
+        if key not in storages:
+            whole = torch.empty(0, dtype=tensor.dtype).set_(storage)
+            if whole.numel() == tensor.numel():
+                whole = whole.view(tensor.shape)
+            storages[key] = whole.to(device, copy=True)
+        copy = storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        copy = copy.conj() if tensor.is_conj() else copy
+        return torch._neg_view(copy) if tensor.is_neg() else copy
+
+    def copy(value):
+        if isinstance(value, torch.Tensor):
+            return copy_tensor(value.detach()).detach().requires_grad_(value.requires_grad)
+        return value
+
+    kwargs = tree_map(copy, sample.kwargs)
+    if "device" in kwargs:
+        kwargs["device"] = device
+    return SampleInput(
+        tree_map(copy, sample.input),
+        args=tuple(tree_map(copy, arg) if tensors_in(arg) else arg for arg in sample.args),
+        kwargs=kwargs,
+        output_process_fn_grad=sample.output_process_fn_grad,
+    )

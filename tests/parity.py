@@ -1,0 +1,59 @@
+"""Compares a function on `tpu` with the same function on `cpu`."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def _run(function, inputs, device, gradients):
+    def move(tensor):
+        tensor = tensor.to(device, copy=True)
+        return tensor.requires_grad_(gradients and tensor.is_floating_point())
+
+    inputs = tree_map_only(torch.Tensor, move, inputs)
+    result = function(*inputs)
+    grads = ()
+    if gradients:
+        outputs, leaves = (
+            [t for t in tree_leaves(tree) if isinstance(t, torch.Tensor) and t.requires_grad]
+            for tree in (result, inputs)
+        )
+        generator = torch.Generator().manual_seed(1)
+        weights = [torch.randn(t.shape, generator=generator).to(t) for t in outputs]
+        grads = torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
+    return tree_map_only(torch.Tensor, lambda t: t.detach().cpu(), (result, inputs, grads))
+
+
+def assert_matches_cpu(function, *inputs, gradients=False, **tolerance):
+    """Compare results, inputs after the call and, if asked, gradients. Inputs are CPU tensors."""
+    expected = _run(function, inputs, "cpu", gradients)
+    actual = _run(function, inputs, "tpu", gradients)
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
+
+
+def assert_raises_as_cpu(function, *inputs):
+    """The call itself must raise, with the type that it raises on the CPU."""
+    with pytest.raises(Exception) as expected:  # noqa: PT011
+        function(*tree_map_only(torch.Tensor, torch.clone, inputs))
+    moved = tree_map_only(torch.Tensor, lambda t: t.to("tpu"), inputs)
+    with pytest.raises(expected.type) as actual:
+        function(*moved)
+    assert actual.type is expected.type
+    assert "TORCH_TPU_FALLBACK" not in str(actual.value)
+
+
+def run_script(script, **environment):
+    """Run a script in a new process, with none of this one's settings for the device."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TPU_")}
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)],
+        env={**inherited, **environment},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
