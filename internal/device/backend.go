@@ -87,6 +87,8 @@ func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
 	if !h.HasTPU && backend != "cpu" && backend != "cuda" {
 		prepareLibtpuWithoutChip()
 	}
+	// XLA logs its start-up to stderr unless told to keep to warnings.
+	setDefault("TF_CPP_MIN_LOG_LEVEL", "1")
 	plugin, err := pjrt.Load(path)
 	if err != nil {
 		return nil, fmt.Errorf("the PJRT plugin %s did not load (%w): %s", path, err, remedy)
@@ -102,9 +104,13 @@ func prepareLibtpuWithoutChip() {
 		"TPU_ACCELERATOR_TYPE": "v6e-4", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0",
 		"TPU_LOG_DIR": "disabled", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 	} {
-		if _, set := os.LookupEnv(name); !set {
-			_ = os.Setenv(name, value)
-		}
+		setDefault(name, value)
+	}
+}
+
+func setDefault(name, value string) {
+	if _, set := os.LookupEnv(name); !set {
+		_ = os.Setenv(name, value)
 	}
 }
 

@@ -15,7 +15,7 @@ NATIVE = Path(__file__).parent / "_native"
 
 
 def _library_path() -> Path:
-    """Return the wheel's shim if it suits this torch, or else one built once in the user's cache."""
+    """Return the wheel's shim if it suits this torch, or else one built once and cached."""
     name = library_name()
     if (NATIVE / name).exists():
         return NATIVE / name
