@@ -8,6 +8,17 @@ func init() {
 	}
 	rule("mv", func(c *Call) hlo.Value { return vectorProduct(c, "self", "vec", 2) }).Heavy()
 	rule("dot", func(c *Call) hlo.Value { return vectorProduct(c, "self", "tensor", 1) })
+	rule("vdot", func(c *Call) hlo.Value {
+		x, y := factors(c, "self", "other")
+		c.Require(x.Rank() == 1 && y.Rank() == 1, "it takes vectors")
+		return x.Conj().Dot(y, hlo.Contraction{Left: []int{0}, Right: []int{0}})
+	})
+	rule("_int_mm", func(c *Call) hlo.Value {
+		x, y := factors(c, "self", "mat2")
+		c.Require(x.Rank() == 2 && (x.DType() == hlo.Int8 || x.DType() == hlo.Uint8) && y.DType() == hlo.Int8, "it takes matrices of bytes")
+		return x.Convert(hlo.Int32).MatMul(y.Convert(hlo.Int32))
+	}).Heavy()
+	rule("linalg_cross", crossProduct)
 
 	rule("addmm", func(c *Call) hlo.Value {
 		return plusSelf(c, matrixProduct(c, "mat1", "mat2", 2))
@@ -18,6 +29,12 @@ func init() {
 	rule("addmv", func(c *Call) hlo.Value {
 		return plusSelf(c, vectorProduct(c, "mat", "vec", 2))
 	}).Branching(scalingCase).Heavy()
+	rule("addbmm", func(c *Call) hlo.Value {
+		x, y := factors(c, "batch1", "batch2")
+		c.Require(x.Rank() == 3 && y.Rank() == 3, "it takes batches of matrices")
+		return plusSelf(c, x.Dot(y, hlo.Contraction{Left: []int{0, 2}, Right: []int{0, 1}}))
+	}).Branching(scalingCase).Heavy()
+	rule("addr", plusOuterProduct).Branching(scalingCase)
 }
 
 // factors returns a product's operands in their own dtype, to which the result is rounded back.
@@ -71,4 +88,39 @@ func plusSelf(c *Call, product hlo.Value) hlo.Value {
 		return product
 	}
 	return product.Add(self.Mul(c.Scalar("beta", product.DType())))
+}
+
+// plusOuterProduct is addr. Unlike the other products, it promotes its operands as a pointwise op does.
+func plusOuterProduct(c *Call) hlo.Value {
+	column, row := *c.View("vec1"), c.View("vec2")
+	c.Require(len(column.Sizes) == 1 && len(row.Sizes) == 1, "vec1 and vec2 must be vectors")
+	column.Sizes, column.Strides = []int{column.Sizes[0], 1}, []int{column.Strides[0], 1}
+	c.follow(c.View("self"))
+	c.follow(&column)
+	c.follow(row)
+
+	dtype := promoteTypes(c.View("self").DType, promoteTypes(column.DType, row.DType))
+	operand := func(name string) hlo.Value { return c.Tensor(name).Convert(dtype) }
+	factor := func(name string) hlo.Value {
+		kind := c.args.Get(name).Kind
+		c.Require(dtype == hlo.Bool && kind <= Int || kind == Int || kind > Int && dtype.IsInexact(), "%s does not suit %v", name, dtype)
+		return c.Scalar(name, dtype)
+	}
+	product := asColumn(operand("vec1").Mul(factor("alpha"))).Mul(operand("vec2"))
+	self := operand("self").BroadcastTo(product.Dims()).Mul(factor("beta"))
+	if c.Branch() == productAlone {
+		return product
+	}
+	return self.Add(product)
+}
+
+func crossProduct(c *Call) hlo.Value {
+	x, y := factors(c, "self", "other")
+	dim := c.Dim("dim", x.Rank())
+	c.Require(x.Rank() == y.Rank() && x.Dim(dim) == 3 && y.Dim(dim) == 3, "it takes vectors of three elements, in tensors of one rank")
+	turned := func(v hlo.Value, by int) hlo.Value {
+		head, tail := splitAt(v, dim, by)
+		return hlo.Concat(dim, tail, head)
+	}
+	return turned(x, 1).Mul(turned(y, 2)).Sub(turned(x, 2).Mul(turned(y, 1)))
 }

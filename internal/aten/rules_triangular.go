@@ -1,0 +1,73 @@
+package aten
+
+import "torchtpu-go/internal/hlo"
+
+func init() {
+	rule("linalg_solve_triangular", func(c *Call) hlo.Value {
+		a, b := broadcastBatches(c.SquareMatrix("self"), c.Matrix("B"))
+		upper, unit := c.Bool("upper"), c.Bool("unitriangular")
+		if c.Bool("left") {
+			return c.ColumnMajor(0, substitute(a, b, hlo.Triangle{Lower: !upper, Unit: unit}))
+		}
+		return c.ColumnMajor(0, transposed(substitute(transposed(a), transposed(b), hlo.Triangle{Lower: upper, Unit: unit})))
+	})
+	ruleN("triangular_solve", func(c *Call) []hlo.Value {
+		a, b := broadcastBatches(c.SquareMatrix("A"), c.Matrix("self"))
+		system, t := a, hlo.Triangle{Lower: !c.Bool("upper"), Unit: c.Bool("unitriangular")}
+		if c.Bool("transpose") {
+			system, t.Lower = transposed(a), !t.Lower
+		}
+		return []hlo.Value{c.ColumnMajor(0, substitute(system, b, t)), c.ColumnMajor(1, a)}
+	})
+
+	ruleWithInfo("linalg_cholesky_ex", func(c *Call) []hlo.Value {
+		factor, info := cholesky(lowerForm(c, "self"))
+		if c.Bool("upper") {
+			factor = adjoint(factor)
+		}
+		return []hlo.Value{c.ColumnMajor(0, factor), info}
+	})
+	rule("_cholesky_solve_helper", func(c *Call) hlo.Value {
+		factor := lowerForm(c, "A")
+		return c.ColumnMajor(0, substitute(adjoint(factor), substitute(factor, c.Matrix("self"), hlo.Triangle{Lower: true}), hlo.Triangle{}))
+	})
+	rule("cholesky_inverse", func(c *Call) hlo.Value {
+		declineIfSingular(c)
+		factor := lowerForm(c, "self")
+		inverse := substitute(factor, identityFor(factor, rowsOf(factor), rowsOf(factor)), hlo.Triangle{Lower: true})
+		return c.ColumnMajor(0, hermitianOf(adjoint(inverse).MatMul(inverse)))
+	}).Measuring(func(c *Call) hlo.Value { return anyFailure(zeroPivot(c.SquareMatrix("self"))) })
+}
+
+// lowerForm returns a matrix with the triangle that the upper argument names moved to the lower.
+func lowerForm(c *Call, name string) hlo.Value {
+	if c.Bool("upper") {
+		return adjoint(c.SquareMatrix(name))
+	}
+	return c.SquareMatrix(name)
+}
+
+// substitute solves a triangular system.
+func substitute(a, b hlo.Value, t hlo.Triangle) hlo.Value { return a.SolveTriangular(b, t) }
+
+// cholesky returns the lower factor, and the order of the first leading minor that is not positive
+// definite. XLA does not say where it failed, so that order is found by bisection, which ends
+// after its first trial if all is well. After a failure, the factor is that of the last good minor.
+func cholesky(a hlo.Value) (factor, info hlo.Value) {
+	size, zeros := rowsOf(a), a.Builder().Zeros(hlo.Int32, batchOf(a)...)
+	if a.IsEmpty() {
+		return a, zeros
+	}
+	const matrix, best, good, bad, trial = 0, 1, 2, 3, 4
+	state := hlo.While([]hlo.Value{hermitianOf(a), a.Full(0), zeros, zeros.Add(size + 1), zeros.Add(size)},
+		func(s []hlo.Value) hlo.Value { return s[bad].Sub(s[good]).Gt(1).Any(s[bad].AllDims()...) },
+		func(s []hlo.Value) []hlo.Value {
+			a := s[matrix]
+			inMinor := rowIndex(a).Max(columnIndex(a)).Lt(perMatrix(s[trial]))
+			factor := inMinor.Select(a, identityFor(a, size, size)).Cholesky()
+			passed := mainDiagonal(factor).Real().Gt(0).All(rowDim(a))
+			low, high := passed.Select(s[trial], s[good]), passed.Select(s[bad], s[trial])
+			return []hlo.Value{a, perMatrix(passed).Select(inMinor.Select(factor, 0), s[best]), low, high, low.Add(high).Div(2)}
+		})
+	return lowerTriangle(state[best]), state[bad].Gt(size).Select(0, state[bad])
+}
