@@ -1,6 +1,7 @@
 package aten
 
 import (
+	"cmp"
 	"math"
 
 	"torchtpu-go/internal/hlo"
@@ -26,16 +27,48 @@ func init() {
 				dtype = c.DefaultDType()
 			}
 		}
-		dtype = c.DType(dtype)
-		c.Require(c.Branch() >= 0 && onReals.accepts(dtype), "the range is not valid for %v", dtype)
-		wide := hlo.Int64
-		if dtype.IsFloat() {
+		return progression(c, c.DType(dtype))
+	}).Branching(rangeLength)
+	rule("range", func(c *Call) hlo.Value {
+		dtype := c.DType(c.DefaultDType())
+		if dtype.IsInteger() && !hasIntegerBounds(c.args) {
+			decline("it truncates its bounds before it counts")
+		}
+		return progression(c, dtype)
+	}).Branching(func(a Args) int {
+		if rangeLength(a) < 0 {
+			return -1
+		}
+		return int(rangeSteps(a)) + 1
+	})
+
+	rule("linspace", func(c *Call) hlo.Value {
+		dtype := spacedDType(c)
+		wide := opMath(dtype)
+		if !dtype.IsInexact() {
 			wide = hlo.Float64
 		}
-		start := c.Derive(wide, func(a Args) Arg { return *orElse(a.Get("start"), &zeroArg) })
-		step := c.Derive(wide, func(a Args) Arg { return *orElse(a.Get("step"), &oneArg) })
-		return c.Iota(hlo.Int64, []int{c.Branch()}, 0).Convert(wide).Mul(step).Add(start).Convert(dtype)
-	}).Branching(rangeLength)
+		return spacedBetweenBounds(c, dtype, wide).Convert(dtype)
+	})
+	rule("logspace", func(c *Call) hlo.Value {
+		// The power magnifies the rounding of its exponent, so even floats need 64 bits here.
+		dtype, wide := spacedDType(c), hlo.Float64
+		if dtype.IsComplex() {
+			wide = dtype
+		}
+		bounds := dtype
+		if c.Int("steps") == 1 {
+			bounds = wide
+		}
+		return c.Scalar("base", wide).Pow(spacedBetweenBounds(c, bounds, wide)).Convert(dtype)
+	})
+
+	rule("eye", func(c *Call) hlo.Value {
+		sizes := []int{c.Int("n"), orElse(c.args.Get("m"), c.args.Get("n")).Int}
+		return c.Iota(hlo.Int32, sizes, 0).Eq(c.Iota(hlo.Int32, sizes, 1)).Convert(c.DType(c.DefaultDType()))
+	})
+	rule("tril_indices", func(c *Call) hlo.Value { return bandIndices(c, -c.Int("row"), c.Int("offset")) })
+	rule("triu_indices", func(c *Call) hlo.Value { return bandIndices(c, c.Int("offset"), c.Int("col")) })
 }
 
 var zeroArg, oneArg = IntArg(0), IntArg(1)
@@ -53,15 +86,105 @@ func filled(c *Call, value hlo.Value) hlo.Value {
 	return value.BroadcastTo(c.View("self").Sizes)
 }
 
+func rangeBounds(a Args) (start, end, step *Arg) {
+	return orElse(a.Get("start"), &zeroArg), a.Get("end"), orElse(a.Get("step"), &oneArg)
+}
+
+func hasIntegerBounds(a Args) bool {
+	start, end, step := rangeBounds(a)
+	return start.Kind == Int && end.Kind == Int && step.Kind == Int
+}
+
+func rangeSteps(a Args) float64 {
+	start, end, step := rangeBounds(a)
+	if hasIntegerBounds(a) {
+		return float64(end.Int-start.Int) / step.AsFloat()
+	}
+	return (end.AsFloat() - start.AsFloat()) / step.AsFloat()
+}
+
 // rangeLength returns the length of an arange, or -1 if PyTorch refuses its bounds.
 func rangeLength(a Args) int {
-	start, end, step := orElse(a.Get("start"), &zeroArg), a.Get("end"), orElse(a.Get("step"), &oneArg)
-	steps := (end.AsFloat() - start.AsFloat()) / step.AsFloat()
-	if start.Kind == Int && end.Kind == Int {
-		steps = float64(end.Int-start.Int) / step.AsFloat()
-	}
-	if !(steps >= 0 && steps < math.MaxInt64) {
+	start, end, step := rangeBounds(a)
+	switch steps := rangeSteps(a); {
+	case !(steps >= 0 && steps < math.MaxInt64) || math.IsInf(step.AsFloat(), 0):
 		return -1
+	case hasIntegerBounds(a) && end.Int != start.Int:
+		return (end.Int-start.Int-cmp.Compare(step.Int, 0))/step.Int + 1
+	default:
+		return int(math.Ceil(steps))
 	}
-	return int(math.Ceil(steps))
+}
+
+// progression returns start + i*step, for as many i as the rule's branch says.
+func progression(c *Call, dtype hlo.DType) hlo.Value {
+	if start, end, step := rangeBounds(c.args); start.Kind == Complex || end.Kind == Complex || step.Kind == Complex {
+		decline("its bounds are complex")
+	}
+	c.Require(c.Branch() >= 0 && notBool(dtype) && !dtype.IsFloat8(), "the range is not valid for %v", dtype)
+	wide := opMath(dtype.Real())
+	index := c.Iota(indexType(c.Branch()), []int{c.Branch()}, 0).Convert(wide)
+	term := func(part func(*Arg) Arg) hlo.Value {
+		start := c.Derive(wide, func(a Args) Arg { return part(orElse(a.Get("start"), &zeroArg)) })
+		return index.Mul(c.Derive(wide, func(a Args) Arg { return part(orElse(a.Get("step"), &oneArg)) })).Add(start)
+	}
+	if wide != hlo.Float32 {
+		return term(func(x *Arg) Arg { return *x }).Convert(dtype)
+	}
+	// The CPU computes in float64, which a TPU emulates. Two float32 terms come within a rounding of
+	// it: products of a number's leading 12 bits are exact for short ranges, and the rest is small.
+	leading := func(x *Arg) Arg { return FloatArg(math.Float64frombits(math.Float64bits(x.AsFloat()) >> 41 << 41)) }
+	rest := func(x *Arg) Arg { return FloatArg(x.AsFloat() - leading(x).Float) }
+	return term(leading).Add(term(rest)).Convert(dtype)
+}
+
+func spacedDType(c *Call) hlo.DType {
+	start, end := c.args.Get("start"), c.args.Get("end")
+	c.Require(len(start.View.Sizes)+len(end.View.Sizes) == 0, "the bounds must have no dimensions")
+	if start.DType().IsComplex() || end.DType().IsComplex() {
+		dtype := c.DType(c.DefaultDType().Complex())
+		c.Require(dtype.IsComplex(), "complex bounds need a complex dtype")
+		return dtype
+	}
+	dtype := c.DType(c.DefaultDType())
+	c.Require(notBool(dtype) || c.Int("steps") < 2, "it makes no bools")
+	return dtype
+}
+
+// spacedBetweenBounds rounds the start and end arguments to one dtype, and spaces steps in another.
+func spacedBetweenBounds(c *Call, bounds, wide hlo.DType) hlo.Value {
+	if c.Int("steps") == 0 {
+		return c.Zeros(wide, 0)
+	}
+	start := c.Scalar("start", bounds).Convert(wide)
+	if c.Int("steps") == 1 {
+		return start.Reshape(1)
+	}
+	return evenlySpaced(c, start, c.Scalar("end", bounds).Convert(wide), c.Int("steps"))
+}
+
+// evenlySpaced counts each half from its own end, so that both ends are exact.
+func evenlySpaced(c *Call, start, end hlo.Value, count int) hlo.Value {
+	// XLA would multiply by the reciprocal of a constant, which rounds differently.
+	last := c.Derive(indexType(count), func(Args) Arg { return IntArg(count - 1) })
+	ahead := c.Iota(last.DType(), []int{count}, 0)
+	behind, step := last.Sub(ahead), end.Sub(start).Div(last.Convert(start.DType()))
+	return ahead.Lt(behind).Select(start.Add(step.Mul(ahead.Convert(step.DType()))), end.Sub(step.Mul(behind.Convert(step.DType()))))
+}
+
+// bandIndices lists the rows and columns of the elements on the diagonals from low to high.
+func bandIndices(c *Call, low, high int) hlo.Value {
+	rows, columns, dtype := c.Int("row"), c.Int("col"), c.DType(hlo.Int64)
+	c.Require(rows >= 0 && columns >= 0 && (dtype == hlo.Int32 || dtype == hlo.Int64), "it needs sizes, and an index dtype")
+	low, high = min(max(low, -rows), columns), min(max(high, -rows), columns)
+	total := 0
+	for row := range rows {
+		total += max(min(row+high+1, columns)-max(row+low, 0), 0)
+	}
+	row := c.Iota(indexType(total+rows+columns), []int{rows}, 0)
+	limits := row.Add(high + 1).Min(columns)
+	ends := limits.Sub(row.Add(low).Max(0)).Max(0).CumSum(0)
+	owners := runOwners(ends, total)
+	column := limits.Sub(ends).Gather([]int{0}, owners).Add(c.Iota(row.DType(), []int{total}, 0))
+	return hlo.Stack(0, owners, column).Convert(dtype)
 }

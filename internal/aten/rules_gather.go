@@ -24,6 +24,32 @@ func init() {
 		c.Require(c.View("index").DType == hlo.Int64, "index must be int64")
 		return putSlabs(c, c.Tensor("source"), hlo.Replace)
 	})
+	rule("index_reduce", func(c *Call) hlo.Value {
+		c.Require(c.String("reduce") != "sum", "index_add is for sums")
+		x, dim, index := slabsOf(c, fault.Index)
+		return reduceInto(c, x, []int{dim}, []hlo.Value{index}, slabUpdates(c, c.Tensor("source"), x, dim, index))
+	})
+	rule("index_fill", func(c *Call) hlo.Value {
+		x, index := atLeast1D(c.Tensor("self")), atLeast1D(c.Tensor("index"))
+		c.Require(index.Rank() == 1 && index.DType() == hlo.Int64, "index must be an int64 vector")
+		c.Require(len(c.View("value").Sizes) == 0, "value must have no dimensions")
+		c.Require(x.DType().IsComplex() || notComplex(c.args.Get("value").DType()), "value cannot be complex")
+		c.StridesLike(0, "self")
+		dim := c.Dim("dim", x.Rank())
+		indices := []hlo.Value{wrappedIndex(c, index, x, dim)}
+		return x.Scatter([]int{dim}, indices, c.Scalar("value", x.DType()), hlo.Replace).Reshape(c.View("self").Sizes...)
+	})
+
+	rule("take", func(c *Call) hlo.Value {
+		flat, index := flatPlaces(c)
+		return flat.Gather([]int{0}, index)
+	})
+	rule("put", func(c *Call) hlo.Value {
+		flat, index := flatPlaces(c)
+		source := c.Tensor("source").Reshape(index.Dims()...)
+		c.StridesLike(0, "self")
+		return flat.Scatter([]int{0}, []hlo.Value{index}, source, addOrReplace(c)).Reshape(c.View("self").Sizes...)
+	})
 
 	rule("gather", func(c *Call) hlo.Value {
 		x := atLeast1D(c.Tensor("self"))
@@ -41,6 +67,15 @@ func init() {
 		return putElements(c, combine)
 	})
 	rule("scatter_add", func(c *Call) hlo.Value { return putElements(c, hlo.Value.Add) })
+	rule("scatter_reduce", func(c *Call) hlo.Value {
+		x := atLeast1D(c.Tensor("self"))
+		if scattersNothing(c) {
+			scatterReduction(c, x.DType())
+			return c.Tensor("self")
+		}
+		indices := elementIndices(c, x)
+		return reduceInto(c, x, x.AllDims(), indices, elementUpdates(c, indices[0]))
+	})
 }
 
 func atLeast1D(x hlo.Value) hlo.Value {
@@ -61,6 +96,26 @@ func checkedIndex(c *Call, index, x hlo.Value, dim int, kind fault.Kind) hlo.Val
 	return outside.Select(-1, index).Convert(indexType(x.Dim(dim)))
 }
 
+// wrappedIndex is checkedIndex for ops that count negative indices from the end.
+func wrappedIndex(c *Call, index, x hlo.Value, dim int) hlo.Value {
+	wrapped := index.Lt(0).Select(index.Add(x.Size(dim).Convert(index.DType())), index)
+	return checkedIndex(c, wrapped, x, dim, fault.Index)
+}
+
+// flatPlaces reads the arguments of ops that index self as if it had one dimension.
+func flatPlaces(c *Call) (flat, index hlo.Value) {
+	flat, index = c.Tensor("self").Flatten(), c.Tensor("index")
+	c.Require(index.DType() == hlo.Int64, "index must be int64")
+	return flat, wrappedIndex(c, index, flat, 0)
+}
+
+func addOrReplace(c *Call) func(hlo.Value, hlo.Operand) hlo.Value {
+	if c.Bool("accumulate") {
+		return hlo.Value.Add
+	}
+	return hlo.Replace
+}
+
 // slabsOf reads the arguments of ops that take whole slices of self along dim.
 func slabsOf(c *Call, kind fault.Kind) (x hlo.Value, dim int, index hlo.Value) {
 	x, index = atLeast1D(c.Tensor("self")), atLeast1D(c.Tensor("index"))
@@ -71,37 +126,97 @@ func slabsOf(c *Call, kind fault.Kind) (x hlo.Value, dim int, index hlo.Value) {
 
 func putSlabs(c *Call, source hlo.Value, combine func(hlo.Value, hlo.Operand) hlo.Value) hlo.Value {
 	x, dim, index := slabsOf(c, fault.Index)
+	updates := slabUpdates(c, source, x, dim, index)
+	return x.Scatter([]int{dim}, []hlo.Value{index}, updates, combine).Reshape(c.View("self").Sizes...)
+}
+
+func slabUpdates(c *Call, source, x hlo.Value, dim int, index hlo.Value) hlo.Value {
 	source = atLeast1D(source)
 	c.Require(slices.Equal(source.Dims(), hlo.With(x.Dims(), dim, index.Dim(0))), "source does not match self and index")
-	return x.Scatter([]int{dim}, []hlo.Value{index}, source.MoveDim(dim, 0), combine).Reshape(c.View("self").Sizes...)
+	return source.MoveDim(dim, 0)
 }
 
 // elementIndices returns the place in x of each element of index: its own, except along dim.
 func elementIndices(c *Call, x hlo.Value) []hlo.Value {
 	dim, index := c.Dim("dim", x.Rank()), atLeast1D(c.Tensor("index"))
 	c.Require(index.Rank() == x.Rank(), "index and self differ in rank")
-	index = checkedIndex(c, index, x, dim, fault.Runtime)
-	indices := make([]hlo.Value, x.Rank())
+	for _, d := range hlo.Others(x.Rank(), dim) {
+		c.Require(index.Dim(d) <= x.Dim(d), "index is larger than self in dimension %d", d)
+	}
+	return indicesAlong(dim, checkedIndex(c, index, x, dim, fault.Runtime))
+}
+
+func indicesAlong(dim int, index hlo.Value) []hlo.Value {
+	indices := make([]hlo.Value, index.Rank())
 	for d := range indices {
-		c.Require(d == dim || index.Dim(d) <= x.Dim(d), "index is larger than self in dimension %d", d)
-		indices[d] = c.Iota(index.DType(), index.Dims(), d)
+		indices[d] = index.Builder().Iota(index.DType(), index.Dims(), d)
 	}
 	indices[dim] = index
 	return indices
 }
 
+// gatherAlong is torch.gather for indices that are known to be in range.
+func gatherAlong(x hlo.Value, dim int, index hlo.Value) hlo.Value {
+	return x.Gather(x.AllDims(), indicesAlong(dim, index)...)
+}
+
+// scattersNothing reports an empty index, whose shape and dtype PyTorch does not check.
+func scattersNothing(c *Call) bool {
+	self := c.View("self")
+	c.Dim("dim", len(self.Sizes))
+	c.Require(!c.Has("src") || c.View("src").DType == self.DType, "src and self differ in dtype")
+	return c.View("index").IsEmpty()
+}
+
+func elementUpdates(c *Call, index hlo.Value) hlo.Value {
+	if !c.Has("src") {
+		return c.Scalar("value", c.View("self").DType)
+	}
+	return atLeast1D(c.Tensor("src")).Slice(hlo.Repeat(0, index.Rank()), index.Dims(), hlo.Repeat(1, index.Rank()))
+}
+
 func putElements(c *Call, combine func(hlo.Value, hlo.Operand) hlo.Value) hlo.Value {
 	self := c.Tensor("self")
-	if c.Dim("dim", self.Rank()); c.View("index").IsEmpty() {
+	if scattersNothing(c) {
 		return self
 	}
 	x := atLeast1D(self)
 	indices := elementIndices(c, x)
-	var updates hlo.Value
-	if c.Has("src") {
-		updates = atLeast1D(c.Tensor("src")).Slice(hlo.Repeat(0, x.Rank()), indices[0].Dims(), hlo.Repeat(1, x.Rank()))
-	} else {
-		updates = c.Scalar("value", x.DType())
+	return x.Scatter(x.AllDims(), indices, elementUpdates(c, indices[0]), combine).Reshape(self.Dims()...)
+}
+
+// scatterReduction returns what the reduce argument names. A mean is a sum, which the caller divides.
+func scatterReduction(c *Call, dtype hlo.DType) (combine func(hlo.Value, hlo.Operand) hlo.Value, identity hlo.Value) {
+	switch c.String("reduce") {
+	case "sum", "mean":
+		return hlo.Value.Add, c.Builder.Int(dtype, 0)
+	case "prod":
+		return hlo.Value.Mul, c.Builder.Int(dtype, 1)
+	case "amax", "max":
+		return hlo.Value.Max, c.Lowest(dtype)
 	}
-	return x.Scatter(x.AllDims(), indices, updates, combine).Reshape(self.Dims()...)
+	c.Require(c.String("reduce") == "amin" || c.String("reduce") == "min", "reduce cannot be %q", c.String("reduce"))
+	return hlo.Value.Min, c.Greatest(dtype)
+}
+
+// reduceInto is Scatter as the reduce and include_self arguments direct. The result has self's size.
+func reduceInto(c *Call, x hlo.Value, dims []int, indices []hlo.Value, updates hlo.Value) hlo.Value {
+	combine, identity := scatterReduction(c, x.DType())
+	own := 1
+	if !c.Bool("include_self") {
+		x, own = x.Scatter(dims, indices, identity, hlo.Replace), 0
+	}
+	x = x.Scatter(dims, indices, updates, combine)
+	if c.String("reduce") == "mean" {
+		c.Require(notBool(x.DType()), "bools have no mean")
+		counts := c.Zeros(hlo.Int32, hlo.Pick(x.Dims(), dims)...)
+		counts = counts.Scatter(counts.AllDims(), indices, counts.Const(1), hlo.Value.Add).Add(own).Max(1)
+		divisor := counts.Convert(x.DType()).BroadcastIn(x.Dims(), dims...)
+		quotient := x.Div(divisor)
+		if x.DType().IsSigned() {
+			quotient = x.Rem(divisor).Lt(0).Select(quotient.Sub(1), quotient)
+		}
+		x = quotient
+	}
+	return x.Reshape(c.View("self").Sizes...)
 }

@@ -1,10 +1,12 @@
 package aten
 
 import (
+	"cmp"
 	"slices"
 
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/tensor"
 )
 
 // These are Python's x[...] with tensors, and the ops whose size is a mask's count.
@@ -12,6 +14,7 @@ func init() {
 	rule("index _unsafe_index", func(c *Call) hlo.Value {
 		x := c.Tensor("self")
 		s := subscriptOf(c, x)
+		c.strides[0] = func(sizes []int) []int { return s.strides(c.View("self"), sizes) }
 		return x.Gather(s.dims, s.indices...).Transpose(s.order...)
 	}).Measuring(maskCounts)
 
@@ -19,10 +22,7 @@ func init() {
 		x := c.Tensor("self")
 		c.StridesLike(0, "self")
 		c.Require(!c.IsTensor("values") || c.View("values").DType == x.DType(), "values and self differ in dtype")
-		values, combine := c.loadAs(Place{c.position("values"), -1}, x.DType()), hlo.Replace
-		if c.Bool("accumulate") {
-			combine = hlo.Value.Add
-		}
+		values, combine := c.loadAs(Place{c.position("values"), -1}, x.DType()), addOrReplace(c)
 		if mask, at, ok := soleMask(c); ok {
 			c.Require(slices.Equal(mask.Dims(), hlo.Pick(x.Dims(), at)), "the mask does not match self")
 			return mask.BroadcastIn(x.Dims(), at...).Select(combine(x, values.Reshape()), x)
@@ -45,6 +45,14 @@ func init() {
 		c.Order(0, []int{1, 0})
 		return hlo.Stack(1, coordinates(x.Ne(0), count)...).Convert(hlo.Int64)
 	}).Measuring(func(c *Call) hlo.Value { return countTrue(c.Tensor("self").Ne(0)) })
+	rule("nonzero_static", func(c *Call) hlo.Value {
+		mask, size := c.Tensor("self").Ne(0), c.Int("size")
+		if mask.Rank() == 0 {
+			return c.Zeros(hlo.Int64, size, 0)
+		}
+		found := hlo.Stack(1, coordinates(mask, size)...).Convert(hlo.Int64)
+		return found.Iota(0).Convert(hlo.Int64).Lt(countTrue(mask)).Select(found, c.Scalar("fill_value", hlo.Int64))
+	}).Varying("fill_value")
 
 	rule("masked_select", func(c *Call) hlo.Value {
 		x, mask := maskedOperands(c)
@@ -52,6 +60,23 @@ func init() {
 	}).Measuring(func(c *Call) hlo.Value {
 		_, mask := maskedOperands(c)
 		return countTrue(mask)
+	})
+	rule("masked_scatter", func(c *Call) hlo.Value {
+		x, mask := maskedOperands(c)
+		source := c.Tensor("source").Flatten()
+		c.Fail(countTrue(mask).Gt(source.Size(0)), fault.Runtime, "source has fewer elements than mask has ones")
+		return mask.Select(source.Gather([]int{0}, trueRanks(mask)).Reshape(x.Dims()...), x)
+	})
+	// PyTorch's own formula goes through masked_select, and so would read a count to the host.
+	rule("masked_scatter_backward", func(c *Call) hlo.Value {
+		pair, sizes := hlo.Broadcast(c.Tensor("grad_output"), c.Tensor("mask")), c.Ints("sizes")
+		flat := c.Zeros(pair[0].DType(), hlo.Product(sizes))
+		return flat.Scatter([]int{0}, []hlo.Value{trueRanks(pair[1])}, pair[0].Flatten(), hlo.Replace).Reshape(sizes...)
+	})
+
+	ruleN("_assert_async", func(c *Call) []hlo.Value {
+		c.Fail(c.Tensor("self").Reshape().Eq(0), fault.Runtime, cmp.Or(c.String("assert_msg"), "the value is zero"))
+		return nil
 	})
 }
 
@@ -92,12 +117,16 @@ func soleMask(c *Call) (mask hlo.Value, at []int, ok bool) {
 	return indices[first].Ne(0), hlo.Range(first, first+indices[first].Rank()), true
 }
 
-// truePositions returns the row-major positions of a mask's true elements, of which there are count.
+// trueRanks numbers a mask's true elements in row-major order, in a vector with -1 for the false ones.
+func trueRanks(mask hlo.Value) hlo.Value {
+	flat := mask.Flatten()
+	return flat.Select(flat.Convert(indexType(flat.Dim(0))).CumSum(0).Sub(1), -1)
+}
+
+// truePositions returns the row-major positions of a mask's first count true elements.
 func truePositions(mask hlo.Value, count int) hlo.Value {
-	b, flat := mask.Builder(), mask.Flatten()
-	dtype := indexType(flat.Dim(0))
-	rank := flat.Select(flat.Convert(dtype).CumSum(0).Sub(1), -1)
-	return b.Zeros(dtype, count).Scatter([]int{0}, []hlo.Value{rank}, b.Iota(dtype, flat.Dims(), 0), hlo.Replace)
+	b, ranks := mask.Builder(), trueRanks(mask)
+	return b.Zeros(ranks.DType(), count).Scatter([]int{0}, []hlo.Value{ranks}, b.Iota(ranks.DType(), ranks.Dims(), 0), hlo.Replace)
 }
 
 // coordinates is truePositions as one index for each dimension.
@@ -116,11 +145,28 @@ type subscript struct {
 	indices []hlo.Value
 	// order transposes Gather's result to PyTorch's, in which adjacent indices keep their place.
 	order []int
+	// layouts holds the sizes and strides of the indices.
+	layouts []*tensor.View
+}
+
+// strides returns those of the result. PyTorch iterates over self, with no stride in the dimensions
+// that the indices make, and over the indices, with none in the others.
+func (s subscript) strides(self *tensor.View, sizes []int) []int {
+	kept := hlo.Pick(self.Strides, hlo.Others(len(self.Sizes), s.dims...))
+	picked := len(sizes) - len(kept)
+	operands := []*tensor.View{{Sizes: sizes, Strides: hlo.Pick(slices.Concat(hlo.Repeat(0, picked), kept), s.order)}}
+	for _, index := range s.layouts {
+		spread := func(own []int, fill int) []int {
+			return hlo.Pick(slices.Concat(hlo.Repeat(fill, picked-len(own)), own, hlo.Repeat(fill, len(kept))), s.order)
+		}
+		operands = append(operands, &tensor.View{Sizes: spread(index.Sizes, 1), Strides: spread(index.Strides, 0)})
+	}
+	return pointwiseStrides(sizes, operands)
 }
 
 func subscriptOf(c *Call, x hlo.Value) (s subscript) {
 	dim, counts := 0, c.Measured()
-	for _, index := range c.Tensors("indices") {
+	for i, index := range c.Tensors("indices") {
 		switch {
 		case !index.Exists():
 			dim++
@@ -131,10 +177,11 @@ func subscriptOf(c *Call, x hlo.Value) (s subscript) {
 			covered := hlo.Range(dim, dim+index.Rank())
 			c.Require(slices.Equal(index.Dims(), hlo.Pick(x.Dims(), covered)), "a mask does not match self")
 			s.dims, s.indices = append(s.dims, covered...), append(s.indices, coordinates(index.Ne(0), counts[0])...)
+			s.layouts = append(s.layouts, &tensor.View{Sizes: counts[:1], Strides: []int{1}})
 			dim, counts = dim+index.Rank(), counts[1:]
 		default:
-			wrapped := index.Lt(0).Select(index.Add(x.Size(dim).Convert(index.DType())), index)
-			s.dims, s.indices = append(s.dims, dim), append(s.indices, checkedIndex(c, wrapped, x, dim, fault.Index))
+			s.dims, s.indices = append(s.dims, dim), append(s.indices, wrappedIndex(c, index, x, dim))
+			s.layouts = append(s.layouts, c.Views("indices")[i])
 			dim++
 		}
 	}

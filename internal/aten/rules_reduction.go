@@ -22,8 +22,30 @@ func init() {
 		c.Require(r.x.DType().IsInexact(), "it needs floats")
 		return r.shaped(r.x.Mean(r.dims...))
 	})
-	rule("cumsum", func(c *Call) hlo.Value { return scan(c, accumulated(c), 0, hlo.Value.Add) })
-	rule("cumprod", func(c *Call) hlo.Value { return scan(c, accumulated(c), 1, hlo.Value.Mul) })
+	rule("nansum", func(c *Call) hlo.Value {
+		x := c.Tensor("self")
+		c.Require(notComplex(x.DType()), "it takes no complex numbers")
+		r := reductionOf(c, accumulatedFrom(c, x.IsNaN().Select(0, x)))
+		return r.shaped(r.x.Sum(r.dims...))
+	})
+	rule("trace", func(c *Call) hlo.Value {
+		x := accumulated(c)
+		c.Require(x.Rank() == 2 && notBool(c.View("self").DType), "it needs a matrix of numbers")
+		return x.Iota(0).Eq(x.Iota(1)).Select(x, 0).Sum(0, 1)
+	})
+	rule("count_nonzero", func(c *Call) hlo.Value {
+		r := reductionOf(c, c.Tensor("self").Ne(0))
+		return r.x.Convert(indexType(r.x.Type().Elements())).Sum(r.dims...).Convert(hlo.Int64)
+	})
+	rule("hash_tensor", func(c *Call) hlo.Value {
+		c.Require(c.Int("mode") == 0, "the only mode is xor")
+		r, wide := nonEmptyReduction(c), hlo.Int64
+		if r.x.DType().IsFloat() {
+			wide = hlo.Float64
+		}
+		bits := r.x.Convert(wide).Bitcast(hlo.Uint64)
+		return r.shaped(hlo.Reduce([]hlo.Value{bits}, []hlo.Value{bits.Const(0)}, r.dims, hlo.Binary(hlo.Value.Xor))[0])
+	})
 
 	rule("any", func(c *Call) hlo.Value { return truthOf(c, hlo.Value.Any) })
 	rule("all", func(c *Call) hlo.Value { return truthOf(c, hlo.Value.All) })
@@ -47,6 +69,10 @@ func init() {
 			return []hlo.Value{r.shaped(best), r.shaped(r.firstPosition(best))}
 		})
 	}
+	ruleN("aminmax _aminmax", func(c *Call) []hlo.Value {
+		r := nonEmptyReduction(c)
+		return []hlo.Value{r.shaped(r.x.Amin(r.dims...)), r.shaped(r.x.Amax(r.dims...))}
+	})
 
 	rule("var", func(c *Call) hlo.Value {
 		variance, _ := moments(c)
@@ -64,7 +90,23 @@ func init() {
 		variance, mean := moments(c)
 		return []hlo.Value{c.Narrowed(variance.Sqrt()), c.Narrowed(mean)}
 	})
-	rule("linalg_vector_norm _foreach_norm", vectorNorm).Fixed("ord")
+
+	rule("linalg_vector_norm _foreach_norm", func(c *Call) hlo.Value { return vectorNorm(c, c.Float("ord")) }).Fixed("ord")
+	rule("norm", func(c *Call) hlo.Value {
+		if !c.Has("p") {
+			return vectorNorm(c, 2)
+		}
+		return vectorNorm(c, c.Float("p"))
+	}).Fixed("p")
+	rule("renorm", func(c *Call) hlo.Value {
+		x, order := c.OpMath("self"), c.Float("p")
+		c.Require(order > 0 && c.args.Get("p").Kind != Complex && x.Rank() > 1, "it needs a positive order and two dimensions")
+		c.EachCall("maxnorm is negative", func(a Args) bool { return a.Get("maxnorm").AsFloat() >= 0 })
+		norm := reduction{x.Abs(), hlo.Others(x.Rank(), c.Dim("dim", x.Rank())), true}.norm(order)
+		limit := c.Scalar("maxnorm", norm.DType())
+		factor := norm.Gt(limit).Select(limit.Div(norm.Add(1e-7)), 1)
+		return x.Mul(widened(factor.Convert(c.narrow)))
+	}).Fixed("p")
 }
 
 type reducer func(x hlo.Value, dims ...int) hlo.Value
@@ -120,21 +162,15 @@ func indexType(size int) hlo.DType {
 }
 
 // accumulated returns self in the dtype in which it is summed. Integers and bools give Int64.
-func accumulated(c *Call) hlo.Value {
-	x := c.Tensor("self")
+func accumulated(c *Call) hlo.Value { return accumulatedFrom(c, c.Tensor("self")) }
+
+func accumulatedFrom(c *Call, x hlo.Value) hlo.Value {
 	dtype := x.DType()
 	if !dtype.IsInexact() {
 		dtype = hlo.Int64
 	}
 	c.narrow = c.DType(dtype)
 	return widened(x.Convert(c.narrow))
-}
-
-func scan(c *Call, x hlo.Value, identity int, combine func(hlo.Value, hlo.Operand) hlo.Value) hlo.Value {
-	for _, dim := range c.Dims("dim", x.Rank()) {
-		x = hlo.Scan([]hlo.Value{x}, []hlo.Value{x.Const(identity)}, dim, hlo.Binary(combine))[0]
-	}
-	return x
 }
 
 // truthOf is any or all. For them an empty list of dimensions reduces none, and uint8 stays uint8.
@@ -145,7 +181,7 @@ func truthOf(c *Call, reduce reducer) hlo.Value {
 		r.dims = nil
 	}
 	result := r.shaped(reduce(r.x, r.dims...))
-	if x.DType() == hlo.Uint8 {
+	if c.DType(x.DType()) == hlo.Uint8 {
 		return result.Convert(hlo.Uint8)
 	}
 	return result
@@ -162,8 +198,9 @@ func moments(c *Call) (variance, mean hlo.Value) {
 	return r.shaped(squares.Div(r.x.Size(r.dims...).Convert(dtype).Sub(correction).Max(0))), r.shaped(mean)
 }
 
-func vectorNorm(c *Call) hlo.Value {
-	x, order := c.OpMath("self"), c.Float("ord")
+func vectorNorm(c *Call, order float64) hlo.Value {
+	x := c.OpMath("self")
+	c.Require(c.args.At(1).Kind != Complex, "the order must be real")
 	if c.Has("dtype") {
 		dtype := c.DType(c.narrow)
 		c.Require(promoteTypes(dtype, c.narrow) == dtype && category(dtype) == category(c.narrow), "dtype would narrow the input")
@@ -171,10 +208,16 @@ func vectorNorm(c *Call) hlo.Value {
 	}
 	r := reductionOf(c, x.Abs())
 	c.Require(!r.isOverNothing() || order >= 0 && !math.IsInf(order, 1), "this norm needs at least one element")
+	return r.norm(order)
+}
+
+// norm reduces magnitudes to their norm of the given order.
+func (r reduction) norm(order float64) hlo.Value {
 	switch {
 	case order == 0:
 		return r.shaped(r.x.Ne(0).Convert(r.x.DType()).Sum(r.dims...))
-	case order == 1:
+	// The power of a lone element could overflow, though its norm cannot.
+	case order == 1 || hlo.Product(hlo.Pick(r.x.Dims(), r.dims)) == 1:
 		return r.shaped(r.x.Sum(r.dims...))
 	case order == 2:
 		return r.shaped(r.x.Square().Sum(r.dims...).Sqrt())

@@ -1,6 +1,7 @@
 package aten
 
 import (
+	"math"
 	"slices"
 
 	"torchtpu-go/internal/hlo"
@@ -35,12 +36,66 @@ func init() {
 		c.StridesLike(0, "self")
 		return x.Reverse(c.Dims("dims", x.Rank())...)
 	})
+	rule("roll", func(c *Call) hlo.Value {
+		x, shifts, dims := c.Tensor("self"), c.Ints("shifts"), c.Ints("dims")
+		c.Require(len(shifts) == max(len(dims), 1), "shifts and dims differ in length")
+		if x.IsEmpty() {
+			return x
+		}
+		if len(dims) == 0 {
+			return rolled(x.Flatten(), 0, shifts[0]).Reshape(x.Dims()...)
+		}
+		c.FormatLike(0, "self")
+		for i, dim := range dims {
+			x = rolled(x, wrapDim(dim, x.Rank()), shifts[i])
+		}
+		return x
+	})
+	rule("repeat", func(c *Call) hlo.Value {
+		x, repeats := c.Tensor("self"), c.Ints("repeats")
+		c.Require(len(repeats) >= x.Rank(), "repeats has too few entries")
+		x = x.Unsqueeze(hlo.Range(0, len(repeats)-x.Rank())...)
+		var tiled, at, joined []int
+		for d, size := range x.Dims() {
+			tiled, at, joined = append(tiled, repeats[d], size), append(at, 2*d+1), append(joined, repeats[d]*size)
+		}
+		return x.BroadcastIn(tiled, at...).Reshape(joined...)
+	})
+	rule("narrow_copy", func(c *Call) hlo.Value {
+		x, start := c.Tensor("self"), c.Int("start")
+		dim := c.Dim("dim", x.Rank())
+		if start < 0 {
+			start += x.Dim(dim)
+		}
+		c.Require(start <= x.Dim(dim), "start is out of range")
+		return x.Narrow(dim, start, c.Int("length"))
+	})
+	rule("unfold_backward", func(c *Call) hlo.Value {
+		grad, sizes := c.Tensor("grad_in"), c.Ints("input_sizes")
+		x, dim := atLeast1D(c.Zeros(grad.DType(), sizes...)), c.Dim("dim", len(sizes))
+		c.Require(c.Int("step") > 0, "step must be positive")
+		if len(sizes) == 0 {
+			return grad.Sum(grad.AllDims()...)
+		}
+		windows := grad.MoveDim(dim, 0).MoveDim(x.Rank(), 1)
+		shape, dtype := windows.Dims()[:2], indexType(x.Dim(dim))
+		places := c.Iota(dtype, shape, 0).Mul(c.Int("step")).Add(c.Iota(dtype, shape, 1))
+		return x.Scatter([]int{dim}, []hlo.Value{places}, windows, hlo.Value.Add)
+	})
 
 	for name, keeps := range map[string]func(hlo.Value, hlo.Operand) hlo.Value{"tril": hlo.Value.Le, "triu": hlo.Value.Ge} {
 		rule(name, func(c *Call) hlo.Value {
 			x := c.Tensor("self")
-			above := x.Iota(x.Rank() - 1).Sub(x.Iota(x.Rank() - 2)).Convert(hlo.Int64)
-			return keeps(above, c.Scalar("diagonal", hlo.Int64)).Select(x, 0)
+			diagonal := c.Derive(hlo.Int32, func(a Args) Arg {
+				return IntArg(min(max(a.Get("diagonal").Int, math.MinInt32), math.MaxInt32))
+			})
+			return keeps(x.Iota(x.Rank()-1).Sub(x.Iota(x.Rank()-2)), diagonal).Select(x, 0)
 		}).Varying("diagonal")
 	}
+}
+
+func rolled(x hlo.Value, dim, shift int) hlo.Value {
+	size := x.Dim(dim)
+	moved := (shift%size + size) % size
+	return hlo.Concat(dim, x.Narrow(dim, size-moved, moved), x.Narrow(dim, 0, size-moved))
 }

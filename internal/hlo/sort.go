@@ -2,9 +2,15 @@ package hlo
 
 import "slices"
 
-var sortOp = &primitive{name: "stablehlo.sort", attributes: func(f *Func, in *instr) string {
-	return axis("dimension")(f, in) + ", is_stable = true"
-}}
+var (
+	sortOp = &primitive{name: "stablehlo.sort", attributes: func(f *Func, in *instr) string {
+		return axis("dimension")(f, in) + ", is_stable = true"
+	}}
+	topKOp = &primitive{name: "chlo.top_k", attributes: axis("k"), pad: padTopK}
+)
+
+// This rule builds its own primitive, so Go cannot initialise them together.
+func init() { sortOp.pad = padSort }
 
 // Sort sorts arrays of one shape together along dim, and keeps the order of ties. before gets one
 // scalar of each array on either side, and must be a strict weak order.
@@ -25,4 +31,35 @@ func Sort(operands []Value, dim int, before func(left, right []Value) Value) []V
 	})
 	require(comparator.Results()[0].Equal(Type{DType: Bool}), "a comparator returns %v", comparator.Results()[0])
 	return x.b.emitMany(instr{prim: sortOp, ints: [][]int{{dim}}, regions: []*Func{comparator}}, typesOf(operands, x.Dims()), operands...)
+}
+
+// One more key keeps the padding behind every true element.
+func padSort(p *padder, in *instr, operands []Value) []Value {
+	dim, count := in.ints[0][0], len(operands)
+	if !p.varies(in.operands[0], dim) {
+		return padAlike(p, in, operands)
+	}
+	isPadding := operands[0].Iota(dim).Ge(p.size(in.operands[0], dim))
+	return Sort(append(operands, isPadding), dim, func(left, right []Value) Value {
+		var pairs []Value
+		for i := range count {
+			pairs = append(pairs, left[i], right[i])
+		}
+		return left[count].Eq(right[count]).Select(left[0].b.Inline(in.regions[0], pairs...)[0], right[count])
+	})[:count]
+}
+
+// TopK returns the k greatest elements along the last dimension, greatest first, and their Int32
+// indices. Of equal ones the earlier wins. A NaN is beyond the infinity of its own sign.
+func (x Value) TopK(k int) (values, indices Value) {
+	require(k >= 0 && k <= x.Dim(x.Rank()-1) && realType(x.DType()), "%v has no %d greatest elements", x.Type(), k)
+	dims := With(x.Dims(), x.Rank()-1, k)
+	results := x.b.emitMany(instr{prim: topKOp, ints: [][]int{{k}}}, []Type{{x.DType(), dims}, {Int32, dims}}, x)
+	return results[0], results[1]
+}
+
+func padTopK(p *padder, in *instr, operands []Value) []Value {
+	x, last := operands[0], operands[0].Rank()-1
+	require(!p.varies(p.id, last), "%s has no padding rule for a k that varies", in.prim.name)
+	return padAlike(p, in, []Value{p.masked(in.operands[0], []int{last}, p.b.Lowest(x.DType()))})
 }
