@@ -145,6 +145,8 @@ func CompileOptions(platform string) pjrt.CompileOptions {
 	if platform == "cpu" {
 		// With XNNPACK, some launches of a matrix product give wrong values.
 		flags["xla_cpu_use_xnnpack"] = false
+		// The fast maximum and minimum lose NaN.
+		flags["xla_cpu_enable_fast_min_max"] = false
 	}
 	return pjrt.CompileOptions{Flags: flags}
 }

@@ -73,6 +73,9 @@ _is_in_bad_fork = is_forked
 
 
 def __getattr__(name: str) -> object:
+    # Activation checkpointing saves the generators only of a device that has this set.
+    if name == "_initialized":
+        return is_initialized()
     # As in torch.cuda, this is empty until the runtime has started.
     if name == "default_generators":
         return tuple(map(default_generator, range(device_count() if is_initialized() else 0)))
