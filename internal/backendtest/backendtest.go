@@ -1,0 +1,153 @@
+// Package backendtest runs functions on the CPU plugin, for the tests of other packages.
+package backendtest
+
+import (
+	"encoding/binary"
+	"math"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"sync"
+	"testing"
+
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/pjrt"
+)
+
+// Host returns a host whose CPU plugin is the one at the path in TORCH_TPU_BACKEND.
+func Host(t testing.TB) device.Host {
+	path := os.Getenv("TORCH_TPU_BACKEND")
+	if _, err := os.Stat(path); err != nil {
+		t.Fatal("set TORCH_TPU_BACKEND to the path of the CPU plugin, as `make test-go` does")
+	}
+	return device.Host{Plugins: map[string]string{"cpu": path}}
+}
+
+// Must fails the test on an error.
+func Must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+var shared struct {
+	sync.Once
+	client *pjrt.Client
+}
+
+// Client returns a client that all tests of a package share.
+func Client(t testing.TB) *pjrt.Client {
+	shared.Do(func() {
+		plugin, err := Host(t).LoadPlugin("cpu")
+		Must(t, err)
+		shared.client, err = plugin.NewClient(nil)
+		Must(t, err)
+	})
+	return shared.client
+}
+
+// Array is a row-major array on the host.
+type Array struct {
+	Dims   []int
+	Values []float32
+}
+
+// Random returns normal draws that depend only on the seed.
+func Random(seed uint64, dims ...int) Array {
+	source, a := rand.New(rand.NewPCG(seed, 0)), Array{dims, make([]float32, hlo.Product(dims))}
+	for i := range a.Values {
+		a.Values[i] = float32(source.NormFloat64())
+	}
+	return a
+}
+
+// Resized crops the array, or extends it with NaN, at the end of each dimension.
+func (a Array) Resized(dims []int) Array {
+	resized := Array{dims, make([]float32, hlo.Product(dims))}
+	for i := range resized.Values {
+		at, stride, rest, inside := 0, 1, i, true
+		for d := range slices.Backward(dims) {
+			inside = inside && rest%dims[d] < a.Dims[d]
+			at, stride, rest = at+rest%dims[d]*stride, stride*a.Dims[d], rest/dims[d]
+		}
+		if resized.Values[i] = float32(math.NaN()); inside {
+			resized.Values[i] = a.Values[at]
+		}
+	}
+	return resized
+}
+
+// Bytes returns numbers as a device holds them.
+func Bytes[T int32 | float32](numbers []T) []byte {
+	data, _ := binary.Append(nil, binary.LittleEndian, numbers)
+	return data
+}
+
+// Floats undoes Bytes.
+func Floats(data []byte) []float32 {
+	numbers := make([]float32, len(data)/4)
+	_, _ = binary.Decode(data, binary.LittleEndian, numbers)
+	return numbers
+}
+
+// RequireClose fails the test unless two arrays agree to float32 rounding.
+func RequireClose(t testing.TB, got, want Array) {
+	t.Helper()
+	if !slices.Equal(got.Dims, want.Dims) {
+		t.Fatalf("got the shape %v, want %v", got.Dims, want.Dims)
+	}
+	for i, value := range want.Values {
+		if !(math.Abs(float64(got.Values[i]-value)) <= 1e-4*(1+math.Abs(float64(value)))) {
+			t.Fatalf("element %d is %v, want %v", i, got.Values[i], value)
+		}
+	}
+}
+
+// Compile compiles a function whose results are Float32, and returns what runs it.
+func Compile(t testing.TB, f *hlo.Func) func(args ...[]byte) []Array {
+	client := Client(t)
+	text, err := f.Module(nil)
+	Must(t, err)
+	executable, err := client.Compile(text, len(f.Results()), device.CompileOptions("cpu"))
+	Must(t, err)
+	t.Cleanup(executable.Destroy)
+	return func(args ...[]byte) (results []Array) {
+		inputs := make([]pjrt.Buffer, len(args))
+		for i, param := range f.Params() {
+			inputs[i], err = client.Devices[0].Upload(args[i], param.DType.String(), param.Dims)
+			Must(t, err)
+			defer inputs[i].Destroy()
+		}
+		outputs, done, err := executable.Execute(client.Devices[0], inputs)
+		Must(t, err)
+		Must(t, done.Await())
+		for i, result := range f.Results() {
+			data := make([]byte, result.Bytes())
+			Must(t, outputs[i].Download(data, len(result.Dims)))
+			outputs[i].Destroy()
+			results = append(results, Array{result.Dims, Floats(data)})
+		}
+		return results
+	}
+}
+
+// CompilePadded compiles a padded function once. What it returns computes any exact function of
+// the same structure, with NaN in all the padding.
+func CompilePadded(t testing.TB, padded *hlo.Padded) func(exact *hlo.Func, inputs ...Array) []Array {
+	run := Compile(t, padded.Func)
+	return func(exact *hlo.Func, inputs ...Array) []Array {
+		sizes, err := padded.Sizes(exact)
+		Must(t, err)
+		var args [][]byte
+		for i, input := range inputs {
+			args = append(args, Bytes(input.Resized(padded.Func.Params()[i].Dims).Values))
+		}
+		results := run(append(args, Bytes(sizes))...)
+		for i, result := range exact.Results() {
+			results[i] = results[i].Resized(result.Dims)
+		}
+		return results
+	}
+}

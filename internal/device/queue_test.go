@@ -1,0 +1,52 @@
+package device_test
+
+import (
+	"errors"
+	"math"
+	"testing"
+
+	bt "torchtpu-go/internal/backendtest"
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+)
+
+func never() bool { return false }
+
+func launched(d *device.Device, kernel *graph.Kernel, operands ...*graph.Value) *graph.Value {
+	output := &d.Recorder.Record(kernel, operands, nil)[0]
+	output.Retain()
+	d.Flush()
+	return output
+}
+
+func TestAFailedLaunchPoisonsOnlyWhatDependsOnIt(t *testing.T) {
+	runtime, err := device.Start(bt.Host(t))
+	bt.Must(t, err)
+	d := runtime.Devices[0]
+	var huge, sum, small graph.KernelBuilder
+	tooLarge := launched(d, huge.Kernel(huge.Zeros(hlo.Float32, 1<<25, 1<<25)))
+	dependent := launched(d, sum.Kernel(sum.Input(graph.Operand, tooLarge.Type).Sum(0, 1)), tooLarge)
+	independent := launched(d, small.Kernel(small.Float(hlo.Float32, math.Pi)))
+	bt.Must(t, d.Idle().Wait(never))
+
+	first := d.TakeError()
+	if fault.KindOf(first) != fault.OutOfMemory || d.TakeError() != nil {
+		t.Fatalf("want one report of no memory, got %v", first)
+	}
+	data := make([]byte, 4)
+	if err := d.Download(dependent, data); !errors.Is(err, first) {
+		t.Errorf("a dependent value gave %v", err)
+	}
+	if err := d.Download(independent, data); err != nil || bt.Floats(data)[0] != math.Pi {
+		t.Errorf("an independent value gave %v and %v", bt.Floats(data), err)
+	}
+}
+
+func TestAWaitCanBeInterrupted(t *testing.T) {
+	err := device.Fence(make(chan struct{})).Wait(func() bool { return true })
+	if fault.KindOf(err) != fault.Interrupted {
+		t.Errorf("got %v", err)
+	}
+}
