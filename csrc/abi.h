@@ -17,7 +17,7 @@ enum {
   TT_SYNCHRONIZE,    // nothing
   TT_BEGIN_TRACE,    // the call's values -> trace id, and a stand-in for each tensor on the device
   TT_END_TRACE,      // values: the decomposition's results
-  TT_ABANDON_TRACE,  // whether the op has no decomposition at all
+  TT_ABANDON_TRACE,  // the reason's text, which is empty if the op has no decomposition
   TT_FALL_BACK,      // the reason's text -> the text of a warning, if one is due
   TT_DRAW_KEY,       // nothing -> the next key of the generator
   TT_VERB_COUNT
@@ -28,6 +28,7 @@ enum {
   TT_DONE,
   TT_FAILED,           // error kind, text
   TT_NEEDS_RESIZE,     // argument, sizes, strides: resize that out= tensor, and call again
+  TT_NEEDS_PROBE,      // let the CPU kernel raise if it would, and call again with `probed` set
   TT_NEEDS_TRACE,      // trace the op's decomposition, and call again
   TT_NEEDS_COMPOSITE,  // run PyTorch's own composite kernel
   TT_NEEDS_CPU,        // the reason's text: fall back
@@ -70,7 +71,7 @@ typedef struct {
 
 // One message and its answer. Go grows `reply` with realloc, and the shim frees it.
 typedef struct {
-  int64_t verb, op, device, trace, in_backward, default_dtype;
+  int64_t verb, op, device, trace, in_backward, probed, default_dtype;
   tt_generator* generator;
   const int64_t* words;
   int64_t word_count;

@@ -8,14 +8,11 @@ namespace torchtpu {
 namespace {
 
 // Python reports a failure here and returns as usual, because C++ cannot clear its exceptions.
-enum Outcome { kTraced, kFailed, kNoDecomposition };
-thread_local int outcome = kTraced;
+thread_local std::optional<std::string> trace_failure;
 
 }  // namespace
 
-TORCHTPU_EXPORT void torchtpu_fail_trace(bool has_decomposition) {
-  outcome = has_decomposition ? kFailed : kNoDecomposition;
-}
+TORCHTPU_EXPORT void torchtpu_fail_trace(const char* reason) { trace_failure = reason; }
 
 void trace_decomposition(const Call& call) {
   Exchange begin(TT_BEGIN_TRACE, call.device, call.id);
@@ -23,7 +20,7 @@ void trace_decomposition(const Call& call) {
   const int64_t outer_trace = std::exchange(current_trace, begin.next());
   const auto restore = c10::make_scope_exit([&] {
     current_trace = outer_trace;
-    outcome = kTraced;
+    trace_failure.reset();
   });
 
   Stack stack;
@@ -35,7 +32,9 @@ void trace_decomposition(const Call& call) {
   // Go holds the stand-ins until the trace ends, whatever Python does with them.
   const Stack stand_ins = stack;
   const auto abandon = [&] {
-    Exchange(TT_ABANDON_TRACE, call.device).word(outcome == kNoDecomposition).send();
+    Exchange(TT_ABANDON_TRACE, call.device)
+        .text(trace_failure.value_or("it was interrupted"))
+        .send();
   };
   try {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -45,7 +44,7 @@ void trace_decomposition(const Call& call) {
     abandon();
     throw;
   }
-  if (outcome != kTraced) return abandon();
+  if (trace_failure) return abandon();
   Exchange(TT_END_TRACE, call.device).values(stack).send();
 }
 

@@ -22,6 +22,21 @@ at::Tensor moved_to(c10::Storage storage, const at::Tensor& tensor) {
   return moved;
 }
 
+// The dispatch key of the CPU kernel for a call's layouts.
+c10::DispatchKeySet kernel_key(const Call& call) {
+  c10::DispatchKeySet keys(c10::DispatchKey::CPU);
+  for (const auto& argument : call.arguments()) {
+    map_tensors(argument, [&](const at::Tensor& tensor) {
+      if (tensor.defined() && tensor.layout() != at::kStrided) {
+        keys = keys.add(tensor.is_sparse() ? c10::DispatchKey::SparseCPU
+                                           : c10::DispatchKey::SparseCsrCPU);
+      }
+      return tensor;
+    });
+  }
+  return keys;
+}
+
 // A call's arguments on the CPU. Whole storages are mirrored, so strides and aliasing carry over.
 class Mirror {
  public:
@@ -38,13 +53,17 @@ class Mirror {
 
   void run() {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    call_.op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
+    call_.op.redispatchBoxed(kernel_key(call_), &stack_);
   }
 
   void bring_back() {
     for (const auto& [ours, host, written] : tensors_) {
       if (!written) continue;
-      if (ours.sizes() != host.sizes()) restride(ours, host.sizes(), host.strides());
+      if (!ours.has_storage()) {
+        ours.resize_as_(host.to(ours.device()));
+      } else if (ours.sizes() != host.sizes()) {
+        restride(ours, host.sizes(), host.strides());
+      }
       ours.copy_(host);
     }
     torch::jit::drop(*call_.stack, call_.argument_count);
@@ -72,14 +91,17 @@ class Mirror {
     }
     return map_tensors(value, [&](const at::Tensor& tensor) {
       if (!is_ours(tensor)) return tensor;
-      tensors_.push_back({tensor, moved_to(storage_on_host(tensor.storage()), tensor), written});
+      auto host =
+          tensor.has_storage() ? moved_to(storage_on_host(tensor.storage()), tensor) : tensor.cpu();
+      tensors_.push_back({tensor, std::move(host), written});
       return tensors_.back().host;
     });
   }
 
   c10::Storage storage_on_host(const c10::Storage& storage) const {
     for (const auto& pair : tensors_) {
-      if (pair.ours.storage().is_alias_of(storage)) return pair.host.storage();
+      if (pair.ours.has_storage() && pair.ours.storage().is_alias_of(storage))
+        return pair.host.storage();
     }
     const auto bytes = bytes_of(storage);
     return (with_data_ ? bytes.cpu() : at::zeros(bytes.sizes(), at::kByte)).storage();
@@ -91,7 +113,8 @@ class Mirror {
       if (pair.written && pair.host.is_same(result)) return pair.ours;
     }
     for (const auto& pair : tensors_) {
-      if (result.is_alias_of(pair.host)) return moved_to(pair.ours.storage(), result);
+      if (result.has_storage() && pair.host.has_storage() && result.is_alias_of(pair.host))
+        return moved_to(pair.ours.storage(), result);
     }
     return result.to(c10::Device(kTPU, call_.device));
   }
@@ -102,21 +125,18 @@ class Mirror {
   std::vector<Pair> tensors_;
 };
 
-void require_cpu_kernel(const Call& call, const std::string& reason) {
-  TORCH_CHECK_NOT_IMPLEMENTED(call.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
-                              call.op.operator_name(), " cannot run on tpu (", reason,
-                              "), and has no CPU kernel");
-}
-
 }  // namespace
 
-void raise_as_cpu_would(const Call& call, const std::string& reason) {
-  require_cpu_kernel(call, reason);
-  Mirror(call, /*with_data=*/false).run();
+void raise_as_cpu_would(const Call& call) {
+  if (call.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    Mirror(call, /*with_data=*/false).run();
+  }
 }
 
 void fall_back(const Call& call, const std::string& reason) {
-  require_cpu_kernel(call, reason);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      call.op.hasComputedKernelForDispatchKey(kernel_key(call).highestPriorityTypeId()),
+      call.op.operator_name(), " cannot run on tpu (", reason, "), and has no CPU kernel");
   Exchange exchange(TT_FALL_BACK, call.device, call.id);
   exchange.text(reason).send();
   if (exchange.has_reply()) TORCH_WARN(exchange.next_text());

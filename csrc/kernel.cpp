@@ -79,9 +79,10 @@ Call::Call(const c10::OperatorHandle& op, Stack* stack)
 void run_op(const c10::OperatorHandle& op, Stack* stack) {
   const Call call(op, stack);
   upload_indices(call);
-  while (true) {
+  for (bool probed = false;;) {
     Exchange exchange(TT_CALL, call.device, call.id);
     exchange.raw.generator = call.generator;
+    exchange.raw.probed = probed;
     exchange.raw.in_backward = torch::autograd::get_current_graph_task_id() >= 0;
     switch (exchange.values(call.arguments()).send()) {
       case TT_DONE:
@@ -89,16 +90,18 @@ void run_op(const c10::OperatorHandle& op, Stack* stack) {
       case TT_NEEDS_RESIZE:
         resize_out(call, exchange);
         break;
+      case TT_NEEDS_PROBE:
+        raise_as_cpu_would(call);
+        probed = true;
+        break;
       case TT_NEEDS_TRACE:
         trace_decomposition(call);
         break;
       case TT_NEEDS_COMPOSITE:
         return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
-      case TT_REJECTED: {
-        const auto reason = exchange.next_text();
-        raise_as_cpu_would(call, reason);
-        return fall_back(call, reason);
-      }
+      case TT_REJECTED:
+        raise_as_cpu_would(call);
+        [[fallthrough]];
       default:
         return fall_back(call, exchange.next_text());
     }

@@ -52,7 +52,7 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 	f.exchange = exchange
 	r := &f.request
 	r.Verb, r.Op, r.Device, r.Trace = dispatch.Verb(exchange.verb), int(exchange.op), int(exchange.device), int(exchange.trace)
-	r.InBackward, r.DefaultDType = exchange.in_backward != 0, int(exchange.default_dtype)
+	r.InBackward, r.Probed, r.DefaultDType = exchange.in_backward != 0, exchange.probed != 0, int(exchange.default_dtype)
 	r.Generator = (*device.Generator)(unsafe.Pointer(exchange.generator))
 	r.Words = unsafe.Slice((*int)(unsafe.Pointer(exchange.words)), exchange.word_count)
 	engine.Serve(r, &f.reply)

@@ -15,6 +15,8 @@ type Template struct {
 	// Operands says which tensor each of the kernel's operands reads.
 	Operands []Place
 	Outputs  []Output
+	// Pointwise says that each element of the result depends only on those at its own position.
+	Pointwise bool
 	// numbers computes the kernel's other parameters. Nil stands for a random key.
 	numbers []func(Args) uint64
 	guards  []guard
@@ -150,7 +152,7 @@ func (c *Call) finish(results []hlo.Value) {
 	for _, u := range c.updates {
 		add(Output{Into: &u.place}, c.fitted(u.value, u.place.Arg))
 	}
-	c.template.Kernel = c.Kernel(computed...)
+	c.template.Kernel, c.template.Pointwise = c.Kernel(computed...), c.pointwise != nil
 }
 
 // fitted checks that x may be written to an argument, and gives it that argument's dtype.

@@ -70,7 +70,7 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 		in.recordEach(args)
 	} else if counts, err := in.measure(args); counts != nil || err != nil {
 		return counts, err
-	} else if template := in.choose(args); template != nil && !in.needsResize(template, args) {
+	} else if template := in.choose(args); template != nil && !in.needsProbe(template, args) && !in.needsResize(template, args) {
 		in.record(template, args)
 	}
 	if reply.Status == Done && request.Trace == 0 {

@@ -117,7 +117,7 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 	case EndTrace:
 		e.endTrace(request, words.args())
 	case AbandonTrace:
-		e.abandonTrace(request, words.int() != 0)
+		e.abandonTrace(request, words.text())
 	case DrawKey:
 		reply.add(int(request.Generator.NextKey()))
 	case FallBack:

@@ -8,7 +8,7 @@ import (
 	"torchtpu-go/internal/fault"
 )
 
-// lowering is what became of one signature. A trace that failed has neither field.
+// lowering is what became of one signature.
 type lowering struct {
 	template *aten.Template
 	refusal  *aten.Refusal
@@ -21,11 +21,13 @@ const (
 	byRule source = iota
 	byMeasure
 	byTrace
+	// byProbe marks the overlaps that PyTorch allows. Its lowerings are empty.
+	byProbe
 )
 
 // signature leaves the memo's key for a call in e.key.
 func (e *Engine) signature(from source, o *op, args aten.Args) []byte {
-	e.key = args.AppendSignature(binary.AppendUvarint(append(e.key[:0], byte(from)), uint64(o.id)), from == byTrace)
+	e.key = args.AppendSignature(binary.AppendUvarint(append(e.key[:0], byte(from)), uint64(o.id)), from == byTrace || o.Rule == nil)
 	return e.key
 }
 
@@ -71,6 +73,7 @@ func (in *invocation) choose(args aten.Args) *aten.Template {
 		if !known || l.template != nil {
 			return l.template
 		}
+		reason += ", and its decomposition failed: " + l.refusal.Reason
 	}
 	in.reply.Status = NeedsCPU
 	in.reply.addText(reason)
@@ -81,7 +84,7 @@ func (in *invocation) choose(args aten.Args) *aten.Template {
 func (e *Engine) fallBack(request *Request, reason string, reply *Reply) error {
 	o := e.ops[request.Op]
 	if request.Trace != 0 {
-		return errUntraceable
+		return fmt.Errorf("it needs %s, which cannot run on tpu", o.Name)
 	}
 	if e.forbidsFallback {
 		return fault.New(fault.NotImplemented, "%s cannot run on tpu (%s), and TORCH_TPU_FALLBACK=error forbids PyTorch's CPU kernel", o.Name, reason)

@@ -29,7 +29,7 @@ type standIn struct {
 	view  tensor.View
 }
 
-var errUntraceable = errors.New("a decomposition cannot read values or run on the CPU")
+var errUntraceable = errors.New("it reads values on the host")
 
 // mayTrace reports whether a decomposition could serve the call.
 func (in *invocation) mayTrace(args aten.Args) bool {
@@ -68,18 +68,18 @@ func (e *Engine) beginTrace(request *Request, reply *Reply) {
 	})
 }
 
-// abandonTrace leaves the signature to the CPU, or the whole op if it has no decomposition at all.
-func (e *Engine) abandonTrace(request *Request, undecomposable bool) *trace {
+// abandonTrace leaves the signature to the CPU. With no reason, the op has no decomposition at all.
+func (e *Engine) abandonTrace(request *Request, reason string) *trace {
 	t := e.traces[request.Trace]
 	delete(e.traces, request.Trace)
-	t.op.undecomposable = undecomposable
-	e.lowerings.Put(t.key, lowering{})
+	t.op.undecomposable = reason == ""
+	e.lowerings.Put(t.key, lowering{refusal: &aten.Refusal{Reason: reason}})
 	return t
 }
 
 // endTrace turns the decomposition's results into the signature's template, if they can be replayed.
 func (e *Engine) endTrace(request *Request, results []aten.Arg) {
-	t := e.abandonTrace(request, false)
+	t := e.abandonTrace(request, "a result is no tensor on the device")
 	if t.op.ReturnsList() {
 		results = results[0].Items
 	}

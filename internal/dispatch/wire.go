@@ -37,6 +37,7 @@ const (
 	Done Status = iota
 	Failed
 	NeedsResize
+	NeedsProbe
 	NeedsTrace
 	NeedsComposite
 	NeedsCPU
@@ -70,9 +71,11 @@ type Request struct {
 	// Op and Trace are ids from earlier replies. Trace is zero outside a trace.
 	Op, Device, Trace int
 	InBackward        bool
-	DefaultDType      int
-	Generator         *device.Generator
-	Words             []int
+	// Probed says that the CPU kernel has accepted the call.
+	Probed       bool
+	DefaultDType int
+	Generator    *device.Generator
+	Words        []int
 	// Data returns the host memory of an Upload or a Download.
 	Data func(bytes int) []byte
 	// Interrupted is polled during waits.

@@ -53,15 +53,15 @@ def _decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
 
 def trace(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Run the decomposition. If it fails, the CPU kernel serves the call, or says what is wrong."""
-    decomposition = _decomposition_of(op)
-    if decomposition is not None:
+    reason = ""
+    if (decomposition := _decomposition_of(op)) is not None:
         try:
-            result = decomposition(*args, **kwargs)
-            if result is not NotImplemented:
+            if (result := decomposition(*args, **kwargs)) is not NotImplemented:
                 return result
-        except Exception:
-            pass
-    shim().torchtpu_fail_trace(decomposition is not None)
+            reason = "it does not cover these arguments"
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    shim().torchtpu_fail_trace(reason.encode())
     # The dispatcher insists on results of the declared types, though nobody looks at these.
     blanks = {"List": [], "bool": False, "int": 0, "float": 0.0, "number": 0, "str": ""}
     results = tuple(blanks.get(str(r.type).partition("[")[0]) for r in op._schema.returns)
