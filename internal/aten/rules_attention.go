@@ -10,51 +10,75 @@ import (
 // Tensors are [batch, heads, length, width]. Inside, heads are split into [key heads, group].
 func init() {
 	ruleN("_scaled_dot_product_fused_attention_overrideable", func(c *Call) []hlo.Value {
-		a := attentionOf(c)
-		// A row that is masked out entirely gives zeros, as on the CPU.
-		top := a.scores.Amax(4)
-		top = top.IsFinite().Select(top, 0)
-		powers := a.scores.Sub(top.Unsqueeze(4)).Exp()
-		total := powers.Sum(4)
-		total = total.Eq(0).Select(1, total)
-
 		key := c.Zeros(graph.KeyType.DType, graph.KeyType.Dims...)
 		if c.Branch() != 0 {
 			key = c.RandomKey()
 		}
-		output := a.overKeys(a.dropped(powers, key), a.value).Div(total.Unsqueeze(4))
+		a := attentionOf(c, "attn_bias")
+		output, logSums := a.forward(key)
 		c.Return(4, IntArg(a.query.Dim(3)))
 		c.Return(5, IntArg(a.key.Dim(2)))
-		if order := c.View("query").Order(); slices.Equal(order, []int{0, 2, 1, 3}) {
-			c.Order(0, order)
-		}
 		// Autograd hands the seventh result to the backward op, which draws the same mask from it.
-		return []hlo.Value{a.merged(c.Narrowed(output)), a.merged(top.Add(total.Log())), {}, {}, {}, {}, key, c.Zeros(hlo.Int64, 0), {}}
+		return []hlo.Value{output, logSums, {}, {}, {}, {}, key, c.Zeros(hlo.Int64, 0), {}}
 	}).Branching(hasDropout).Heavy()
 
 	ruleN("_scaled_dot_product_fused_attention_overrideable_backward", func(c *Call) []hlo.Value {
-		a := attentionOf(c)
-		grad, key := a.split(c.Tensor("grad_out")), c.Tensor("philox_seed")
-		weights := a.scores.Sub(a.split(c.Tensor("logsumexp")).Unsqueeze(4)).Exp()
-		expected := widened(grad).Mul(widened(a.split(c.Tensor("out")))).Sum(4).Unsqueeze(4)
-		toScores := weights.Mul(a.dropped(a.overWidth(grad, a.value), key).Sub(expected))
-
-		gradients := []hlo.Value{
-			a.merged(a.overKeys(toScores, a.key).Mul(a.scale)),
-			a.overQueries(toScores, a.query).Mul(a.scale),
-			a.overQueries(a.dropped(weights, key), grad),
-			{},
-		}
+		gradients, toScores := attentionOf(c, "attn_bias").backward(c.Tensor("philox_seed"))
 		for i, name := range []string{"query", "key", "value"} {
-			gradients[i] = c.Narrowed(gradients[i])
 			c.StridesLike(i, name)
 		}
+		var toBias hlo.Value
 		if mask := c.Ints("grad_input_mask"); c.Has("attn_bias") && mask[3] != 0 {
 			bias := c.View("attn_bias")
-			gradients[3] = sumToShape(a.merged(toScores), bias.Sizes).Convert(bias.DType)
+			toBias = sumToShape(toScores, bias.Sizes).Convert(bias.DType)
+		}
+		return append(gradients, toBias)
+	}).Branching(hasDropout).Varying("max_q", "max_k").Heavy()
+
+	// Graphs that were exported on a CPU call these two.
+	ruleN("_scaled_dot_product_flash_attention_for_cpu", func(c *Call) []hlo.Value {
+		c.Require(c.Branch() == 0 && c.View("value").Sizes[3] == c.View("query").Sizes[3], "it takes no dropout, and heads of one width")
+		output, logSums := attentionOf(c, "attn_mask").forward(hlo.Value{})
+		c.Order(1, []int{0, 2, 1})
+		return []hlo.Value{output, logSums}
+	}).Branching(hasDropout).Heavy()
+	ruleN("_scaled_dot_product_flash_attention_for_cpu_backward", func(c *Call) []hlo.Value {
+		c.Require(c.Branch() == 0, "it takes no dropout")
+		gradients, _ := attentionOf(c, "attn_mask").backward(hlo.Value{})
+		for i := range gradients {
+			c.Order(i, []int{0, 2, 1, 3})
 		}
 		return gradients
-	}).Branching(hasDropout).Varying("max_q", "max_k").Heavy()
+	}).Branching(hasDropout).Heavy()
+}
+
+// forward returns the output, and the logarithm of each softmax's denominator.
+func (a attention) forward(randomKey hlo.Value) (output, logSums hlo.Value) {
+	// A row that is masked out entirely gives zeros, as on the CPU.
+	top := a.scores.Amax(4)
+	top = top.IsFinite().Select(top, 0)
+	powers := a.scores.Sub(top.Unsqueeze(4)).Exp()
+	total := powers.Sum(4)
+	total = total.Eq(0).Select(1, total)
+	output = a.overKeys(a.dropped(powers, randomKey), a.value).Div(total.Unsqueeze(4))
+	if query := a.c.View("query"); a.value.Dim(3) == query.Sizes[3] {
+		a.c.StridesLike(0, "query")
+	}
+	return a.merged(a.c.Narrowed(output)), a.merged(top.Add(total.Log()))
+}
+
+// backward returns the gradients of the query, key and value, and that of the scores.
+func (a attention) backward(randomKey hlo.Value) (gradients []hlo.Value, toScores hlo.Value) {
+	c := a.c
+	grad := a.split(c.Tensor("grad_out"))
+	weights := a.scores.Sub(a.split(c.Tensor("logsumexp")).Unsqueeze(4)).Exp()
+	expected := widened(grad).Mul(widened(a.split(c.Tensor("out")))).Sum(4).Unsqueeze(4)
+	toScores = weights.Mul(a.dropped(a.overWidth(grad, a.value), randomKey).Sub(expected))
+	return allNarrowed(c,
+		a.merged(a.overKeys(toScores, a.key).Mul(a.scale)),
+		a.overQueries(toScores, a.query).Mul(a.scale),
+		a.overQueries(a.dropped(weights, randomKey), grad),
+	), a.merged(toScores)
 }
 
 func hasDropout(a Args) int { return BoolArg(a.Get("dropout_p").Float != 0).Int }
@@ -66,7 +90,7 @@ type attention struct {
 	scale, scores hlo.Value
 }
 
-func attentionOf(c *Call) attention {
+func attentionOf(c *Call, biasName string) attention {
 	query := c.Tensor("query")
 	a := attention{c: c, key: c.Tensor("key"), value: c.Tensor("value")}
 	c.Require(query.Rank() == 4 && query.DType().IsFloat(), "the query cannot be %v", query.Type())
@@ -76,8 +100,9 @@ func attentionOf(c *Call) attention {
 		a.scale = c.Scalar("scale", dtype)
 	}
 	a.scores = a.overWidth(a.query, a.key).Mul(a.scale)
-	if c.Has("attn_bias") {
-		bias := c.Tensor("attn_bias").Convert(dtype).BroadcastTo(hlo.With(query.Dims(), 3, a.key.Dim(2)))
+	if c.Has(biasName) {
+		c.Require(c.View(biasName).DType.IsFloat(), "the mask must hold floats")
+		bias := c.Tensor(biasName).Convert(dtype).BroadcastTo(hlo.With(query.Dims(), 3, a.key.Dim(2)))
 		a.scores = a.scores.Add(a.split(bias))
 	}
 	if c.Bool("is_causal") {

@@ -62,9 +62,10 @@ type geometry struct {
 
 func geometryOf(c *Call, x, weight hlo.Value) geometry {
 	c.Require(x.Rank() == weight.Rank() && x.Rank() > 2, "input and weight must have one rank of at least three")
-	if !x.DType().IsFloat() {
-		decline("XLA convolves only floats")
+	if x.DType().IsComplex() {
+		decline("PyTorch splits complex convolutions into real ones before they get here")
 	}
+	c.Require(x.DType() == weight.DType() && onReals.accepts(x.DType()), "%v and %v cannot be convolved", x.DType(), weight.DType())
 	rank := x.Rank() - 2
 	g := geometry{
 		kernel: weight.Dims()[2:], strides: c.IntsOf("stride", rank), padding: c.IntsOf("padding", rank),
@@ -102,7 +103,7 @@ func (g geometry) forward(wide, weight hlo.Value, narrow []int) hlo.Value {
 	if g.transposed {
 		high = g.trailingPadding(wide.Dims()[2:], narrow)
 	}
-	return wide.Convolve(weight, hlo.Convolution{
+	return correlated(wide, weight, hlo.Convolution{
 		Strides: g.strides, InputDilations: g.ones(), KernelDilations: g.dilations,
 		Low: g.padding, High: high, FeatureGroups: g.groups, BatchGroups: 1,
 	})
@@ -118,10 +119,26 @@ func (g geometry) backward(narrow, weight hlo.Value, wide []int) hlo.Value {
 		reach := (g.kernel[d] - 1) * g.dilations[d]
 		low[d], high[d] = reach-g.padding[d], reach-high[d]
 	}
-	return narrow.Convolve(weight, hlo.Convolution{
+	return correlated(narrow, weight, hlo.Convolution{
 		Strides: g.ones(), InputDilations: g.strides, KernelDilations: g.dilations,
 		Low: low, High: high, FeatureGroups: g.groups, BatchGroups: 1,
 	})
+}
+
+// correlated is Convolve for integers too, which XLA's backends do not all convolve.
+func correlated(x, kernel hlo.Value, conv hlo.Convolution) hlo.Value {
+	if x.DType().IsFloat() {
+		return x.Convolve(kernel, conv)
+	}
+	groups, sizes := conv.FeatureGroups, kernel.Dims()[2:]
+	for d, dilation := range conv.InputDilations {
+		x = zeroPadded(x, d+2, 0, 0, dilation-1)
+	}
+	x = patches(x, hlo.Window{Sizes: sizes, Strides: conv.Strides, Dilations: conv.KernelDilations, Low: conv.Low, High: conv.High})
+	batch, places, taps := x.Dim(0), x.Dims()[kernel.Rank():], hlo.Product(kernel.Dims()[1:])
+	products := kernel.Reshape(groups, kernel.Dim(0)/groups, taps).Dot(x.Reshape(batch, groups, taps, hlo.Product(places)),
+		hlo.Contraction{LeftBatch: []int{0}, RightBatch: []int{1}, Left: []int{2}, Right: []int{2}})
+	return products.MoveDim(2, 0).Reshape(append([]int{batch, kernel.Dim(0)}, places...)...)
 }
 
 // weightGradient slides the narrow side over the wide one, and sums over the batch.

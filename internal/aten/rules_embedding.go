@@ -1,6 +1,8 @@
 package aten
 
 import (
+	"math"
+
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 )
@@ -11,16 +13,44 @@ func init() {
 		c.Require(weight.Rank() == 2, "weight must have two dimensions")
 		return weight.Gather([]int{0}, checkedIndex(c, c.Tensor("indices"), weight, 0, fault.Index))
 	})
-	rule("embedding_dense_backward", func(c *Call) hlo.Value {
-		grad, indices := c.OpMath("grad_output"), c.Tensor("indices")
-		table := c.Zeros(grad.DType(), c.Int("num_weights"), grad.Dim(grad.Rank()-1))
-		// An index out of range drops its row.
-		rows := []hlo.Value{indices.Eq(c.Int("padding_idx")).Select(-1, indices).Convert(indexType(table.Dim(0)))}
-		table = table.Scatter([]int{0}, rows, grad, hlo.Value.Add)
-		if !c.Bool("scale_grad_by_freq") {
-			return table
-		}
-		uses := c.Zeros(grad.DType(), table.Dim(0)).Scatter([]int{0}, rows, grad.Const(1), hlo.Value.Add)
-		return table.Div(uses.Max(1).Unsqueeze(1))
-	})
+	rule("embedding_dense_backward", func(c *Call) hlo.Value { return tableGradient(c, c.OpMath("grad_output")) })
+
+	rule("embedding_renorm", func(c *Call) hlo.Value {
+		table, indices := c.Tensor("self"), c.Tensor("indices").Flatten()
+		c.Require(table.Rank() == 2 && table.DType().IsFloat(), "the table cannot be %v", table.Type())
+		indices = indices.Lt(0).Select(indices.Add(table.Size(0).Convert(indices.DType())), indices)
+		indices = checkedIndex(c, indices, table, 0, fault.Index)
+		rows := widened(table.Gather([]int{0}, indices))
+		norms, limit := widened(rowNorms(rows, c.Float("norm_type")).Convert(table.DType())).Unsqueeze(1), c.Scalar("max_norm", rows.DType())
+		rows = norms.Gt(limit).Select(rows.Mul(limit.Div(norms.Add(1e-7))), rows)
+		return table.Scatter([]int{0}, []hlo.Value{indices}, rows.Convert(table.DType()), hlo.Replace)
+	}).Fixed("norm_type")
+}
+
+// tableGradient sums the gradient of each of the indices into its row.
+func tableGradient(c *Call, grad hlo.Value) hlo.Value {
+	indices := c.Tensor("indices")
+	table := c.Zeros(grad.DType(), c.Int("num_weights"), grad.Dim(grad.Rank()-1))
+	// An index out of range drops its row.
+	rows := []hlo.Value{indices.Eq(c.Int("padding_idx")).Select(-1, indices).Convert(indexType(table.Dim(0)))}
+	table = table.Scatter([]int{0}, rows, grad, hlo.Value.Add)
+	if !c.Bool("scale_grad_by_freq") {
+		return table
+	}
+	uses := c.Zeros(hlo.Int32, table.Dim(0)).Scatter([]int{0}, rows, c.Bits(hlo.Int32, 1), hlo.Value.Add)
+	return table.Div(uses.Max(1).Convert(table.DType()).Unsqueeze(1))
+}
+
+func rowNorms(rows hlo.Value, order float64) hlo.Value {
+	switch order {
+	case 0:
+		return rows.Ne(0).Convert(rows.DType()).Sum(1)
+	case 2:
+		return rows.Square().Sum(1).Sqrt()
+	case math.Inf(1):
+		return rows.Abs().Amax(1)
+	case math.Inf(-1):
+		return rows.Abs().Amin(1)
+	}
+	return rows.Abs().Pow(order).Sum(1).Pow(1 / order)
 }

@@ -46,10 +46,71 @@ func init() {
 		return reducedLoss(c, x[0].Sub(x[1]).Square())
 	})
 	rule("mse_loss_backward", func(c *Call) hlo.Value {
-		x := c.Promote(onFloats, 0, 1, 2)
-		c.pointwise = nil
-		return lossGradient(c, x[0], x[1].Sub(x[2]).Mul(2))
+		grad, x, target := lossOperands(c)
+		return lossGradient(c, grad, x.Sub(target).Mul(2))
 	})
+
+	rule("smooth_l1_loss", func(c *Call) hlo.Value {
+		c.EachCall("beta must not be negative", func(a Args) bool { return a.Get("beta").Float >= 0 })
+		distance, beta := distanceAndBend(c, "beta")
+		return reducedLoss(c, distance.Lt(beta).Select(distance.Square().Mul(0.5).Div(beta), distance.Sub(beta.Mul(0.5))))
+	})
+	rule("smooth_l1_loss_backward", func(c *Call) hlo.Value {
+		grad, x, target := lossOperands(c)
+		difference, beta := x.Sub(target), c.Scalar("beta", x.DType())
+		return lossGradient(c, grad, difference.Le(beta.Neg()).Select(-1, difference.Ge(beta).Select(1, difference.Div(beta))))
+	})
+	rule("huber_loss", func(c *Call) hlo.Value {
+		c.EachCall("delta must be positive", func(a Args) bool { return a.Get("delta").Float > 0 })
+		distance, delta := distanceAndBend(c, "delta")
+		return reducedLoss(c, distance.Lt(delta).Select(distance.Square().Mul(0.5), distance.Sub(delta.Mul(0.5)).Mul(delta)))
+	})
+	rule("huber_loss_backward", func(c *Call) hlo.Value {
+		grad, x, target := lossOperands(c)
+		delta := c.Scalar("delta", x.DType())
+		return lossGradient(c, grad, x.Sub(target).Max(delta.Neg()).Min(delta))
+	})
+
+	rule("binary_cross_entropy", func(c *Call) hlo.Value {
+		const lowestLog = -100
+		x, target := probabilityPairs(c)
+		c.Fail(x.Min(target).Ge(0).And(x.Max(target).Le(1)).Not(), fault.Runtime, "all elements of input and target should be between 0 and 1")
+		if c.Int("reduction") == reduceNone {
+			c.StridesLike(0, "self")
+		}
+		losses := target.Sub(1).Mul(x.Neg().Log1p().Max(lowestLog)).Sub(target.Mul(x.Log().Max(lowestLog)))
+		return reducedLoss(c, elementWeighted(c, losses))
+	})
+	rule("binary_cross_entropy_backward", func(c *Call) hlo.Value {
+		x, target := probabilityPairs(c)
+		c.StridesLike(0, "self")
+		return lossGradient(c, c.RealOpMath("grad_output"), elementWeighted(c, x.Sub(target).Div(x.Neg().Add(1).Mul(x).Max(1e-12))))
+	})
+}
+
+// lossOperands returns the first three arguments of a pointwise loss's backward op.
+func lossOperands(c *Call) (grad, x, target hlo.Value) {
+	operands := c.Promote(onFloats, 0, 1, 2)
+	c.pointwise = nil
+	return operands[0], operands[1], operands[2]
+}
+
+// distanceAndBend returns how far self is from target, and where the loss turns from square to linear.
+func distanceAndBend(c *Call, name string) (distance, bend hlo.Value) {
+	x := c.Promote(onFloats, 0, 1)
+	return x[0].Sub(x[1]).Abs(), c.Scalar(name, x[0].DType())
+}
+
+func probabilityPairs(c *Call) (x, target hlo.Value) {
+	x = c.RealOpMath("self")
+	return x, c.RealOpMath("target").Reshape(x.Dims()...)
+}
+
+func elementWeighted(c *Call, x hlo.Value) hlo.Value {
+	if !c.Has("weight") {
+		return x
+	}
+	return x.Mul(c.Tensor("weight").Convert(x.DType()).BroadcastTo(x.Dims()))
 }
 
 // reducedLoss applies the reduction argument to pointwise losses.

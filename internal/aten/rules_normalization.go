@@ -15,32 +15,47 @@ func init() {
 	})
 	ruleN("native_layer_norm_backward", func(c *Call) []hlo.Value {
 		n := layerNorm(c)
-		statistic := func(name string) hlo.Value { return widened(c.Tensor(name)).Reshape(n.statisticDims()...) }
-		return n.gradients(statistic("mean"), statistic("rstd"), true)
+		return n.gradients(n.statistic("mean"), n.statistic("rstd"), true)
 	})
 
-	ruleN("native_batch_norm _native_batch_norm_legit", func(c *Call) []hlo.Value {
-		n := batchNorm(c)
-		if !c.Bool("training") {
-			mean, rstd := n.runningStatistics()
-			unused := c.Zeros(n.stateDType, 0)
-			return []hlo.Value{n.affine(n.x.Sub(mean).Mul(rstd)), unused, unused}
-		}
-		c.Require(!n.x.IsEmpty(), "training needs at least one element")
+	ruleN("native_group_norm", func(c *Call) []hlo.Value {
+		n := groupNorm(c)
 		mean, variance := n.moments()
-		count := n.x.Size(n.over...).Convert(mean.DType())
-		n.track("running_mean", mean)
-		n.track("running_var", variance.Mul(count.Div(count.Sub(1))))
 		rstd := variance.Add(c.Scalar("eps", variance.DType())).Rsqrt()
-		return []hlo.Value{n.affine(n.x.Sub(mean).Mul(rstd)), mean.Flatten().Convert(n.stateDType), rstd.Flatten().Convert(n.stateDType)}
-	})
-	ruleN("native_batch_norm_backward", func(c *Call) []hlo.Value {
+		y := n.affine(n.x.Sub(mean).Mul(rstd)).Reshape(c.View("input").Sizes...)
+		return []hlo.Value{y, mean.Squeeze(n.over...).Convert(n.stateDType), rstd.Squeeze(n.over...).Convert(n.stateDType)}
+	}).Varying("N", "HxW")
+	ruleN("native_group_norm_backward", func(c *Call) []hlo.Value {
+		n := groupNorm(c)
+		return n.gradients(n.statistic("mean"), n.statistic("rstd"), true)
+	}).Varying("N", "HxW")
+
+	ruleN("native_batch_norm _native_batch_norm_legit", func(c *Call) []hlo.Value { return batchNorm(c).batchForward(c.Bool("training")) })
+	for name, training := range map[string]bool{"_batch_norm_with_update": true, "_batch_norm_no_update": false} {
+		// The last result is scratch space for cuDNN.
+		ruleN(name, func(c *Call) []hlo.Value { return append(batchNorm(c).batchForward(training), c.Zeros(hlo.Uint8, 0)) })
+	}
+	ruleN("native_batch_norm_backward", func(c *Call) []hlo.Value { return batchNorm(c).batchBackward(c.Bool("train"), "save_invstd") })
+	ruleN("batch_norm_backward", func(c *Call) []hlo.Value { return batchNorm(c).batchBackward(c.Bool("update"), "save_var") })
+	ruleN("batch_norm_update_stats", func(c *Call) []hlo.Value {
 		n := batchNorm(c)
-		if c.Bool("train") {
-			return n.gradients(n.parameter("save_mean"), n.parameter("save_invstd"), true)
-		}
-		mean, rstd := n.runningStatistics()
-		return n.gradients(mean, rstd, false)
+		mean, variance := n.trackedMoments()
+		return []hlo.Value{mean.Flatten().Convert(n.stateDType), variance.Flatten().Convert(n.stateDType)}
+	})
+
+	ruleN("_weight_norm_interface", func(c *Call) []hlo.Value {
+		v, g := c.RealOpMath("v"), c.RealOpMath("g")
+		over := hlo.Others(v.Rank(), c.Dim("dim", v.Rank()))
+		norms := v.Square().Sum(over...).Sqrt().Unsqueeze(over...)
+		return []hlo.Value{c.Narrowed(v.Mul(g.Reshape(norms.Dims()...).Div(norms))), norms.Reshape(g.Dims()...)}
+	})
+	ruleN("_weight_norm_interface_backward", func(c *Call) []hlo.Value {
+		grad, v, g := c.RealOpMath("grad_w"), c.RealOpMath("saved_v"), c.RealOpMath("saved_g")
+		over := hlo.Others(v.Rank(), c.Dim("dim", v.Rank()))
+		norms := c.Tensor("saved_norms").Convert(v.DType()).Flatten().Unsqueeze(over...)
+		toGain := grad.Mul(v).Sum(over...).Unsqueeze(over...).Div(norms)
+		toDirection := grad.Sub(v.Mul(toGain.Div(norms))).Mul(g.Reshape(norms.Dims()...).Div(norms))
+		return allNarrowed(c, toDirection, toGain.Reshape(g.Dims()...))
 	})
 }
 
@@ -49,12 +64,14 @@ type normalization struct {
 	c           *Call
 	x           hlo.Value
 	over, along []int
+	// parameterDims is the size of the weight and the bias.
+	parameterDims []int
 	// stateDType is that of the parameters and statistics: the input's, or Float32 beside a narrow input.
 	stateDType hlo.DType
 }
 
 func newNormalization(c *Call, x hlo.Value, over, along []int) normalization {
-	n := normalization{c, x, over, along, c.narrow}
+	n := normalization{c, x, over, along, hlo.Pick(x.Dims(), along), c.narrow}
 	for _, name := range []string{"running_mean", "bias", "weight"} {
 		if c.Has(name) {
 			n.stateDType = c.View(name).DType
@@ -80,12 +97,49 @@ func batchNorm(c *Call) normalization {
 	return newNormalization(c, x, hlo.Others(x.Rank(), 1), []int{1})
 }
 
-func (n normalization) statisticDims() []int {
-	dims := slices.Clone(n.x.Dims())
-	for _, d := range n.over {
-		dims[d] = 1
+// groupNorm sees its input as [batch, group, channel in the group, pixel].
+func groupNorm(c *Call) normalization {
+	x, channels, groups := c.RealOpMath("input"), c.Int("C"), c.Int("group")
+	c.Require(groups > 0 && channels%groups == 0 && x.Dim(1) == channels, "%v has no %d groups of %d channels", x.Type(), groups, channels)
+	batch, pixels := x.Dim(0), hlo.Product(x.Dims()[2:])
+	c.EachCall("N and HxW do not match the input", func(a Args) bool { return a.Get("N").Int == batch && a.Get("HxW").Int == pixels })
+	c.FormatLike(0, "input")
+	n := newNormalization(c, x.Reshape(batch, groups, channels/groups, pixels), []int{2, 3}, []int{1, 2})
+	n.parameterDims = []int{channels}
+	return n
+}
+
+func (n normalization) batchForward(training bool) []hlo.Value {
+	if !training {
+		mean, rstd := n.runningStatistics()
+		unused := n.c.Zeros(n.stateDType, 0)
+		return []hlo.Value{n.affine(n.x.Sub(mean).Mul(rstd)), unused, unused}
 	}
-	return dims
+	mean, variance := n.trackedMoments()
+	rstd := variance.Add(n.c.Scalar("eps", variance.DType())).Rsqrt()
+	return []hlo.Value{n.affine(n.x.Sub(mean).Mul(rstd)), mean.Flatten().Convert(n.stateDType), rstd.Flatten().Convert(n.stateDType)}
+}
+
+func (n normalization) batchBackward(training bool, savedRstd string) []hlo.Value {
+	if training {
+		return n.gradients(n.statistic("save_mean"), n.statistic(savedRstd), true)
+	}
+	mean, rstd := n.runningStatistics()
+	return n.gradients(mean, rstd, false)
+}
+
+func (n normalization) trackedMoments() (mean, variance hlo.Value) {
+	n.c.Require(!n.x.IsEmpty(), "training needs at least one element")
+	mean, variance = n.moments()
+	count := n.x.Size(n.over...).Convert(mean.DType())
+	n.track("running_mean", mean)
+	n.track("running_var", variance.Mul(count.Div(count.Sub(1))))
+	return mean, variance
+}
+
+// statistic returns an argument that the forward op saved, shaped to broadcast against x.
+func (n normalization) statistic(name string) hlo.Value {
+	return widened(n.c.Tensor(name)).Reshape(hlo.Pick(n.x.Dims(), hlo.Others(n.x.Rank(), n.over...))...).Unsqueeze(n.over...)
 }
 
 func (n normalization) mean(x hlo.Value) hlo.Value { return x.Mean(n.over...).Unsqueeze(n.over...) }
@@ -99,8 +153,8 @@ func (n normalization) moments() (mean, variance hlo.Value) {
 // parameter returns an argument that lies along n.along, shaped to broadcast against x.
 func (n normalization) parameter(name string) hlo.Value {
 	p := n.c.Tensor(name)
-	n.c.Require(p.Type().Equal(hlo.Type{DType: n.stateDType, Dims: hlo.Pick(n.x.Dims(), n.along)}), "%s cannot be %v", name, p.Type())
-	return widened(p).Unsqueeze(hlo.Others(n.x.Rank(), n.along...)...)
+	n.c.Require(p.Type().Equal(hlo.Type{DType: n.stateDType, Dims: n.parameterDims}), "%s cannot be %v", name, p.Type())
+	return widened(p).Reshape(hlo.Pick(n.x.Dims(), n.along)...).Unsqueeze(hlo.Others(n.x.Rank(), n.along...)...)
 }
 
 func (n normalization) weighted(x hlo.Value) hlo.Value {
@@ -135,13 +189,15 @@ func (n normalization) track(name string, batch hlo.Value) {
 // pass on a gradient of their own.
 func (n normalization) gradients(mean, rstd hlo.Value, fromInput bool) []hlo.Value {
 	grad, standard := n.c.RealOpMath("grad_out"), n.x.Sub(mean).Mul(rstd)
-	n.c.Require(grad.Type().Equal(n.x.Type()), "the gradient does not match the input")
+	dims := n.c.View("input").Sizes
+	n.c.Require(slices.Equal(grad.Dims(), dims), "the gradient does not match the input")
+	grad = grad.Reshape(n.x.Dims()...)
 	toInput := n.weighted(grad)
 	if fromInput {
 		toInput = toInput.Sub(n.mean(toInput)).Sub(standard.Mul(n.mean(toInput.Mul(standard))))
 	}
 	across := hlo.Others(n.x.Rank(), n.along...)
-	toInput = n.c.Narrowed(toInput.Mul(rstd))
+	toInput = n.c.Narrowed(toInput.Mul(rstd)).Reshape(dims...)
 	n.c.narrow = n.stateDType
-	return wanted(n.c, toInput, grad.Mul(standard).Sum(across...), grad.Sum(across...))
+	return wanted(n.c, toInput, grad.Mul(standard).Sum(across...).Reshape(n.parameterDims...), grad.Sum(across...).Reshape(n.parameterDims...))
 }
