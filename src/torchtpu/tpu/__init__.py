@@ -1,6 +1,7 @@
 """`torch.tpu`: the counterpart of `torch.cuda`."""
 
-from torchtpu._runtime import is_forked, start
+from torchtpu._runtime import is_forked
+from torchtpu._shim import shim
 from torchtpu.tpu.devices import (
     DeviceProperties,
     current_device,
@@ -67,8 +68,9 @@ __all__ = [
     "synchronize",
 ]
 
-# PyTorch looks these up by name.
-_lazy_init = start
+# PyTorch looks these up by name. It calls the first even to step an optimizer on the CPU, so that
+# only checks for the shim, which starts the runtime when it first needs it.
+_lazy_init = shim
 _is_in_bad_fork = is_forked
 
 
