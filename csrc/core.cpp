@@ -139,9 +139,11 @@ void Exchange::tensor(const at::Tensor& tensor) {
   } else if (tensor.layout() != at::kStrided) {
     word(TT_OPAQUE);
   } else if (is_ours(tensor)) {
-    words_.append({TT_TENSOR, handle_of(tensor.storage()),
-                   static_cast<int64_t>(tensor.scalar_type()), tensor.element_size(),
-                   tensor.is_conj(), tensor.is_neg(), tensor.storage_offset()});
+    const auto [handle, byte_offset] = locate(tensor.storage());
+    TORCH_CHECK(byte_offset % tensor.element_size() == 0, "a tensor on tpu is not aligned");
+    words_.append({TT_TENSOR, handle, static_cast<int64_t>(tensor.scalar_type()),
+                   tensor.element_size(), tensor.is_conj(), tensor.is_neg(),
+                   tensor.storage_offset() + byte_offset / tensor.element_size()});
     ints(tensor.sizes());
     ints(tensor.strides());
   } else if (tensor.is_cpu() && tensor.dim() == 0) {

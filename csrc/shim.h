@@ -79,7 +79,11 @@ c10::DeviceIndex resolve(c10::Device device);
 // storage.cpp
 
 c10::Allocator* allocator();
-int64_t handle_of(const c10::Storage& storage);
+// Where a storage lies: in Go's storage with this handle, or in none if that is zero.
+struct Location {
+  int64_t handle, byte_offset;
+};
+Location locate(const c10::Storage& storage);
 c10::Storage adopt_storage(int64_t handle, size_t bytes, c10::DeviceIndex device);
 void resize_storage(const c10::Storage& storage, size_t bytes);
 

@@ -8,8 +8,11 @@ void release(void* context) { release_storage(reinterpret_cast<int64_t>(context)
 
 // Libraries find tied weights by data_ptr(), so each storage gets a terabyte of addresses of its
 // own, far above any that a process can map.
+constexpr int kOffsetBits = 40;
+constexpr int64_t kFirstRange = int64_t{1} << 17;
+
 c10::DataPtr data_ptr(int64_t handle, size_t bytes, c10::DeviceIndex device) {
-  const int64_t address = bytes == 0 ? 0 : (handle + (int64_t{1} << 17)) << 40;
+  const int64_t address = bytes == 0 ? 0 : (handle + kFirstRange) << kOffsetBits;
   return {reinterpret_cast<void*>(address), reinterpret_cast<void*>(handle), release,
           c10::Device(kTPU, device)};
 }
@@ -35,12 +38,16 @@ c10::Allocator* allocator() {
   return &instance;
 }
 
-int64_t handle_of(const c10::Storage& storage) {
+Location locate(const c10::Storage& storage) {
   const auto& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  if (pointer.get_deleter() == release) return reinterpret_cast<int64_t>(pointer.get_context());
-  TORCH_CHECK_NOT_IMPLEMENTED(storage.nbytes() == 0,
-                              "tpu cannot use a slice of a storage: slice a tensor instead");
-  return 0;
+  if (pointer.get_deleter() == release)
+    return {reinterpret_cast<int64_t>(pointer.get_context()), 0};
+  if (storage.nbytes() == 0) return {0, 0};
+  // PyTorch wraps raw addresses when it pickles or slices a storage.
+  const auto address = reinterpret_cast<int64_t>(pointer.get());
+  const int64_t handle = (address >> kOffsetBits) - kFirstRange;
+  TORCH_CHECK(handle > 0, "a tensor on tpu points to memory that is not the device's");
+  return {handle, address & ((int64_t{1} << kOffsetBits) - 1)};
 }
 
 c10::Storage adopt_storage(int64_t handle, size_t bytes, c10::DeviceIndex device) {
@@ -51,7 +58,7 @@ c10::Storage adopt_storage(int64_t handle, size_t bytes, c10::DeviceIndex device
 void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   const auto device = resolve(storage.device());
-  if (const int64_t handle = handle_of(storage)) {
+  if (const int64_t handle = locate(storage).handle) {
     Exchange(TT_RESIZE, device).word(handle).word(static_cast<int64_t>(bytes)).send();
     // The handle stays, so the old pointer must not release it.
     storage.set_data_ptr(data_ptr(handle, bytes, device)).release_context();

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 
+	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/dispatch"
 	"torchtpu-go/internal/fault"
@@ -56,6 +57,8 @@ func run(request []byte) (result any, err error) {
 		engine.BeginCapture()
 	case "end_capture":
 		return engine.EndCapture()
+	case "rules":
+		return aten.RuleNames(), nil
 	case "compile_for":
 		return engine.CompileFor(c.Topology, c.Module)
 	default:

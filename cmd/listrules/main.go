@@ -9,4 +9,4 @@ import (
 	"torchtpu-go/internal/aten"
 )
 
-func main() { fmt.Println(strings.Join(aten.RuleNames(), "\n")) }
+func main() { fmt.Println(strings.Join(aten.ServedNames(), "\n")) }

@@ -93,8 +93,8 @@ func resultType(defaultFloat hlo.DType, args ...*Arg) hlo.DType {
 		switch {
 		case category(stronger) >= category(result):
 			result = stronger
-		case stronger == hlo.Float16 && result.IsComplex():
-			decline("XLA has no complex32")
+		case stronger.IsFloat() && stronger.Size() < 4:
+			decline("XLA has no 32-bit complex type")
 		case stronger.IsFloat():
 			result = stronger.Complex()
 		}

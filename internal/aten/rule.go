@@ -19,6 +19,7 @@ import (
 
 // Rule builds the kernels of every overload of one op.
 type Rule struct {
+	names   []string
 	build   func(c *Call) []hlo.Value
 	measure func(c *Call) hlo.Value
 	branch  func(Args) int
@@ -32,8 +33,8 @@ var rules = map[string]*Rule{}
 // ruleN registers a rule with any number of results, under each of the space-separated names.
 // The zero Value stands for an undefined tensor.
 func ruleN(names string, build func(c *Call) []hlo.Value) *Rule {
-	r := &Rule{build: build}
-	for _, name := range strings.Fields(names) {
+	r := &Rule{names: strings.Fields(names), build: build}
+	for _, name := range r.names {
 		if rules[name] != nil {
 			panic("aten: two rules for " + name)
 		}
@@ -112,9 +113,12 @@ func (op *Op) bindRule() {
 	}
 }
 
-// RuleNames lists, without overloads, every ATen name that a rule may serve.
-func RuleNames() (names []string) {
-	for _, name := range slices.Sorted(maps.Keys(rules)) {
+// RuleNames lists the names under which rules are registered.
+func RuleNames() []string { return slices.Sorted(maps.Keys(rules)) }
+
+// ServedNames lists, without overloads, every ATen name that a rule may serve.
+func ServedNames() (names []string) {
+	for _, name := range RuleNames() {
 		names = append(names, name, name+"_")
 		if rules[name].foreach {
 			names = append(names, foreachPrefix+name, foreachPrefix+name+"_")

@@ -120,6 +120,9 @@ func lower(args Args, build func(*Call)) (template *Template, refusal *Refusal) 
 	build(c)
 	// A copy, so that the memo does not keep the builder alive.
 	built := c.template
+	if built.Kernel != nil {
+		built.Kernel.Rules = args.Op.Rule.names
+	}
 	return &built, nil
 }
 

@@ -59,15 +59,16 @@ func (e *Engine) BeginCapture() {
 	e.locked(func() { e.collectors = append(e.collectors, &plan.Collector{}) })
 }
 
-// EndCapture ends the innermost capture, and returns its programs as StableHLO.
-func (e *Engine) EndCapture() ([]string, error) {
+// EndCapture ends the innermost capture, and returns its programs.
+func (e *Engine) EndCapture() ([]plan.Program, error) {
 	e.Flush()
 	var collector *plan.Collector
 	e.locked(func() {
 		last := len(e.collectors) - 1
-		collector, e.collectors = e.collectors[last], slices.Delete(e.collectors, last, last+1)
+		collector = e.collectors[last]
+		e.collectors = slices.Delete(e.collectors, last, last+1)
 	})
-	return collector.Modules()
+	return collector.Programs()
 }
 
 // CompileFor compiles a captured module for a TPU topology.

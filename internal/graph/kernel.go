@@ -34,8 +34,10 @@ type Kernel struct {
 	Roles   []Role
 	Outputs []hlo.Type
 	Checks  []Check
-	params  []hlo.Type
-	id      hlo.Fingerprint
+	// Rules names what built the kernel. It is no part of a key.
+	Rules  []string
+	params []hlo.Type
+	id     hlo.Fingerprint
 }
 
 // KernelBuilder builds a Kernel.

@@ -2,6 +2,7 @@ package graph
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
@@ -53,6 +54,16 @@ func (p *Program) addSteps(nodes []node, inputs []*Value) []*Value {
 		p.inputs = append(p.inputs, input.Type)
 	}
 	return inputs
+}
+
+// Rules returns the sorted names of the rules behind the program's kernels.
+func (p *Program) Rules() []string {
+	names := []string{}
+	for _, kernel := range p.steps {
+		names = append(names, kernel.Rules...)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
 }
 
 // Key is equal for programs that render to the same module. Kernels fix the types of the inputs.

@@ -52,5 +52,7 @@ func (t *Trace) Fuse(outputs []*Value) *Kernel {
 	for i, check := range checks {
 		b.Check(check, failures[i])
 	}
-	return b.Kernel(results...)
+	kernel := b.Kernel(results...)
+	kernel.Rules = p.Rules()
+	return kernel
 }

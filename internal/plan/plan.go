@@ -24,15 +24,24 @@ func (c *Collector) Add(program *graph.Program) {
 	}
 }
 
-// Modules returns the StableHLO text of each program.
-func (c *Collector) Modules() (modules []string, err error) {
-	modules = make([]string, len(c.programs))
+// Program is a program as users see it.
+type Program struct {
+	StableHLO string `json:"stablehlo"`
+	// Rules names the Go rules that it was built from.
+	Rules []string `json:"rules"`
+}
+
+// Programs renders what has been collected.
+func (c *Collector) Programs() ([]Program, error) {
+	programs := make([]Program, len(c.programs))
 	for i, program := range c.programs {
-		if modules[i], err = program.Module(); err != nil {
+		text, err := program.Module()
+		if err != nil {
 			return nil, err
 		}
+		programs[i] = Program{text, program.Rules()}
 	}
-	return modules, nil
+	return programs, nil
 }
 
 // Memory is the TPU compiler's account of one program's HBM.

@@ -31,6 +31,8 @@ class ProgramMemory:
 @dataclass(frozen=True)
 class Program:
     stablehlo: str = field(repr=False)
+    rules: list[str]
+    """The names of the Go rules that it was built from."""
 
     def compile_for(self, topology: str) -> ProgramMemory:
         """Compile with libtpu for a topology such as "v6e:1x1". This needs no TPU."""
@@ -45,4 +47,4 @@ def capture_programs() -> Iterator[list[Program]]:
     try:
         yield programs
     finally:
-        programs.extend(map(Program, command("end_capture")))
+        programs.extend(Program(**program) for program in command("end_capture"))
