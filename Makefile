@@ -53,7 +53,9 @@ bench: build
 	PYTHONPATH=examples $(BIN)/python benchmarks/run.py
 
 conformance: build
-	$(BIN)/python -m conformance $(ARGS)
+	rm -rf build/programs/tests
+	$(BIN)/python -m pytest -m "" --save-programs build/programs/tests
+	$(BIN)/python -m conformance --tpus --table docs/support.md $(ARGS)
 
 wheel: .venv/installed
 	$(BIN)/python -m hatchling build

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 from conformance.check import Result, check
-from conformance.report import summary
+from conformance.report import meets_targets, summary, support_page
+from conformance.tpus import PROGRAMS, compile_saved_programs, save_programs
 from conformance.workers import run_all
 
 DTYPES = ["float32", "int64", "bool", "bfloat16"]
@@ -31,6 +33,8 @@ def parse_arguments():
     add("--results", type=Path, default=Path("build/conformance.jsonl"))
     add("--resume", action="store_true", help="keep the results so far, and run the rest")
     add("--retry", action="store_true", help="resume, and rerun entries that fail or fall back")
+    add("--tpus", action="store_true", help="then compile every rule with libtpu")
+    add("--table", type=Path, help="write the support table here, after a whole run with --tpus")
     return parser.parse_args()
 
 
@@ -54,13 +58,20 @@ def main():
     ]
     resuming = options.resume or options.retry
     results = saved_results(options.results) if resuming else {}
+    for dtype in options.dtypes if options.tpus and not resuming else []:
+        shutil.rmtree(PROGRAMS / dtype, ignore_errors=True)
 
     def is_due(op, dtype):
         known = results.get((op.full_name, dtype))
         return not known or (options.retry and (known.outcome != "pass" or known.fallbacks))
 
     def run(job):
-        return check(job[0], getattr(torch, job[1]), options.max_samples)
+        op, dtype = job
+        with torch.tpu.capture_programs() as programs:
+            result = check(op, getattr(torch, dtype), options.max_samples)
+        if options.tpus:
+            save_programs(programs, PROGRAMS / dtype, op.full_name)
+        return result
 
     jobs = [job for job in selected if is_due(*job)]
     options.results.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +91,13 @@ def main():
 
     chosen = [results[op.full_name, dtype] for op, dtype in selected]
     print(summary(chosen))
-    return int(any(result.outcome == "wrong" for result in chosen))
+    compiled = compile_saved_programs(options.workers, options.timeout) if options.tpus else None
+    is_whole = options.entries == ".*" and options.dtypes == DTYPES and not options.max_samples
+    if options.table and is_whole and compiled:
+        options.table.write_text(support_page(chosen, compiled, options.quick))
+    return int(
+        not meets_targets(chosen) or bool(compiled and (compiled.failures or compiled.missed))
+    )
 
 
 if __name__ == "__main__":

@@ -143,9 +143,10 @@ def compare(actual, expected, dtype):
 
 def check_samples(op, dtype, max_samples, result):
     cases = list(cases_of(op, dtype, max_samples))
-    for start in range(0, len(cases), BATCH):
+    # The first case runs alone, which leaves a small program to compile for TPUs.
+    for batch in [cases[:1], *(cases[i : i + BATCH] for i in range(1, len(cases), BATCH))]:
         pending = []
-        for name, forms, sample in cases[start : start + BATCH]:
+        for name, forms, sample in batch:
             form, expected = on_cpu(op, forms, sample)
             if form is not None:
                 result.reason, result.cases = name, result.cases + 1

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,11 +9,22 @@ os.environ["TORCH_TPU_CPU_DEVICES"] = "2"
 
 import torch
 
+from conformance.tpus import save_programs
+
+
+def pytest_addoption(parser):
+    parser.addoption("--save-programs", type=Path, help="keep programs, to compile them for TPUs")
+
 
 @pytest.fixture(autouse=True)
-def fresh_device():
+def fresh_device(request):
     torch.manual_seed(0)
     torch.tpu.reset_stats()
-    yield
+    if folder := request.config.getoption("save_programs"):
+        with torch.tpu.capture_programs() as programs:
+            yield
+        save_programs(programs, folder, request.node.name)
+    else:
+        yield
     # An error that a test left unread belongs to that test.
     torch.tpu.synchronize()
