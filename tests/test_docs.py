@@ -1,0 +1,17 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SAMPLES = {
+    f"{page.name}-{index}": code
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("code", SAMPLES.values(), ids=SAMPLES)
+def test_a_code_sample_runs_and_prints(code, capsys):
+    exec(code, {})
+    assert capsys.readouterr().out
