@@ -30,3 +30,18 @@ def ranked(sample, result):
 @defines("mode")
 def most_frequent(sample, result):
     return chosen_elements(sample.input, argument(sample, 0, "dim", -1), result)
+
+
+@defines("sort")
+def in_order(sample, result):
+    if sample.kwargs.get("stable"):
+        return result
+    return chosen_elements(sample.input, argument(sample, 0, "dim", -1), result)
+
+
+@defines("argsort")
+def order(sample, indices):
+    if sample.kwargs.get("stable"):
+        return indices
+    source, dim = sample.input.detach(), argument(sample, 0, "dim", -1)
+    return chosen_elements(source, dim, (source.gather(dim, indices), indices))

@@ -131,8 +131,8 @@ func progression(c *Call, dtype hlo.DType) hlo.Value {
 	if wide != hlo.Float32 {
 		return term(func(x *Arg) Arg { return *x }).Convert(dtype)
 	}
-	// The CPU computes in float64, which a TPU emulates. Two float32 terms come within a rounding of
-	// it: products of a number's leading 12 bits are exact for short ranges, and the rest is small.
+	// The CPU computes in float64, which a TPU emulates. Two float32 terms keep about 36 bits:
+	// products of a number's leading 12 bits are exact for short ranges, and the rest is small.
 	leading := func(x *Arg) Arg { return FloatArg(math.Float64frombits(math.Float64bits(x.AsFloat()) >> 41 << 41)) }
 	rest := func(x *Arg) Arg { return FloatArg(x.AsFloat() - leading(x).Float) }
 	return term(leading).Add(term(rest)).Convert(dtype)

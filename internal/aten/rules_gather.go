@@ -18,16 +18,24 @@ func init() {
 		return picked
 	})
 	rule("index_add", func(c *Call) hlo.Value {
-		return putSlabs(c, c.Tensor("source").Mul(c.Scalar("alpha", c.View("self").DType)), hlo.Value.Add)
-	})
+		x, dim, index := slabsOf(c, fault.Index)
+		updates := slabUpdates(c, c.Tensor("source").Mul(c.Scalar("alpha", x.DType())), x, dim, index)
+		// In these cases the CPU calls scatter_add. In the others it rounds after each slice.
+		if x.Rank() > 1 && (dim == 0 || dim == x.Rank()-1) && c.Branch() == 1 && c.View("index").DType == hlo.Int64 {
+			return scatterWide(x, []int{dim}, []hlo.Value{index}, updates, hlo.Value.Add)
+		}
+		return x.Scatter([]int{dim}, []hlo.Value{index}, updates, hlo.Value.Add).Reshape(c.View("self").Sizes...)
+	}).Branching(func(a Args) int { return BoolArg(a.Get("alpha").AsFloat() == 1).Int })
 	rule("index_copy", func(c *Call) hlo.Value {
 		c.Require(c.View("index").DType == hlo.Int64, "index must be int64")
-		return putSlabs(c, c.Tensor("source"), hlo.Replace)
+		x, dim, index := slabsOf(c, fault.Index)
+		updates := slabUpdates(c, c.Tensor("source"), x, dim, index)
+		return x.Scatter([]int{dim}, []hlo.Value{index}, updates, hlo.Replace).Reshape(c.View("self").Sizes...)
 	})
 	rule("index_reduce", func(c *Call) hlo.Value {
 		c.Require(c.String("reduce") != "sum", "index_add is for sums")
 		x, dim, index := slabsOf(c, fault.Index)
-		return reduceInto(c, x, []int{dim}, []hlo.Value{index}, slabUpdates(c, c.Tensor("source"), x, dim, index))
+		return reduceInto(c, hlo.Value.Scatter, x, []int{dim}, []hlo.Value{index}, slabUpdates(c, c.Tensor("source"), x, dim, index))
 	})
 	rule("index_fill", func(c *Call) hlo.Value {
 		x, index := atLeast1D(c.Tensor("self")), atLeast1D(c.Tensor("index"))
@@ -60,13 +68,14 @@ func init() {
 		return x.Gather(x.AllDims(), elementIndices(c, x)...).Reshape(c.View("index").Sizes...)
 	})
 	rule("scatter", func(c *Call) hlo.Value {
-		combine, known := map[string]func(hlo.Value, hlo.Operand) hlo.Value{
-			"": hlo.Replace, "add": hlo.Value.Add, "multiply": hlo.Value.Mul,
-		}[c.String("reduce")]
+		if !c.Has("reduce") {
+			return putElements(c, hlo.Value.Scatter, hlo.Replace)
+		}
+		combine, known := map[string]func(hlo.Value, hlo.Operand) hlo.Value{"add": hlo.Value.Add, "multiply": hlo.Value.Mul}[c.String("reduce")]
 		c.Require(known, "reduce cannot be %q", c.String("reduce"))
-		return putElements(c, combine)
+		return putElements(c, scatterWide, combine)
 	})
-	rule("scatter_add", func(c *Call) hlo.Value { return putElements(c, hlo.Value.Add) })
+	rule("scatter_add", func(c *Call) hlo.Value { return putElements(c, scatterWide, hlo.Value.Add) })
 	rule("scatter_reduce", func(c *Call) hlo.Value {
 		x := atLeast1D(c.Tensor("self"))
 		if scattersNothing(c) {
@@ -74,7 +83,7 @@ func init() {
 			return c.Tensor("self")
 		}
 		indices := elementIndices(c, x)
-		return reduceInto(c, x, x.AllDims(), indices, elementUpdates(c, indices[0]))
+		return reduceInto(c, scatterWide, x, x.AllDims(), indices, elementUpdates(c, indices[0]))
 	})
 }
 
@@ -124,10 +133,15 @@ func slabsOf(c *Call, kind fault.Kind) (x hlo.Value, dim int, index hlo.Value) {
 	return x, dim, checkedIndex(c, index, x, dim, kind)
 }
 
-func putSlabs(c *Call, source hlo.Value, combine func(hlo.Value, hlo.Operand) hlo.Value) hlo.Value {
-	x, dim, index := slabsOf(c, fault.Index)
-	updates := slabUpdates(c, source, x, dim, index)
-	return x.Scatter([]int{dim}, []hlo.Value{index}, updates, combine).Reshape(c.View("self").Sizes...)
+// scatterer is hlo.Value.Scatter or scatterWide.
+type scatterer func(x hlo.Value, dims []int, indices []hlo.Value, updates hlo.Value, combine func(hlo.Value, hlo.Operand) hlo.Value) hlo.Value
+
+// scatterWide is Scatter that rounds a narrow float once, rather than after each update.
+func scatterWide(x hlo.Value, dims []int, indices []hlo.Value, updates hlo.Value, combine func(hlo.Value, hlo.Operand) hlo.Value) hlo.Value {
+	if updates.DType() != x.DType() {
+		reject("%v cannot be scattered into %v", updates.DType(), x.DType())
+	}
+	return widened(x).Scatter(dims, indices, widened(updates), combine).Convert(x.DType())
 }
 
 func slabUpdates(c *Call, source, x hlo.Value, dim int, index hlo.Value) hlo.Value {
@@ -175,14 +189,14 @@ func elementUpdates(c *Call, index hlo.Value) hlo.Value {
 	return atLeast1D(c.Tensor("src")).Slice(hlo.Repeat(0, index.Rank()), index.Dims(), hlo.Repeat(1, index.Rank()))
 }
 
-func putElements(c *Call, combine func(hlo.Value, hlo.Operand) hlo.Value) hlo.Value {
+func putElements(c *Call, scatter scatterer, combine func(hlo.Value, hlo.Operand) hlo.Value) hlo.Value {
 	self := c.Tensor("self")
 	if scattersNothing(c) {
 		return self
 	}
 	x := atLeast1D(self)
 	indices := elementIndices(c, x)
-	return x.Scatter(x.AllDims(), indices, elementUpdates(c, indices[0]), combine).Reshape(self.Dims()...)
+	return scatter(x, x.AllDims(), indices, elementUpdates(c, indices[0]), combine).Reshape(self.Dims()...)
 }
 
 // scatterReduction returns what the reduce argument names. A mean is a sum, which the caller divides.
@@ -200,13 +214,13 @@ func scatterReduction(c *Call, dtype hlo.DType) (combine func(hlo.Value, hlo.Ope
 }
 
 // reduceInto is Scatter as the reduce and include_self arguments direct. The result has self's size.
-func reduceInto(c *Call, x hlo.Value, dims []int, indices []hlo.Value, updates hlo.Value) hlo.Value {
+func reduceInto(c *Call, scatter scatterer, x hlo.Value, dims []int, indices []hlo.Value, updates hlo.Value) hlo.Value {
 	combine, identity := scatterReduction(c, x.DType())
 	own := 1
 	if !c.Bool("include_self") {
 		x, own = x.Scatter(dims, indices, identity, hlo.Replace), 0
 	}
-	x = x.Scatter(dims, indices, updates, combine)
+	x = scatter(x, dims, indices, updates, combine)
 	if c.String("reduce") == "mean" {
 		c.Require(notBool(x.DType()), "bools have no mean")
 		counts := c.Zeros(hlo.Int32, hlo.Pick(x.Dims(), dims)...)

@@ -133,7 +133,8 @@ func histogram(c *Call, points hlo.Value, edges []hlo.Value) hlo.Value {
 		c.Require(edge.Rank() == 1 && edge.Dim(0) > 1 && edge.DType() == dtype, "bins must be a vector of edges in self's dtype")
 		x := points.At(1, d)
 		sizes[d] = edge.Dim(0) - 1
-		bins[d] = x.Eq(edge.At(0, sizes[d])).Select(edge.Size(0).Convert(hlo.Int32).Sub(2), bisect(edge, x, true).Sub(1))
+		bin := bisect(edge, x, true).Min(edge.Size(0).Sub(1).Convert(hlo.Int32)).Sub(1)
+		bins[d] = x.Ge(edge.At(0, 0)).And(x.Le(edge.At(0, sizes[d]))).Select(bin, -1)
 	}
 	counts := tally(sizes, bins, weights).Convert(dtype)
 	if c.Bool("density") {

@@ -133,7 +133,8 @@ func truePositions(mask hlo.Value, count int) hlo.Value {
 func coordinates(mask hlo.Value, count int) []hlo.Value {
 	positions, indices := truePositions(mask, count), make([]hlo.Value, mask.Rank())
 	for d := mask.Rank() - 1; d >= 0; d-- {
-		size := mask.Size(d).Convert(positions.DType())
+		// XLA's compiler crashes when it folds a division by zero.
+		size := mask.Size(d).Max(1).Convert(positions.DType())
 		indices[d], positions = positions.Rem(size), positions.Div(size)
 	}
 	return indices

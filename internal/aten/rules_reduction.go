@@ -121,6 +121,7 @@ type reduction struct {
 // reductionOf reads dim and keepdim. No dim, or an empty list, means every dimension.
 func reductionOf(c *Call, x hlo.Value) reduction {
 	dims := c.Dims("dim", x.Rank())
+	c.Require(len(dims) == 0 || x.Rank() <= 64, "it takes at most 64 dimensions")
 	if len(dims) == 0 {
 		dims = x.AllDims()
 	}

@@ -11,7 +11,7 @@ import (
 func init() {
 	rule("segment_reduce", func(c *Call) hlo.Value {
 		c.Require(!c.Has("indices"), "it takes no indices")
-		x := c.Tensor("data")
+		x := c.RealOpMath("data")
 		s := segmentsOf(c, x)
 		if !c.Has("offsets") && !c.Bool("unsafe") {
 			lengths := c.Tensor("lengths").Convert(hlo.Int64)
@@ -31,10 +31,10 @@ func init() {
 	})
 
 	rule("_segment_reduce_backward", func(c *Call) hlo.Value {
-		x := c.Tensor("data")
+		x := c.RealOpMath("data")
 		s := segmentsOf(c, x)
 		_, initial := segmentReduction(c, x.DType())
-		grad, output := s.spread(c.Tensor("grad")), s.spread(c.Tensor("output"))
+		grad, output := s.spread(c.OpMath("grad")), s.spread(c.OpMath("output"))
 		switch c.String("reduce") {
 		case "sum":
 		case "mean":
@@ -80,7 +80,7 @@ func segmentsOf(c *Call, x hlo.Value) segments {
 		lengths := c.Tensor("lengths")
 		offsets = lengths.CumSum(axis).Pad(0, hlo.With(hlo.Repeat(0, axis+1), axis, 1), nil, nil)
 	}
-	c.Require(x.DType().IsFloat() && (offsets.DType() == hlo.Int32 || offsets.DType() == hlo.Int64), "it needs floats, and indices")
+	c.Require(offsets.DType() == hlo.Int32 || offsets.DType() == hlo.Int64, "the segments cannot be %v", offsets.DType())
 	c.Require(offsets.Rank() == axis+1 && slices.Equal(offsets.Dims()[:axis], x.Dims()[:axis]), "the segments do not match data")
 	count, leading := offsets.Dim(axis)-1, hlo.Range(0, axis+1)
 	owners := bisect(offsets, c.Iota(offsets.DType(), x.Dims()[:axis+1], axis), true).Sub(1)
