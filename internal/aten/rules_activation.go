@@ -6,16 +6,16 @@ import (
 	"torchtpu-go/internal/hlo"
 )
 
+// The smooth activations. The piecewise ones are in rules_rectifier.go.
 func init() {
-	unaryOp("relu", onReals, func(x hlo.Value) hlo.Value { return x.Max(0) })
-	rule("threshold_backward", func(c *Call) hlo.Value {
-		x := c.Promote(onReals, 1, 0)
-		return x[0].Le(c.Scalar("threshold", x[0].DType())).Select(0, x[1])
-	})
 	unaryOp("sigmoid", toFloat, hlo.Value.Logistic)
 	binaryOp("sigmoid_backward", onInexact, func(grad, y hlo.Value) hlo.Value { return grad.Mul(y.Neg().Add(1).Mul(y).Conj()) })
 	binaryOp("tanh_backward", onInexact, func(grad, y hlo.Value) hlo.Value { return grad.Mul(y.Square().Neg().Add(1).Conj()) })
 	unaryOp("silu", onInexact, func(x hlo.Value) hlo.Value { return x.Mul(x.Logistic()) })
+	binaryOp("silu_backward", onInexact, func(grad, x hlo.Value) hlo.Value {
+		gate := x.Logistic()
+		return grad.Mul(gate.Mul(x.Mul(gate.Neg().Add(1)).Add(1)).Conj())
+	})
 
 	pointwise("gelu", 1, onFloats, func(c *Call, x []hlo.Value) hlo.Value {
 		gate, _ := geluGate(c, x[0])
@@ -26,24 +26,98 @@ func init() {
 		return x[0].Mul(gate.Add(x[1].Mul(slope)))
 	})
 
-	rule("_softmax", func(c *Call) hlo.Value {
-		x, dims := softmaxOperand(c)
-		powers := belowMax(x, dims).Exp()
-		return powers.Div(powers.Sum(dims...).Unsqueeze(dims...))
+	unaryOp("mish", onFloats, func(x hlo.Value) hlo.Value { return x.Mul(x.Exp().Log1p().Tanh()) })
+	pointwise("softplus", 1, onFloats, func(c *Call, x []hlo.Value) hlo.Value {
+		beta := c.Scalar("beta", x[0].DType())
+		steep := x[0].Mul(beta)
+		return steep.Gt(c.Scalar("threshold", steep.DType())).Select(x[0], steep.Exp().Log1p().Div(beta))
 	})
-	rule("_log_softmax", func(c *Call) hlo.Value {
-		x, dims := softmaxOperand(c)
-		x = belowMax(x, dims)
-		return x.Sub(x.Exp().Sum(dims...).Log().Unsqueeze(dims...))
+	gradientOp("softplus_backward", func(c *Call, grad, x hlo.Value) hlo.Value {
+		steep := x.Mul(c.Scalar("beta", x.DType()))
+		return steep.Gt(c.Scalar("threshold", x.DType())).Select(grad, grad.Mul(steep.Logistic()))
 	})
-	rule("_softmax_backward_data", func(c *Call) hlo.Value {
-		grad, y, dims := softmaxGradient(c)
-		return y.Mul(grad.Sub(grad.Mul(y).Sum(dims...).Unsqueeze(dims...)))
+	ruleN("log_sigmoid_forward", func(c *Call) []hlo.Value {
+		x := c.RealOpMath("self")
+		decay := x.Abs().Neg().Exp()
+		return []hlo.Value{c.Narrowed(x.Min(0).Sub(decay.Log1p())), c.Narrowed(decay)}
 	})
-	rule("_log_softmax_backward_data", func(c *Call) hlo.Value {
-		grad, y, dims := softmaxGradient(c)
-		return grad.Sub(y.Exp().Mul(grad.Sum(dims...).Unsqueeze(dims...)))
+	rule("log_sigmoid_backward", func(c *Call) hlo.Value {
+		x := c.Promote(onFloats, 1, 0)
+		return x[1].Mul(x[0].Neg().Logistic())
 	})
+	pointwise("logit", 1, toRealFloat, func(c *Call, x []hlo.Value) hlo.Value {
+		low, high := logitBounds(c, x[0].DType())
+		p := x[0].Lt(low).Select(low, x[0].Min(high))
+		return p.Div(p.Const(1).Sub(p)).Log()
+	})
+	gradientOp("logit_backward", func(c *Call, grad, x hlo.Value) hlo.Value {
+		low, high := logitBounds(c, x.DType())
+		slope := x.Lt(0).Or(x.Gt(1)).Select(math.NaN(), grad.Div(x.Mul(x.Const(1).Sub(x))))
+		return x.Lt(low).Or(x.Gt(high)).Select(0, slope)
+	})
+
+	pointwise("elu", 1, onFloats, func(c *Call, x []hlo.Value) hlo.Value {
+		depth, scale, inputScale := eluFactors(c, x[0].DType())
+		return x[0].Lt(0).Select(x[0].Mul(inputScale).Expm1().Mul(depth), x[0].Mul(scale))
+	})
+	rule("elu_backward", func(c *Call) hlo.Value {
+		operands := c.Promote(onFloats, 0, c.position("self_or_result"))
+		grad, x := operands[0], operands[1]
+		depth, scale, inputScale := eluFactors(c, x.DType())
+		slope := x.Mul(inputScale).Exp().Mul(depth)
+		if c.Bool("is_result") {
+			notNegative(c, "alpha")
+			slope = x.Add(depth)
+		}
+		return grad.Mul(x.Le(0).Select(slope.Mul(inputScale), scale))
+	})
+
+	rule("glu", func(c *Call) hlo.Value {
+		value, gate, _ := gluHalves(c)
+		half := *c.View("self")
+		half.Sizes = value.Dims()
+		c.follow(&half)
+		return value.Mul(gate.Logistic())
+	})
+	rule("glu_backward", func(c *Call) hlo.Value {
+		value, gate, dim := gluHalves(c)
+		open := gate.Logistic()
+		grad := c.RealOpMath("grad_output").BroadcastTo(value.Dims()).Mul(open)
+		return hlo.Concat(dim, grad, grad.Mul(value).Mul(open.Neg().Add(1)))
+	})
+}
+
+// gradientOp registers a backward op on floats, whose first arguments are the gradient and the input.
+func gradientOp(names string, formula func(c *Call, grad, x hlo.Value) hlo.Value) {
+	pointwise(names, 2, onFloats, func(c *Call, x []hlo.Value) hlo.Value { return formula(c, x[0], x[1]) })
+}
+
+func notNegative(c *Call, name string) {
+	c.EachCall(name+" must not be negative", func(a Args) bool { return a.Get(name).AsFloat() >= 0 })
+}
+
+// logitBounds returns the range that logit clamps to. Without eps, or with a negative one, it has no ends.
+func logitBounds(c *Call, dtype hlo.DType) (low, high hlo.Value) {
+	low = c.Derive(dtype, func(a Args) Arg {
+		if eps := a.Get("eps"); eps.Kind != None && eps.AsFloat() >= 0 {
+			return *eps
+		}
+		return FloatArg(math.Inf(-1))
+	})
+	return low, low.Const(1).Sub(low)
+}
+
+func eluFactors(c *Call, dtype hlo.DType) (depth, scale, inputScale hlo.Value) {
+	scale = c.Scalar("scale", dtype)
+	return c.Scalar("alpha", dtype).Mul(scale), scale, c.Scalar("input_scale", dtype)
+}
+
+func gluHalves(c *Call) (value, gate hlo.Value, dim int) {
+	x := c.RealOpMath("self")
+	dim = c.Dim("dim", x.Rank())
+	c.Require(x.Rank() > 0 && x.Dim(dim)%2 == 0, "the dimension to halve must be even")
+	half := x.Dim(dim) / 2
+	return x.Narrow(dim, 0, half), x.Narrow(dim, half, half), dim
 }
 
 // geluGate returns the normal distribution function at x, exact or approximate, and its derivative.
@@ -58,18 +132,3 @@ func geluGate(c *Call, x hlo.Value) (gate, slope hlo.Value) {
 	t := x.Square().Mul(cubic).Add(1).Mul(x).Mul(scale).Tanh()
 	return t.Add(1).Mul(0.5), t.Square().Neg().Add(1).Mul(x.Square().Mul(3 * cubic).Add(1)).Mul(0.5 * scale)
 }
-
-func softmaxOperand(c *Call) (x hlo.Value, dims []int) {
-	c.Require(!c.Bool("half_to_float"), "half_to_float is for CUDA alone")
-	x = c.RealOpMath("self")
-	return x, c.Dims("dim", x.Rank())
-}
-
-func softmaxGradient(c *Call) (grad, output hlo.Value, dims []int) {
-	grad, output = c.RealOpMath("grad_output"), c.RealOpMath("output")
-	c.Require(grad.Type().Equal(output.Type()), "the gradient and the output differ in size")
-	return grad, output, c.Dims("dim", grad.Rank())
-}
-
-// belowMax shifts x so that its exponential cannot overflow.
-func belowMax(x hlo.Value, dims []int) hlo.Value { return x.Sub(x.Amax(dims...).Unsqueeze(dims...)) }

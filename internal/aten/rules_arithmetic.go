@@ -46,6 +46,12 @@ func init() {
 		return signsDiffer(rest, x[1]).Select(rest.Add(x[1]), rest)
 	})
 
+	binaryOp("gcd", onIntegers, commonDivisor)
+	binaryOp("lcm", onIntegers, func(x, y hlo.Value) hlo.Value {
+		shared := commonDivisor(x, y)
+		return shared.Eq(0).Select(0, x.Div(shared).Mul(y).Abs())
+	})
+
 	pointwise("pow", 2, onAll, power).Branching(func(a Args) int {
 		if exponent := a.At(1); exponent.IsNumber() && exponent.Imag == 0 {
 			return slices.Index(specialExponents, exponent.AsFloat())
@@ -64,10 +70,14 @@ func init() {
 		weight := &c.args.At(2).View
 		c.Require(c.args.At(0).DType() == c.args.At(1).DType() && (len(weight.Sizes) == 0 || weight.DType == c.args.At(0).DType()),
 			"its operands must have one dtype")
-		// Starting from the nearer end makes weights 0 and 1 exact.
-		near := x[2].Abs().Lt(0.5)
-		return near.Select(x[0], x[1]).Add(near.Select(x[2], x[2].Sub(1)).Mul(x[1].Sub(x[0])))
+		return between(x[0], x[1], x[2])
 	})
+}
+
+// between interpolates from the nearer end, which makes weights 0 and 1 exact.
+func between(start, end, weight hlo.Value) hlo.Value {
+	near := weight.Abs().Lt(0.5)
+	return near.Select(start, end).Add(near.Select(weight, weight.Sub(1)).Mul(end.Sub(start)))
 }
 
 // isUnscaled tells a factor left at its default, the int 1, from one that a schedule may change.
@@ -168,9 +178,22 @@ func power(c *Call, operands []hlo.Value) hlo.Value {
 func integerPower(x, exponent hlo.Value) hlo.Value {
 	pair := hlo.Broadcast(x, exponent)
 	state := hlo.While([]hlo.Value{pair[0].Full(1), pair[0], pair[1].Abs()},
-		func(s []hlo.Value) hlo.Value { return s[2].Gt(0).Any(s[2].AllDims()...) },
+		func(s []hlo.Value) hlo.Value { return anywhere(s[2].Gt(0)) },
 		func(s []hlo.Value) []hlo.Value {
 			return []hlo.Value{s[2].And(1).Eq(1).Select(s[0].Mul(s[1]), s[0]), s[1].Square(), s[2].ShiftRight(1)}
 		})
 	return exponent.Lt(0).And(x.Abs().Ne(1)).Select(0, state[0])
+}
+
+// anywhere is the condition of a loop that runs until every element is done.
+func anywhere(pending hlo.Value) hlo.Value { return pending.Any(pending.AllDims()...) }
+
+// commonDivisor is Euclid's algorithm.
+func commonDivisor(x, y hlo.Value) hlo.Value {
+	return hlo.While(hlo.Broadcast(x.Abs(), y.Abs()),
+		func(s []hlo.Value) hlo.Value { return anywhere(s[0].Ne(0)) },
+		func(s []hlo.Value) []hlo.Value {
+			done := s[0].Eq(0)
+			return []hlo.Value{done.Select(0, s[1].Rem(s[0])), done.Select(s[1], s[0])}
+		})[1]
 }

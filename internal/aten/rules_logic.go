@@ -1,6 +1,11 @@
 package aten
 
-import "torchtpu-go/internal/hlo"
+import (
+	"math"
+
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/hlo"
+)
 
 func init() {
 	binaryOp("eq", exactAll, hlo.Value.Eq)
@@ -10,6 +15,23 @@ func init() {
 	binaryOp("gt", exactReal, hlo.Value.Gt)
 	binaryOp("ge", exactReal, hlo.Value.Ge)
 	unaryOp("isnan", exactAll, hlo.Value.IsNaN)
+	unaryOp("isinf", exactAll, infinite)
+	predicate("isposinf", func(x hlo.Value) hlo.Value { return infinite(x).And(x.Gt(0)) })
+	predicate("isneginf", func(x hlo.Value) hlo.Value { return infinite(x).And(x.Lt(0)) })
+	predicate("signbit", signBit)
+	pointwise("nan_to_num", 1, exactAll, func(c *Call, x []hlo.Value) hlo.Value {
+		c.Require(c.DType(x[0].DType()) == x[0].DType(), "out must be %v", x[0].DType())
+		c.StridesLike(0, "self")
+		if x[0].DType().IsComplex() {
+			return madeFinite(c, x[0].Real()).Complex(madeFinite(c, x[0].Imag()))
+		}
+		return madeFinite(c, x[0])
+	})
+	pointwise("heaviside", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value {
+		dtype := c.View("self").DType
+		c.Require(c.View("values").DType == dtype && c.DType(dtype) == dtype, "its tensors must have one dtype")
+		return x[0].Eq(0).Select(x[1], x[0].Gt(0).Convert(dtype))
+	})
 
 	unaryOp("bitwise_not", onBits, hlo.Value.Not)
 	binaryOp("bitwise_and", onBits, hlo.Value.And)
@@ -25,6 +47,8 @@ func init() {
 
 	binaryOp("maximum", exactReal, hlo.Value.Max)
 	binaryOp("minimum", exactReal, hlo.Value.Min)
+	binaryOp("fmax", exactReal, skippingNaN(hlo.Value.Max))
+	binaryOp("fmin", exactReal, skippingNaN(hlo.Value.Min))
 	pointwise("clamp_min", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value { return x[0].Max(c.ScalarAt(1, x[0].DType())) })
 	pointwise("clamp_max", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value { return x[0].Min(c.ScalarAt(1, x[0].DType())) })
 	rule("clamp", func(c *Call) hlo.Value {
@@ -58,6 +82,9 @@ func init() {
 	rule("masked_fill", func(c *Call) hlo.Value {
 		x := c.Tensor("self")
 		c.Require(len(c.View("value").Sizes) == 0, "value must have no dimensions")
+		if c.IsTensor("value") {
+			failIfOverflows(c, c.Tensor("value"), x.DType())
+		}
 		return c.Tensor("mask").Select(c.Scalar("value", x.DType()), x)
 	})
 	rule("isin", func(c *Call) hlo.Value {
@@ -80,4 +107,69 @@ func init() {
 		}
 		return x[0].Eq(x[1]).All(x[0].AllDims()...)
 	})
+}
+
+// predicate registers a test of real numbers whose out= must be bool.
+func predicate(name string, test func(hlo.Value) hlo.Value) {
+	pointwise(name, 1, exactReal, func(c *Call, x []hlo.Value) hlo.Value {
+		c.Require(c.DType(hlo.Bool) == hlo.Bool, "out must be bool")
+		return test(x[0])
+	})
+}
+
+func infinite(x hlo.Value) hlo.Value {
+	switch {
+	case x.DType().IsComplex():
+		return infinite(x.Real()).Or(infinite(x.Imag()))
+	case x.DType().IsFloat():
+		return widened(x).Abs().Eq(math.Inf(1))
+	}
+	return x.Builder().Zeros(hlo.Bool, x.Dims()...)
+}
+
+func madeFinite(c *Call, x hlo.Value) hlo.Value {
+	if !x.DType().IsFloat() {
+		return x
+	}
+	given := func(name string, fallback float64) hlo.Value {
+		if !c.Has(name) {
+			return x.Const(fallback)
+		}
+		return c.loadAs(Place{c.position(name), -1}, x.DType())
+	}
+	largest := largestFloat[x.DType()]
+	bounded := infinite(x).Select(x.Gt(0).Select(given("posinf", largest), given("neginf", -largest)), x)
+	return x.IsNaN().Select(given("nan", 0), bounded)
+}
+
+func skippingNaN(choose func(hlo.Value, hlo.Operand) hlo.Value) func(x, y hlo.Value) hlo.Value {
+	return func(x, y hlo.Value) hlo.Value { return x.IsNaN().Select(y, y.IsNaN().Select(x, choose(x, y))) }
+}
+
+// failIfOverflows checks a tensor that stands for a number, as Call.Scalar checks a number.
+func failIfOverflows(c *Call, value hlo.Value, dtype hlo.DType) {
+	if dtype == hlo.Bool || value.DType() == dtype || value.DType() == hlo.Bool {
+		return
+	}
+	x := value.Real()
+	var overflows hlo.Value
+	switch limit := math.Ldexp(1, 8*dtype.Size()); {
+	case dtype.IsInexact():
+		x = x.Convert(promoteTypes(x.DType(), hlo.Float32))
+		overflows = x.IsFinite().And(x.Abs().Gt(largestFloat[dtype.Real()]))
+	case x.DType().IsFloat() && dtype.IsSigned():
+		overflows = widened(x).Ge(-limit / 2).And(widened(x).Le(limit/2 - 1)).Not()
+	case x.DType().IsFloat():
+		overflows = x.Ge(0).And(widened(x).Le(limit - 1)).Not()
+	default:
+		// A negative integer may wrap once into an unsigned dtype.
+		if x = x.Convert(hlo.Int64); dtype.IsUnsigned() {
+			x = x.Abs()
+		}
+		overflows = x.Convert(dtype).Convert(hlo.Int64).Ne(x)
+	}
+	if !dtype.IsComplex() {
+		overflows = overflows.Or(value.Imag().Ne(0))
+	}
+	c.Fail(overflows, fault.Runtime, "value cannot be converted to the tensor's dtype without overflow")
 }

@@ -20,10 +20,28 @@ func init() {
 	})
 	rule("normal", normal)
 	rule("exponential", func(c *Call) hlo.Value {
-		c.EachCall("lambd must be positive", func(a Args) bool { return a.Get("lambd").Float > 0 })
-		c.Require(c.View("self").DType.IsFloat(), "it draws only floats")
+		return drawnFloats(c, func(wide hlo.DType, dims []int) hlo.Value {
+			return unitExponential(c.RandomKey(), wide, dims).Div(positiveNumber(c, "lambd", wide))
+		})
+	})
+	rule("cauchy", func(c *Call) hlo.Value {
+		return drawnFloats(c, func(wide hlo.DType, dims []int) hlo.Value {
+			angle := unitInterval(c.RandomKey(), wide, dims).Sub(0.5).Mul(math.Pi)
+			return angle.Tan().Mul(positiveNumber(c, "sigma", wide)).Add(c.Scalar("median", wide))
+		})
+	})
+	rule("log_normal", func(c *Call) hlo.Value {
+		return drawnFloats(c, func(wide hlo.DType, dims []int) hlo.Value {
+			return standardNormal(c.RandomKey(), wide, dims).Mul(positiveNumber(c, "std", wide)).Add(c.Scalar("mean", wide)).Exp()
+		})
+	})
+	rule("geometric", func(c *Call) hlo.Value {
+		c.Require(onReals.accepts(c.View("self").DType), "it draws only real numbers")
+		c.EachCall("p must lie between 0 and 1", func(a Args) bool { return a.Get("p").Float > 0 && a.Get("p").Float < 1 })
 		return drawn(c, func(dtype hlo.DType, dims []int) hlo.Value {
-			return unitExponential(c.RandomKey(), opMath(dtype), dims).Div(c.Scalar("lambd", opMath(dtype)))
+			wide := promoteTypes(dtype, hlo.Float32)
+			rate := c.Derive(wide, func(a Args) Arg { return FloatArg(-math.Log1p(-a.Get("p").Float)) })
+			return unitExponential(c.RandomKey(), wide, dims).Div(rate).Ceil()
 		})
 	})
 	rule("bernoulli", bernoulli)
@@ -57,6 +75,17 @@ func drawn(c *Call, draw func(dtype hlo.DType, dims []int) hlo.Value) hlo.Value 
 	return x.Convert(self.DType)
 }
 
+// drawnFloats is drawn for real distributions. They are drawn in the dtype that self computes in.
+func drawnFloats(c *Call, draw func(wide hlo.DType, dims []int) hlo.Value) hlo.Value {
+	c.Require(c.View("self").DType.IsFloat(), "it draws only floats")
+	return drawn(c, func(dtype hlo.DType, dims []int) hlo.Value { return draw(opMath(dtype), dims) })
+}
+
+func positiveNumber(c *Call, name string, dtype hlo.DType) hlo.Value {
+	c.EachCall(name+" must be positive", func(a Args) bool { return a.Get(name).AsFloat() > 0 })
+	return c.Scalar(name, dtype)
+}
+
 // unitExponential never draws zero, so that its draws can be divided by.
 func unitExponential(key hlo.Value, dtype hlo.DType, dims []int) hlo.Value {
 	return unitInterval(key, dtype, dims).Max(math.Ldexp(1, -significandBits[dtype]-1)).Neg().Log1p().Neg()
@@ -74,9 +103,10 @@ func normal(c *Call) hlo.Value {
 	wide := opMath(c.narrow)
 	std := c.Scalar("std", wide.Real())
 	if c.IsTensor("std") {
+		c.Require(notComplex(c.View("std").DType), "std cannot be complex")
 		c.Fail(std.Ge(0).Not(), fault.Runtime, "normal expects all elements of std >= 0.0")
 	} else {
-		c.EachCall("std must not be negative", func(a Args) bool { return a.Get("std").AsFloat() >= 0 })
+		notNegative(c, "std")
 	}
 	x := standardNormal(c.RandomKey(), wide.Real(), dims).Mul(std)
 	if wide.IsComplex() {

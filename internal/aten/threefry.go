@@ -37,6 +37,12 @@ func threefry(key, x, y hlo.Value) (hlo.Value, hlo.Value) {
 	return x, y
 }
 
+// subkey derives a key for each value of a Uint32 scalar. No array's draws use the same counters.
+func subkey(key, index hlo.Value) hlo.Value {
+	first, second := threefry(key, index.Const(math.MaxUint32), index)
+	return hlo.Stack(0, first, second)
+}
+
 // randomWords returns Uint64 random bits.
 func randomWords(key hlo.Value, dims []int) hlo.Value {
 	high, low := randomBits(key, dims)
@@ -47,20 +53,33 @@ var significandBits = map[hlo.DType]int{hlo.BFloat16: 8, hlo.Float16: 11, hlo.Fl
 
 // unitInterval returns draws from [0, 1) that dtype holds exactly, in the dtype that it computes in.
 func unitInterval(key hlo.Value, dtype hlo.DType, dims []int) hlo.Value {
+	if dtype == hlo.Float64 {
+		return fractionOf(randomWords(key, dims), dtype)
+	}
+	bits, _ := randomBits(key, dims)
+	return fractionOf(bits, dtype)
+}
+
+func fractionOf(bits hlo.Value, dtype hlo.DType) hlo.Value {
 	precision := significandBits[dtype]
 	if precision == 0 {
 		reject("it cannot draw %v", dtype)
 	}
-	bits, _ := randomBits(key, dims)
-	if dtype == hlo.Float64 {
-		bits = randomWords(key, dims)
-	}
 	return bits.ShiftRight(8*bits.DType().Size() - precision).Convert(opMath(dtype)).Mul(math.Ldexp(1, -precision))
+}
+
+// unitPair returns two independent arrays of draws from [0, 1), in Float32 or Float64.
+func unitPair(key hlo.Value, dtype hlo.DType, dims []int) (u, v hlo.Value) {
+	if dtype == hlo.Float64 {
+		both := unitInterval(key, dtype, append([]int{2}, dims...))
+		return both.At(0, 0), both.At(0, 1)
+	}
+	first, second := randomBits(key, dims)
+	return fractionOf(first, dtype), fractionOf(second, dtype)
 }
 
 // standardNormal draws by the Box-Muller transform, in Float32 or Float64.
 func standardNormal(key hlo.Value, dtype hlo.DType, dims []int) hlo.Value {
-	pairs := unitInterval(key, dtype, append([]int{2}, dims...))
-	radius := pairs.At(0, 0).Neg().Log1p().Mul(-2).Sqrt()
-	return radius.Mul(pairs.At(0, 1).Mul(2 * math.Pi).Cos())
+	u, v := unitPair(key, dtype, dims)
+	return u.Neg().Log1p().Mul(-2).Sqrt().Mul(v.Mul(2 * math.Pi).Cos())
 }

@@ -12,7 +12,7 @@ func (in *invocation) recordEach(args aten.Args) {
 	count := -1
 	for i := range args.Values {
 		switch arg := &args.Values[i]; {
-		case in.op.Params[i].Out || arg.Kind == aten.Ints:
+		case in.op.Params[i].Out || arg.Kind == aten.Ints || len(arg.View.Sizes) > 0:
 			count = 0
 		case arg.Kind == aten.List && count < 0:
 			count = len(arg.Items)

@@ -234,6 +234,11 @@ func (x Value) Convert(to DType) Value {
 		return x.Real().Convert(to.Real()).Complex(x.Imag().Convert(to.Real()))
 	case from.IsComplex():
 		return x.Real().Convert(to)
+	case from.IsFloat() && to.IsInteger() && to.Size() < 4:
+		// XLA would saturate where a cast wraps.
+		return x.Convert(Int32).Convert(to)
+	case from.IsFloat() && to == Uint32:
+		return x.Convert(Int64).Convert(to)
 	}
 	return convertOp.apply(to, "", x)
 }
