@@ -84,6 +84,7 @@ func hurwitzZeta(s, q hlo.Value) hlo.Value {
 	}
 	next := edge.Pow(s.Neg())
 	sum := state[2].Add(next.Eq(0).Select(0, next.Mul(rest)))
+	undefined = undefined.Or(sum.Eq(0).And(infinite(s).Or(infinite(q))))
 	return pole.Select(math.Inf(1), undefined.Select(math.NaN(), sum))
 }
 
@@ -118,9 +119,11 @@ func incompleteGamma(a, x hlo.Value) (lower, upper hlo.Value) {
 	upper = upperGammaFraction(a, x, iterated.And(below.Not())).Mul(weight)
 	smaller := iterated.Select(below.Select(lower, upper), hugeGammaTail(a, x))
 
-	undefined := a.Ge(0).And(x.Ge(0)).Not().Or(a.Eq(x))
+	// At these edges PyTorch ignores a NaN in the other argument.
+	allAbove, allBelow := x.Eq(0).Or(infinite(a)), infinite(x).Or(a.Eq(0).And(x.Gt(0)))
+	undefined := a.Lt(0).Or(x.Lt(0)).Or(a.Eq(x)).Or(allAbove.Or(allBelow).Not())
 	smaller = ordinary.Select(smaller, undefined.Select(x.Const(math.NaN()), 0))
-	below = ordinary.Select(below, x.Lt(a))
+	below = ordinary.Select(below, allAbove)
 	larger := smaller.Const(1).Sub(smaller)
 	return below.Select(smaller, larger), below.Select(larger, smaller)
 }

@@ -51,7 +51,7 @@ func init() {
 		if x.DType().IsComplex() {
 			return x.Imag().Atan2(x.Real())
 		}
-		return x.IsNaN().Select(x, x.Lt(0).Select(x.Const(math.Pi), 0))
+		return x.IsNaN().Select(x, signBit(x).Select(x.Const(math.Pi), 0))
 	})
 
 	unaryOp("floor", onReals, floatsOnly(hlo.Value.Floor))

@@ -239,8 +239,24 @@ func (x Value) Convert(to DType) Value {
 		return x.Convert(Int32).Convert(to)
 	case from.IsFloat() && to == Uint32:
 		return x.Convert(Int64).Convert(to)
+	case to.IsFloat() && to.Size() < 4:
+		x = x.Convert(Float32).keptFromNaN(to)
 	}
 	return convertOp.apply(to, "", x)
+}
+
+// keptFromNaN replaces the numbers that XLA, but not PyTorch, would turn into a float8's NaN: those
+// too large for a type without infinities, and those that round to a negative zero that it lacks.
+func (x Value) keptFromNaN(to DType) Value {
+	switch to {
+	case Float8E4M3FN:
+		return x.Max(-448).Min(448)
+	case Float8E4M3FNUZ:
+		return x.Abs().Le(0x1p-11).Select(0, x)
+	case Float8E5M2FNUZ:
+		return x.Abs().Le(0x1p-18).Select(0, x)
+	}
+	return x
 }
 
 // Bitcast reinterprets the bits. A narrower type adds a last dimension, and a wider one consumes it.

@@ -1,0 +1,78 @@
+"""Elementwise ops at values, and in forms, that OpInfo's samples do not reach."""
+
+import math
+
+import pytest
+import torch
+from parity import assert_matches_cpu
+from torch import special
+
+EDGES = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 2.5, -1e-20, 21, 1000])
+
+
+def test_casts_wrap_and_saturate():
+    floats = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
+    assert_matches_cpu(lambda x: [x.to(d).float() for d in floats], EDGES, rtol=0, atol=0)
+    integers = [torch.uint8, torch.int8, torch.int16]
+    assert_matches_cpu(lambda x: [x.to(d) for d in integers], torch.tensor([-3.5, 300.2, 7e4]))
+
+
+def test_logarithms_of_whole_powers_are_whole():
+    def logarithms(twos, tens):
+        return twos.log2(), tens.log10()
+
+    exponents = torch.arange(11.0)
+    assert_matches_cpu(logarithms, 8**exponents, 10**exponents, rtol=0, atol=0)
+
+
+def test_ops_on_bits_are_exact():
+    def apply(x, y, n):
+        return x.frexp(), x.nextafter(y), x.copysign(y).signbit(), y.ldexp(n)
+
+    x = torch.cat([EDGES, torch.tensor([1e-42])])[:, None]
+    assert_matches_cpu(apply, x, EDGES, torch.tensor([[-3], [150]]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("function", [torch.igamma, torch.igammac, special.zeta, torch.hypot])
+def test_binary_functions_at_their_edges(function):
+    assert_matches_cpu(function, EDGES[:, None], EDGES, rtol=1e-4, atol=1e-6)
+
+
+def test_incomplete_gamma_of_large_shapes():
+    shapes = torch.tensor([[300.0], [5e4], [1e8]], dtype=torch.float64)
+    x = shapes + shapes.sqrt() * torch.linspace(-3, 3, 7)
+    assert_matches_cpu(torch.igamma, shapes, x, rtol=1e-7, atol=1e-9)
+
+
+def test_approximations_reach_double_precision():
+    functions = [special.i1e, special.scaled_modified_bessel_k0, special.erfcx]
+
+    def apply(x):
+        return [f(x) for f in functions], special.ndtri((-x).exp())
+
+    x = torch.logspace(-3, 2.8, 40, dtype=torch.float64)
+    assert_matches_cpu(apply, x, rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "size"), [(0, (3, 3)), (1, (2, 3)), (2, (2, 4, 3, 3))])
+def test_masked_softmax(kind, size):
+    mask = torch.rand(size) < 0.5
+    mask[..., 0] = False
+
+    def apply(x, mask):
+        return torch._masked_softmax(x, mask, 3, kind)
+
+    assert_matches_cpu(apply, torch.randn(2, 4, 3, 3), mask, gradients=kind == 2)
+
+
+def test_safe_softmax_of_a_hidden_row_is_zero():
+    x = torch.tensor([[-math.inf, -math.inf], [-math.inf, 1.0], [2.0, 3.0]])
+    assert_matches_cpu(lambda x: torch._safe_softmax(x, 1), x)
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(300, torch.int8), (1e6, torch.half)])
+def test_fill_value_that_overflows_raises(value, dtype):
+    x = torch.ones(2, dtype=dtype, device="tpu")
+    assert x.masked_fill(x > 0, torch.tensor(type(value)(5), device="tpu")).tolist() == [5, 5]
+    with pytest.raises(RuntimeError, match="without overflow"):
+        x.masked_fill(x > 0, torch.tensor(value, device="tpu")).cpu()
