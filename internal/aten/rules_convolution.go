@@ -11,7 +11,7 @@ func init() {
 		x, weight := c.Tensor("input"), c.Tensor("weight")
 		g := geometryOf(c, x, weight)
 		c.narrow = x.DType()
-		c.FormatLike(0, "input", "weight")
+		formatConvolved(c, 0)
 		var y hlo.Value
 		if g.transposed {
 			y = g.backward(x, weight, g.output)
@@ -31,14 +31,23 @@ func init() {
 		g := geometryOf(c, x, weight)
 		c.Require(slices.Equal(grad.Dims()[2:], g.output), "grad_output does not match the output")
 		c.narrow = x.DType()
-		c.FormatLike(0, "input", "weight")
-		c.FormatLike(1, "input", "weight")
+		formatConvolved(c, 0, 1)
 		gradBias := widened(grad).Sum(hlo.Others(grad.Rank(), 1)...)
 		if g.transposed {
 			return wanted(c, g.forward(grad, weight, x.Dims()[2:]), g.weightGradient(grad, x), gradBias)
 		}
 		return wanted(c, g.backward(grad, weight, x.Dims()[2:]), g.weightGradient(x, grad), gradBias)
 	}).Heavy()
+}
+
+// formatConvolved gives results the operands' memory format. The CPU keeps it for volumes only in
+// the dtypes that oneDNN takes.
+func formatConvolved(c *Call, results ...int) {
+	if input := c.View("input"); len(input.Sizes) == 4 || opMath(input.DType) == hlo.Float32 {
+		for _, result := range results {
+			c.FormatLike(result, "input", "weight")
+		}
+	}
 }
 
 // wanted rounds the gradients that output_mask asks for, and leaves the others undefined.
@@ -70,6 +79,10 @@ func geometryOf(c *Call, x, weight hlo.Value) geometry {
 	g := geometry{
 		kernel: weight.Dims()[2:], strides: c.IntsOf("stride", rank), padding: c.IntsOf("padding", rank),
 		dilations: c.IntsOf("dilation", rank), groups: c.Int("groups"), transposed: c.Bool("transposed"),
+	}
+	c.Require(x.DType().IsFloat() || x.DType() == hlo.Int64 || !g.transposed && slices.Max(g.dilations) == 1, "it cannot spread %v", x.DType())
+	if x.Dim(1) == 0 {
+		decline("the input has no channels")
 	}
 	g.output = hlo.Window{Sizes: g.kernel, Strides: g.strides, Dilations: g.dilations, Low: g.padding, High: g.padding}.Places(x.Dims()[2:])
 	if g.transposed {

@@ -1,8 +1,6 @@
 package aten
 
 import (
-	"math"
-
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 )
@@ -21,7 +19,8 @@ func init() {
 		indices = indices.Lt(0).Select(indices.Add(table.Size(0).Convert(indices.DType())), indices)
 		indices = checkedIndex(c, indices, table, 0, fault.Index)
 		rows := widened(table.Gather([]int{0}, indices))
-		norms, limit := widened(rowNorms(rows, c.Float("norm_type")).Convert(table.DType())).Unsqueeze(1), c.Scalar("max_norm", rows.DType())
+		norms := reduction{x: rows.Abs(), dims: []int{1}, keepdim: true}.norm(c.Float("norm_type"))
+		norms, limit := widened(norms.Convert(table.DType())), c.Scalar("max_norm", rows.DType())
 		rows = norms.Gt(limit).Select(rows.Mul(limit.Div(norms.Add(1e-7))), rows)
 		return table.Scatter([]int{0}, []hlo.Value{indices}, rows.Convert(table.DType()), hlo.Replace)
 	}).Fixed("norm_type")
@@ -39,18 +38,4 @@ func tableGradient(c *Call, grad hlo.Value) hlo.Value {
 	}
 	uses := c.Zeros(hlo.Int32, table.Dim(0)).Scatter([]int{0}, rows, c.Bits(hlo.Int32, 1), hlo.Value.Add)
 	return table.Div(uses.Max(1).Convert(table.DType()).Unsqueeze(1))
-}
-
-func rowNorms(rows hlo.Value, order float64) hlo.Value {
-	switch order {
-	case 0:
-		return rows.Ne(0).Convert(rows.DType()).Sum(1)
-	case 2:
-		return rows.Square().Sum(1).Sqrt()
-	case math.Inf(1):
-		return rows.Abs().Amax(1)
-	case math.Inf(-1):
-		return rows.Abs().Amin(1)
-	}
-	return rows.Abs().Pow(order).Sum(1).Pow(1 / order)
 }

@@ -106,9 +106,15 @@ func gridAxisOf(c *Call, coordinate, size hlo.Value) (a gridAxis) {
 		a.slope = near.Select(x.Mul(3*(k+2)).Sub(2*(k+3)).Mul(x), x.Mul(3).Sub(10).Mul(x).Add(8).Mul(k)).
 			Mul(offset.Gt(0).Select(scale.Neg(), scale))
 	}
-	a.index = a.index.Ge(0).And(a.index.Lt(size)).Select(a.index, -1).Convert(hlo.Int32)
+	inside := a.index.Ge(0).And(a.index.Lt(size))
+	if a.index = inside.Select(a.index, -1).Convert(hlo.Int32); samplesVolume(c) {
+		a.weight = inside.Select(a.weight, 0)
+	}
 	return a
 }
+
+// samplesVolume tells the CPU's 3-D kernel from its 2-D one. They differ at coordinates that are not finite.
+func samplesVolume(c *Call) bool { return len(c.View("input").Sizes) == 5 }
 
 // broughtInside applies the padding mode to coordinates in pixels, and returns its derivative too.
 func broughtInside(c *Call, at, size hlo.Value) (inside, slope hlo.Value) {
@@ -125,7 +131,10 @@ func broughtInside(c *Call, at, size hlo.Value) (inside, slope hlo.Value) {
 		slope = phase.Gt(span).Ne(at.Lt(mirror)).Select(-1, slope)
 		at = phase.Min(span.Mul(2).Sub(phase)).Add(mirror)
 	}
-	// NaN, which a span of zero gives too, goes to the first pixel.
+	// NaN, which a span of zero gives too, goes to the first pixel or the last voxel.
+	if samplesVolume(c) {
+		at = at.IsNaN().Select(last, at)
+	}
 	return at.Gt(0).Select(at.Min(last), 0), at.Gt(0).And(at.Lt(last)).Select(slope, 0)
 }
 

@@ -111,13 +111,33 @@ func groupNorm(c *Call) normalization {
 
 func (n normalization) batchForward(training bool) []hlo.Value {
 	if !training {
-		mean, rstd := n.runningStatistics()
 		unused := n.c.Zeros(n.stateDType, 0)
-		return []hlo.Value{n.affine(n.x.Sub(mean).Mul(rstd)), unused, unused}
+		return []hlo.Value{n.batchOutput(n.runningStatistics()), unused, unused}
 	}
 	mean, variance := n.trackedMoments()
-	rstd := variance.Add(n.c.Scalar("eps", variance.DType())).Rsqrt()
-	return []hlo.Value{n.affine(n.x.Sub(mean).Mul(rstd)), mean.Flatten().Convert(n.stateDType), rstd.Flatten().Convert(n.stateDType)}
+	rstd := n.stored(variance.Add(n.c.Scalar("eps", variance.DType())).Rsqrt())
+	return []hlo.Value{n.batchOutput(mean, rstd), mean.Flatten().Convert(n.stateDType), rstd.Flatten().Convert(n.stateDType)}
+}
+
+// stored rounds an intermediate that the CPU keeps in bfloat16. In float16 some would overflow.
+func (n normalization) stored(x hlo.Value) hlo.Value {
+	if n.stateDType != hlo.BFloat16 {
+		return x
+	}
+	return widened(x.Convert(hlo.BFloat16))
+}
+
+// isPacked tells the CPU's fused batch norm from its general one, which rounds at other steps.
+func (n normalization) isPacked() bool {
+	v := n.c.View("input")
+	return v.IsContiguous() || suggestsChannelsLast(v) && v.IsDense()
+}
+
+func (n normalization) batchOutput(mean, rstd hlo.Value) hlo.Value {
+	if n.isPacked() {
+		return n.affine(n.x.Sub(mean).Mul(rstd))
+	}
+	return n.shifted(n.stored(n.weighted(n.stored(n.stored(n.x.Sub(mean)).Mul(n.stored(rstd))))))
 }
 
 func (n normalization) batchBackward(training bool, savedRstd string) []hlo.Value {
@@ -132,8 +152,14 @@ func (n normalization) trackedMoments() (mean, variance hlo.Value) {
 	n.c.Require(!n.x.IsEmpty(), "training needs at least one element")
 	mean, variance = n.moments()
 	count := n.x.Size(n.over...).Convert(mean.DType())
+	unbiased := variance.Mul(count.Div(count.Sub(1)))
+	if n.stateDType == hlo.BFloat16 && n.isPacked() {
+		squares := n.stored(variance.Mul(count))
+		variance, unbiased = n.stored(squares.Div(n.stored(count))), n.stored(squares.Div(n.stored(count.Sub(1))))
+	}
+	mean = n.stored(mean)
 	n.track("running_mean", mean)
-	n.track("running_var", variance.Mul(count.Div(count.Sub(1))))
+	n.track("running_var", unbiased)
 	return mean, variance
 }
 
@@ -164,8 +190,9 @@ func (n normalization) weighted(x hlo.Value) hlo.Value {
 	return x
 }
 
-func (n normalization) affine(standard hlo.Value) hlo.Value {
-	y := n.weighted(standard)
+func (n normalization) affine(standard hlo.Value) hlo.Value { return n.shifted(n.weighted(standard)) }
+
+func (n normalization) shifted(y hlo.Value) hlo.Value {
 	if n.c.Has("bias") {
 		y = y.Add(n.parameter("bias"))
 	}
