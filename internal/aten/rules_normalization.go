@@ -137,7 +137,7 @@ func (n normalization) batchOutput(mean, rstd hlo.Value) hlo.Value {
 	if n.isPacked() {
 		return n.affine(n.x.Sub(mean).Mul(rstd))
 	}
-	return n.shifted(n.stored(n.weighted(n.stored(n.stored(n.x.Sub(mean)).Mul(n.stored(rstd))))))
+	return n.shifted(n.stored(n.weighted(n.stored(n.stored(n.x.Sub(mean)).Mul(rstd)))))
 }
 
 func (n normalization) batchBackward(training bool, savedRstd string) []hlo.Value {
@@ -201,7 +201,11 @@ func (n normalization) shifted(y hlo.Value) hlo.Value {
 
 func (n normalization) runningStatistics() (mean, rstd hlo.Value) {
 	n.c.Require(n.c.Has("running_mean"), "evaluation needs running statistics")
-	return n.parameter("running_mean"), n.parameter("running_var").Add(n.c.Scalar("eps", n.x.DType())).Rsqrt()
+	mean, variance := n.parameter("running_mean"), n.parameter("running_var").Add(n.c.Scalar("eps", n.x.DType()))
+	if n.isPacked() {
+		return mean, variance.Rsqrt()
+	}
+	return mean, n.stored(reciprocal(n.stored(n.stored(variance).Sqrt())))
 }
 
 // track moves a running statistic, if there is one, towards the batch's.
