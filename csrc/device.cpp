@@ -1,5 +1,4 @@
-// The device guard and the accelerator hooks. None of this starts the runtime, except to wait for
-// it.
+// The device guard and the accelerator hooks. None of this starts the runtime.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -15,7 +14,7 @@ c10::DeviceIndex device_count = 1;
 bool started = false;
 
 void synchronize(c10::DeviceIndex device) {
-  Exchange(TT_SYNCHRONIZE, resolve({kTPU, device})).send();
+  if (started) Exchange(TT_SYNCHRONIZE, resolve({kTPU, device})).send();
 }
 
 // A device runs its work in order, on one stream. So an event never has to hold work back.

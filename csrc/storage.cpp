@@ -1,4 +1,6 @@
 // Storages. Their content lives in Go, behind a handle.
+#include <c10/core/CachingDeviceAllocator.h>
+
 #include "shim.h"
 
 namespace torchtpu {
@@ -23,12 +25,23 @@ c10::DataPtr allocate_on(c10::DeviceIndex device, size_t bytes) {
   return data_ptr(exchange.next(), bytes, device);
 }
 
-struct Allocator final : c10::Allocator {
+struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override { return allocate_on(resolve(kTPU), bytes); }
 
   void copy_data(void*, const void*, size_t) const override {
     TORCH_CHECK_NOT_IMPLEMENTED(false, "tpu has no copy-on-write storages: use clone()");
   }
+
+  // Memory goes back to the plugin at once, and there is one stream, so these have nothing to do.
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "tpu keeps no memory statistics");
+  }
+  void resetAccumulatedStats(c10::DeviceIndex device) override { getDeviceStats(device); }
+  void resetPeakStats(c10::DeviceIndex device) override { getDeviceStats(device); }
 };
 
 }  // namespace

@@ -31,6 +31,8 @@ def test_only_the_first_use_starts_go_and_says_so():
 def loaded():
     maps = open("/proc/self/maps").read()
     return "libtorchtpu" in maps, "xla_cpu_pjrt" in maps
+torch.accelerator.synchronize()
+torch.accelerator.empty_cache()
 print(torch.tpu.is_available(), loaded())
 print(torch.ones(2, device="tpu").sum().item(), loaded())
 unread = torch.ones(2, device="tpu") + 1

@@ -88,7 +88,6 @@ class device_of(device):
 
 def synchronize(device: Device = None) -> None:
     """Run all pending work on a device, wait for it, and raise its first error."""
-    _runtime.start()
     torch._C._accelerator_synchronizeDevice(index_of(device))
 
 
