@@ -25,6 +25,12 @@ def test_logarithms_of_whole_powers_are_whole():
     assert_matches_cpu(logarithms, 8**exponents, 10**exponents, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["asin", "acos", "atan", "asinh", "acosh", "atanh"])
+def test_sign_of_zero_picks_the_side_of_a_branch_cut(name):
+    parts = torch.tensor([0.0, -0.0, 0.5, -2.5, 3])
+    assert_matches_cpu(getattr(torch, name), torch.complex(parts[:, None], parts))
+
+
 def test_ops_on_bits_are_exact():
     def apply(x, y, n):
         return x.frexp(), x.nextafter(y), x.copysign(y).signbit(), y.ldexp(n)

@@ -60,10 +60,15 @@ def near_zero(sample, result):
     return near(parts(result), 0, 1)
 
 
-@defines("normal", "normal.number_mean")
+@defines("normal")
 def near_first_argument(sample, result):
     # The product carries the gradient, which is zero.
     return near(parts(result), sample.input, sample.args[0]), result * 0
+
+
+@defines("normal.number_mean")
+def near_second_argument(sample, result):
+    return near(parts(result), sample.args[0], sample.input), result * 0
 
 
 @defines("normal.in_place")

@@ -63,6 +63,9 @@ func (c *Call) Promote(p promotion, positions ...int) []hlo.Value {
 	return values
 }
 
+// Rounded rounds an intermediate value to the operands' dtype, where PyTorch's kernel does.
+func (c *Call) Rounded(x hlo.Value) hlo.Value { return widened(c.Narrowed(x)) }
+
 // follow adds an operand to those that decide a pointwise result's strides.
 func (c *Call) follow(v *tensor.View) { c.pointwise = append(c.pointwise, v) }
 

@@ -46,12 +46,12 @@ func init() {
 		return x[1].Mul(x[0].Neg().Logistic())
 	})
 	pointwise("logit", 1, toRealFloat, func(c *Call, x []hlo.Value) hlo.Value {
-		low, high := logitBounds(c, x[0].DType())
+		low, high := logitBounds(c)
 		p := x[0].Lt(low).Select(low, x[0].Min(high))
-		return p.Div(p.Const(1).Sub(p)).Log()
+		return c.Rounded(p.Div(c.Rounded(p.Const(1).Sub(p)))).Log()
 	})
 	gradientOp("logit_backward", func(c *Call, grad, x hlo.Value) hlo.Value {
-		low, high := logitBounds(c, x.DType())
+		low, high := logitBounds(c)
 		slope := x.Lt(0).Or(x.Gt(1)).Select(math.NaN(), grad.Div(x.Mul(x.Const(1).Sub(x))))
 		return x.Lt(low).Or(x.Gt(high)).Select(0, slope)
 	})
@@ -97,14 +97,14 @@ func notNegative(c *Call, name string) {
 }
 
 // logitBounds returns the range that logit clamps to. Without eps, or with a negative one, it has no ends.
-func logitBounds(c *Call, dtype hlo.DType) (low, high hlo.Value) {
-	low = c.Derive(dtype, func(a Args) Arg {
+func logitBounds(c *Call) (low, high hlo.Value) {
+	low = widened(c.Derive(c.narrow, func(a Args) Arg {
 		if eps := a.Get("eps"); eps.Kind != None && eps.AsFloat() >= 0 {
 			return *eps
 		}
 		return FloatArg(math.Inf(-1))
-	})
-	return low, low.Const(1).Sub(low)
+	}))
+	return low, c.Rounded(low.Const(1).Sub(low))
 }
 
 func eluFactors(c *Call, dtype hlo.DType) (depth, scale, inputScale hlo.Value) {

@@ -8,9 +8,7 @@ import (
 
 // These ops work on a float's bits, where XLA neither flushes subnormals nor loses the sign of a zero.
 func init() {
-	binaryOp("copysign", promotion{accepts: notComplex, toFloat: true, exact: true}, func(x, y hlo.Value) hlo.Value {
-		return magnitudeBits(x).Or(floatBits(y).And(signMask(y))).Bitcast(x.DType())
-	})
+	binaryOp("copysign", promotion{accepts: notComplex, toFloat: true, exact: true}, withSignOf)
 	binaryOp("nextafter", promotion{accepts: hlo.DType.IsFloat, exact: true}, func(x, y hlo.Value) hlo.Value {
 		from, to := ordinal(x), ordinal(y)
 		outward := from.Lt(to).Ne(signBit(x))
@@ -28,7 +26,7 @@ func init() {
 	rule("ldexp", func(c *Call) hlo.Value {
 		if !c.View("self").DType.IsFloat() || c.View("other").DType.IsInexact() {
 			x := c.Promote(toFloat, 0, 1)
-			return x[0].Mul(widened(c.Narrowed(exp2(x[1]))))
+			return x[0].Mul(c.Rounded(exp2(x[1])))
 		}
 		c.follow(c.View("self"))
 		c.follow(c.View("other"))
@@ -50,6 +48,10 @@ func signBit(x hlo.Value) hlo.Value {
 		x = floatBits(x)
 	}
 	return x.Lt(0)
+}
+
+func withSignOf(x, y hlo.Value) hlo.Value {
+	return magnitudeBits(x).Or(floatBits(y).And(signMask(y))).Bitcast(x.DType())
 }
 
 // ordinal numbers floats in their order, with zero for both zeros.

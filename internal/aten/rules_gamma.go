@@ -31,10 +31,9 @@ func init() {
 		c.Require(p >= 1 && c.View("self").DType != hlo.Bool, "it needs numbers, and p of at least 1")
 		c.Order(0, x.AllDims())
 		// PyTorch composes this from other ops, each of which rounds.
-		rounded := func(x hlo.Value) hlo.Value { return widened(c.Narrowed(x)) }
 		halves := c.Iota(hlo.Int32, []int{p}, 0).Convert(x.DType()).Mul(0.5)
-		terms := rounded(rounded(x.Unsqueeze(x.Rank()).Sub(halves)).Lgamma())
-		return rounded(terms.Sum(x.Rank())).Add(rounded(x.Const(float64(p*(p-1)) * math.Log(math.Pi) / 4)))
+		terms := c.Rounded(c.Rounded(x.Unsqueeze(x.Rank()).Sub(halves)).Lgamma())
+		return c.Rounded(terms.Sum(x.Rank())).Add(c.Rounded(x.Const(float64(p*(p-1)) * math.Log(math.Pi) / 4)))
 	})
 	binaryOp("special_zeta", toWideFloat, hurwitzZeta)
 	binaryOp("igamma", onFloats, func(a, x hlo.Value) hlo.Value {
@@ -65,7 +64,7 @@ func trigamma(x hlo.Value) hlo.Value {
 
 // hurwitzZeta sums (q+k)^-s until the Euler-Maclaurin formula can take the rest.
 func hurwitzZeta(s, q hlo.Value) hlo.Value {
-	pole := s.Eq(1).Or(s.Gt(1).And(q.Le(0)).And(q.Eq(q.Floor())))
+	pole := s.Eq(1).Or(s.Lt(1).Not().And(q.Le(0)).And(q.Eq(q.Floor())))
 	undefined := s.Lt(1).Or(q.Le(0).And(s.Ne(s.Floor())))
 	start := pole.Or(undefined).Select(asymptoticFrom, q)
 	state := hlo.While(append(hlo.Broadcast(s, start, start.Full(0)), s.Const(0)),

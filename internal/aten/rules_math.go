@@ -19,16 +19,21 @@ func init() {
 	unaryOp("sin", toFloat, hlo.Value.Sin)
 	unaryOp("cos", toFloat, hlo.Value.Cos)
 	unaryOp("tan", toFloat, hlo.Value.Tan)
-	unaryOp("asin", toFloat, hlo.Value.Asin)
-	unaryOp("acos", toFloat, hlo.Value.Acos)
+	unaryOp("asin", toFloat, func(x hlo.Value) hlo.Value { return onSideOf(x.Asin(), x) })
+	unaryOp("acos", toFloat, func(x hlo.Value) hlo.Value { return onSideOf(x.Acos(), x.Conj()) })
 	unaryOp("atan", toFloat, arctangent)
 	binaryOp("atan2", toRealFloat, hlo.Value.Atan2)
 	unaryOp("sinh", toFloat, hyperbolicSine)
 	unaryOp("cosh", toFloat, hyperbolicCosine)
 	unaryOp("tanh", toFloat, hlo.Value.Tanh)
-	unaryOp("asinh", toFloat, hlo.Value.Asinh)
-	unaryOp("acosh", toFloat, hlo.Value.Acosh)
-	unaryOp("atanh", toFloat, hlo.Value.Atanh)
+	unaryOp("asinh", toFloat, func(x hlo.Value) hlo.Value {
+		if !x.DType().IsComplex() {
+			return x.Asinh()
+		}
+		return swapParts(onSideOf(swapParts(x).Asin(), swapParts(x)))
+	})
+	unaryOp("acosh", toFloat, func(x hlo.Value) hlo.Value { return onSideOf(x.Acosh(), x) })
+	unaryOp("atanh", toFloat, func(x hlo.Value) hlo.Value { return onSideOf(x.Atanh(), x) })
 	unaryOp("sinc", toFloat, func(x hlo.Value) hlo.Value { return sineOver(x.Mul(math.Pi)) })
 	binaryOp("hypot", onFloats, hypotenuse)
 
@@ -96,8 +101,18 @@ func arctangent(x hlo.Value) hlo.Value {
 	if !x.DType().IsComplex() {
 		return x.Atan2(1)
 	}
-	turned := x.Imag().Neg().Complex(x.Real()).Atanh()
-	return turned.Imag().Complex(turned.Real().Neg())
+	return swapParts(onSideOf(swapParts(x).Atanh(), swapParts(x)))
+}
+
+// swapParts turns an odd circular function into its hyperbolic twin, when applied before and after it.
+func swapParts(z hlo.Value) hlo.Value { return z.Imag().Complex(z.Real()) }
+
+// onSideOf puts a complex y on the same side of the real axis as x. On a branch cut, XLA ignores the sign of zero.
+func onSideOf(y, x hlo.Value) hlo.Value {
+	if !y.DType().IsComplex() {
+		return y
+	}
+	return y.Real().Complex(withSignOf(y.Imag(), x.Imag()))
 }
 
 func hyperbolicSine(x hlo.Value) hlo.Value {

@@ -14,7 +14,12 @@ func init() {
 	rule("_log_softmax", func(c *Call) hlo.Value {
 		x, dims := softmaxOperand(c)
 		x = belowMax(x, dims)
-		return x.Sub(x.Exp().Sum(dims...).Log().Unsqueeze(dims...))
+		total := x.Exp().Sum(dims...).Unsqueeze(dims...)
+		if slices.Contains(dims, x.Rank()-1) {
+			// PyTorch's kernel for the last dimension keeps both of these in the tensor's dtype.
+			return x.Sub(c.Rounded(c.Rounded(total).Log()))
+		}
+		return x.Sub(total.Log())
 	})
 	rule("_softmax_backward_data", func(c *Call) hlo.Value {
 		grad, y, dims := softmaxGradient(c)

@@ -6,7 +6,7 @@ var (
 	acosOp    = define("chlo.acos", DType.IsInexact)
 	sinhOp    = define("chlo.sinh", DType.IsFloat)
 	coshOp    = define("chlo.cosh", DType.IsFloat)
-	asinhOp   = define("chlo.asinh", DType.IsInexact)
+	asinhOp   = define("chlo.asinh", DType.IsFloat)
 	acoshOp   = define("chlo.acosh", DType.IsInexact)
 	atanhOp   = define("chlo.atanh", DType.IsInexact)
 	erfinvOp  = define("chlo.erf_inv", DType.IsFloat)
