@@ -87,11 +87,11 @@ func (f luFactors) solve(b hlo.Value, useAdjoint bool) hlo.Value {
 	a, b := broadcastBatches(f.packed, b)
 	order := f.order.BroadcastTo(batchOf(a, rowsOf(b)))
 	if !useAdjoint {
-		return substitute(a, substitute(a, rowsAt(b, order), hlo.Triangle{Lower: true, Unit: true}), hlo.Triangle{})
+		return a.SolveTriangular(a.SolveTriangular(rowsAt(b, order), hlo.Triangle{Lower: true, Unit: true}), hlo.Triangle{})
 	}
 	a = adjoint(a)
 	_, undone := sorted(order, rowDim(a), false)
-	return rowsAt(substitute(a, substitute(a, b, hlo.Triangle{Lower: true}), hlo.Triangle{Unit: true}), undone.Convert(hlo.Int32))
+	return rowsAt(a.SolveTriangular(a.SolveTriangular(b, hlo.Triangle{Lower: true}), hlo.Triangle{Unit: true}), undone.Convert(hlo.Int32))
 }
 
 // solvedFromSide solves from the side that the left argument names, and lays out the first result.
@@ -162,7 +162,7 @@ func factorLU(a hlo.Value) luFactors {
 	panel := eliminate(left)
 	topLeft, bottomLeft := splitAt(panel.packed, down, luPanel)
 	topRight, bottomRight := splitAt(rowsAt(right, panel.order), down, luPanel)
-	topRight = substitute(topLeft, topRight, hlo.Triangle{Lower: true, Unit: true})
+	topRight = topLeft.SolveTriangular(topRight, hlo.Triangle{Lower: true, Unit: true})
 	rest := factorLU(bottomRight.Sub(bottomLeft.MatMul(topRight)))
 	settled, unsettled := splitAt(panel.order, down, luPanel)
 	return luFactors{

@@ -29,11 +29,7 @@ func init() {
 	rule("addmv", func(c *Call) hlo.Value {
 		return plusSelf(c, vectorProduct(c, "mat", "vec", 2))
 	}).Branching(scalingCase).Heavy()
-	rule("addbmm", func(c *Call) hlo.Value {
-		x, y := factors(c, "batch1", "batch2")
-		c.Require(x.Rank() == 3 && y.Rank() == 3, "it takes batches of matrices")
-		return plusSelf(c, x.Dot(y, hlo.Contraction{Left: []int{0, 2}, Right: []int{0, 1}}))
-	}).Branching(scalingCase).Heavy()
+	rule("addbmm", plusSumOfProducts).Branching(scalingCase).Heavy()
 	rule("addr", plusOuterProduct).Branching(scalingCase)
 }
 
@@ -88,6 +84,20 @@ func plusSelf(c *Call, product hlo.Value) hlo.Value {
 		return product
 	}
 	return product.Add(self.Mul(c.Scalar("beta", product.DType())))
+}
+
+// plusSumOfProducts is addbmm. In narrow floats PyTorch rounds the sum after each product.
+func plusSumOfProducts(c *Call) hlo.Value {
+	x, y := factors(c, "batch1", "batch2")
+	c.Require(x.Rank() == 3 && y.Rank() == 3, "it takes batches of matrices")
+	if opMath(x.DType()) == x.DType() || x.Dim(0) < 2 {
+		return plusSelf(c, x.Dot(y, hlo.Contraction{Left: []int{0, 2}, Right: []int{0, 1}}))
+	}
+	first, rest := splitAt(x.MatMul(y), 0, 1)
+	start := []hlo.Value{c.Narrowed(plusSelf(c, first.Squeeze(0))), rest.Mul(c.Scalar("alpha", rest.DType()))}
+	return countedLoop(rest.Dim(0), start, func(i hlo.Value, s []hlo.Value) []hlo.Value {
+		return []hlo.Value{widened(s[0]).Add(s[1].DynamicNarrow(0, i, 1).Squeeze(0)).Convert(s[0].DType()), s[1]}
+	})[0]
 }
 
 // plusOuterProduct is addr. Unlike the other products, it promotes its operands as a pointwise op does.

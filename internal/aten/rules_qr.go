@@ -69,5 +69,5 @@ func (f reflectors) apply(x hlo.Value, useAdjoint bool) hlo.Value {
 		scales = scales.Conj()
 	}
 	coupling, overlaps := adjoint(v).MatMul(v).Mul(scales), adjoint(v).MatMul(x).Mul(scales)
-	return x.Sub(v.MatMul(substitute(coupling, overlaps, hlo.Triangle{Lower: useAdjoint, Unit: true})))
+	return x.Sub(v.MatMul(coupling.SolveTriangular(overlaps, hlo.Triangle{Lower: useAdjoint, Unit: true})))
 }

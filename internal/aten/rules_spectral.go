@@ -59,15 +59,24 @@ func failUnlessFinite(c *Call, a hlo.Value) {
 		"The algorithm failed to converge because the input matrix contained non-finite values.")
 }
 
-// eigenpairs diagonalises the Hermitian matrix in the lower triangle of a.
+// eigenpairs diagonalises the Hermitian matrix in the lower triangle of a. Shifted until none of
+// its eigenvalues is negative, it has its eigenvectors for singular vectors. XLA's own Eigh is not
+// used, because it gets only about half the digits in double precision, whatever its tolerance.
 func eigenpairs(c *Call, a hlo.Value) (values, vectors hlo.Value) {
 	// LAPACK solves the smallest problems in closed form, which cannot fail.
 	if a = hermitianOf(a); rowsOf(a) > 2 {
 		failUnlessFinite(c, a)
 	}
 	scaled, scale := equilibrated(a)
-	values, vectors = scaled.Eigh(jacobiSweeps, machineEpsilon(a.DType()))
-	return values.Mul(scale.Squeeze(columnDim(a))), vectors
+	size, down, across := rowsOf(a), rowDim(a), columnDim(a)
+	radius := scaled.Abs().Sum(across).Amax(down).Min(squaredMagnitude(scaled).Sum(down, across).Sqrt())
+	identity := identityFor(a, size, size)
+	shifted := scaled.Add(identity.Mul(perMatrix(radius).Convert(a.DType())))
+	rows := orthogonalised(transposed(hlo.Concat(down, shifted, identity)), size).Narrow(across, size, size)
+	// Rayleigh quotients do not suffer the rounding of the shift.
+	quotients := rows.Conj().MatMul(scaled).Mul(rows).Sum(across).Real().Div(squaredMagnitude(rows).Sum(across))
+	values, order := sorted(quotients, down, false)
+	return values.Mul(scale.Squeeze(across)), transposed(rowsAt(rows, order.Convert(hlo.Int32)))
 }
 
 // withSpectrum returns the Hermitian matrix that has the given eigenvectors and eigenvalues.

@@ -7,9 +7,9 @@ func init() {
 		a, b := broadcastBatches(c.SquareMatrix("self"), c.Matrix("B"))
 		upper, unit := c.Bool("upper"), c.Bool("unitriangular")
 		if c.Bool("left") {
-			return c.ColumnMajor(0, substitute(a, b, hlo.Triangle{Lower: !upper, Unit: unit}))
+			return c.ColumnMajor(0, a.SolveTriangular(b, hlo.Triangle{Lower: !upper, Unit: unit}))
 		}
-		return c.ColumnMajor(0, transposed(substitute(transposed(a), transposed(b), hlo.Triangle{Lower: upper, Unit: unit})))
+		return c.ColumnMajor(0, transposed(transposed(a).SolveTriangular(transposed(b), hlo.Triangle{Lower: upper, Unit: unit})))
 	})
 	ruleN("triangular_solve", func(c *Call) []hlo.Value {
 		a, b := broadcastBatches(c.SquareMatrix("A"), c.Matrix("self"))
@@ -17,7 +17,7 @@ func init() {
 		if c.Bool("transpose") {
 			system, t.Lower = transposed(a), !t.Lower
 		}
-		return []hlo.Value{c.ColumnMajor(0, substitute(system, b, t)), c.ColumnMajor(1, a)}
+		return []hlo.Value{c.ColumnMajor(0, system.SolveTriangular(b, t)), c.ColumnMajor(1, a)}
 	})
 
 	ruleWithInfo("linalg_cholesky_ex", func(c *Call) []hlo.Value {
@@ -29,12 +29,12 @@ func init() {
 	})
 	rule("_cholesky_solve_helper", func(c *Call) hlo.Value {
 		factor := lowerForm(c, "A")
-		return c.ColumnMajor(0, substitute(adjoint(factor), substitute(factor, c.Matrix("self"), hlo.Triangle{Lower: true}), hlo.Triangle{}))
+		return c.ColumnMajor(0, adjoint(factor).SolveTriangular(factor.SolveTriangular(c.Matrix("self"), hlo.Triangle{Lower: true}), hlo.Triangle{}))
 	})
 	rule("cholesky_inverse", func(c *Call) hlo.Value {
 		declineIfSingular(c)
 		factor := lowerForm(c, "self")
-		inverse := substitute(factor, identityFor(factor, rowsOf(factor), rowsOf(factor)), hlo.Triangle{Lower: true})
+		inverse := factor.SolveTriangular(identityFor(factor, rowsOf(factor), rowsOf(factor)), hlo.Triangle{Lower: true})
 		return c.ColumnMajor(0, hermitianOf(adjoint(inverse).MatMul(inverse)))
 	}).Measuring(func(c *Call) hlo.Value { return anyFailure(zeroPivot(c.SquareMatrix("self"))) })
 }
@@ -46,9 +46,6 @@ func lowerForm(c *Call, name string) hlo.Value {
 	}
 	return c.SquareMatrix(name)
 }
-
-// substitute solves a triangular system.
-func substitute(a, b hlo.Value, t hlo.Triangle) hlo.Value { return a.SolveTriangular(b, t) }
 
 // cholesky returns the lower factor, and the order of the first leading minor that is not positive
 // definite. XLA does not say where it failed, so that order is found by bisection, which ends

@@ -53,17 +53,6 @@ func (x Value) QR() (packed, scales Value) {
 	return results[0], results[1]
 }
 
-// Eigh returns the rising eigenvalues of the Hermitian matrix in the lower triangle of x, and its
-// eigenvectors as columns. Jacobi sweeps run until the relative norm off the diagonal is below tolerance.
-func (x Value) Eigh(sweeps int, tolerance float64) (values, vectors Value) {
-	batch, size := x.squares()
-	types := []Type{x.Type(), {x.DType().Real(), slices.Concat(batch, []int{size})}}
-	// The two ones ask for the lower triangle, and for sorted results.
-	text := fmt.Sprintf(`call_target_name = "Eigh", backend_config = "1,1,%d,%g"`, sweeps, tolerance)
-	results := x.b.emitMany(instr{prim: customCallOp, text: text}, types, x)
-	return results[1], results[0]
-}
-
 // FFT returns the Fourier transform along the last dimension. Real input gives the frequencies that
 // are not negative. A TPU has it in single precision only.
 func (x Value) FFT() Value {
