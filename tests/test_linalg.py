@@ -1,4 +1,4 @@
-"""What OpInfo leaves out of linear algebra: other dtypes, large, singular and badly scaled input."""
+"""Linear algebra beyond OpInfo: other dtypes, and large, singular and badly scaled input."""
 
 import pytest
 import torch
