@@ -46,8 +46,8 @@ def saved_results(path):
 def main():
     options = parse_arguments()
     os.environ["TORCH_TPU_FALLBACK"] = "warn"
-    if options.quick:
-        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + UNOPTIMISED
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = flags + UNOPTIMISED * options.quick
     torch.set_num_threads(1)
     selected = [
         (op, dtype)
@@ -91,6 +91,8 @@ def main():
 
     chosen = [results[op.full_name, dtype] for op, dtype in selected]
     print(summary(chosen))
+    # libtpu aborts on the flags of the CPU's compiler.
+    os.environ["XLA_FLAGS"] = flags
     compiled = compile_saved_programs(options.workers, options.timeout) if options.tpus else None
     is_whole = options.entries == ".*" and options.dtypes == DTYPES and not options.max_samples
     if options.table and is_whole and compiled:

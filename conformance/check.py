@@ -114,7 +114,7 @@ def cases_of(op, dtype, max_samples):
 def on_cpu(op, forms, sample):
     for form in forms:
         try:
-            return form, form(op, copied_to(sample, "cpu"))
+            return form, form(op, copied_to(sample, "cpu", op))
         except Exception:
             continue
     return None, None
@@ -150,14 +150,14 @@ def check_samples(op, dtype, max_samples, result):
             form, expected = on_cpu(op, forms, sample)
             if form is not None:
                 result.reason, result.cases = name, result.cases + 1
-                pending.append((name, form(op, copied_to(sample, "tpu")), expected))
+                pending.append((name, form(op, copied_to(sample, "tpu", op)), expected))
         for result.reason, actual, expected in pending:
             compare(actual, expected, dtype)
 
 
 def raised_by(op, sample, device):
     try:
-        sample = copied_to(sample, device)
+        sample = copied_to(sample, device, op)
         op(sample.input, *sample.args, **sample.kwargs)
         torch.tpu.synchronize()
     except Exception as error:

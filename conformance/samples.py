@@ -4,6 +4,9 @@ import torch
 from torch.testing._internal.opinfo.core import SampleInput
 from torch.utils._pytree import tree_leaves, tree_map
 
+# PyTorch requires these ops' further arguments to be on the CPU, whatever the input's device.
+ARGUMENTS_ON_THE_HOST = {"tensor_split"}
+
 
 def tensors_in(value):
     if isinstance(value, SampleInput):
@@ -11,8 +14,8 @@ def tensors_in(value):
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def copied_to(sample, device):
-    """Return a copy of a CPU sample that shares nothing with it."""
+def copied_to(sample, device, op):
+    """Return a copy of an op's CPU sample that shares nothing with it."""
     storages = {}
 
     def copy_tensor(tensor):
@@ -34,12 +37,15 @@ def copied_to(sample, device):
             return copy_tensor(value.detach()).detach().requires_grad_(value.requires_grad)
         return value
 
+    def is_moved(arg):
+        return tensors_in(arg) and op.name not in ARGUMENTS_ON_THE_HOST
+
     kwargs = tree_map(copy, sample.kwargs)
     if "device" in kwargs:
         kwargs["device"] = device
     return SampleInput(
         tree_map(copy, sample.input),
-        args=tuple(tree_map(copy, arg) if tensors_in(arg) else arg for arg in sample.args),
+        args=tuple(tree_map(copy, arg) if is_moved(arg) else arg for arg in sample.args),
         kwargs=kwargs,
         output_process_fn_grad=sample.output_process_fn_grad,
     )
