@@ -43,6 +43,7 @@ int poll_signals() {
   TORCH_CHECK_VALUE(kind != TT_VALUE_ERROR, message);
   TORCH_CHECK_NOT_IMPLEMENTED(kind != TT_NOT_IMPLEMENTED, message);
   TORCH_CHECK_WITH(OutOfMemoryError, kind != TT_OUT_OF_MEMORY, message);
+  TORCH_CHECK_LINALG(kind != TT_LINALG_ERROR, message);
   TORCH_CHECK(false, message);
 }
 

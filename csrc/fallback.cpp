@@ -93,6 +93,8 @@ class Mirror {
       if (!is_ours(tensor)) return tensor;
       auto host =
           tensor.has_storage() ? moved_to(storage_on_host(tensor.storage()), tensor) : tensor.cpu();
+      // Some kernels compute what their backward op needs only if a gradient is wanted.
+      if (tensor.requires_grad()) host.unsafeGetTensorImpl()->set_requires_grad(true);
       tensors_.push_back({tensor, std::move(host), written});
       return tensors_.back().host;
     });

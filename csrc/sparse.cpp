@@ -1,4 +1,5 @@
 // Sparse tensors, as far as sparse gradients need them. Their parts are dense tensors of ours.
+#include <ATen/ops/_embedding_bag_backward_native.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/cat.h>
 
@@ -49,6 +50,18 @@ void fall_back_sparse(const c10::OperatorHandle& op, Stack* stack) {
   fall_back(Call(op, stack), "it got a sparse tensor");
 }
 
+// By name, since the composite kernels that are written for dense tensors outrank a fallback.
+void fall_back_by_name(torch::Library& library, c10::DispatchKey on_cpu, c10::DispatchKey ours) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
+    if (op && op->hasKernelForDispatchKey(on_cpu) && !op->hasKernelForDispatchKey(ours)) {
+      library.impl(c10::toString(name).c_str(),
+                   torch::CppFunction::makeFromBoxedFunction<&fall_back_sparse>());
+    }
+  }
+}
+
 // Coordinates may repeat, so a sum is a scatter into a dense tensor, or else a concatenation.
 at::Tensor& add_in_place(at::Tensor& self, const at::Tensor& other, const at::Scalar& alpha) {
   TORCH_CHECK(other.is_sparse(), "add(sparse, dense) is not supported. Use add(dense, sparse).");
@@ -80,24 +93,24 @@ at::Tensor add(const at::Tensor& self, const at::Tensor& other, const at::Scalar
 
 }  // namespace
 
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  // This only chooses between the dense gradient and the sparse one.
+  library.impl("_embedding_bag_backward", TORCH_FN(at::native::_embedding_bag_backward_symint));
+}
+
 TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, library) {
   borrow<c10::DispatchKey::SparseCPU>(library, kForAnyLayout);
   borrow<c10::DispatchKey::SparseCPU>(library, kForCoordinates);
   library.impl("add.Tensor", TORCH_FN(add));
   library.impl("add_.Tensor", TORCH_FN(add_in_place));
+  fall_back_by_name(library, c10::DispatchKey::SparseCPU, c10::DispatchKey::SparsePrivateUse1);
 }
 
 TORCH_LIBRARY_IMPL(aten, SparseCsrPrivateUse1, library) {
   borrow<c10::DispatchKey::SparseCsrCPU>(library, kForAnyLayout);
   borrow<c10::DispatchKey::SparseCsrCPU>(library, kForCompressed);
-}
-
-TORCH_LIBRARY_IMPL(_, SparsePrivateUse1, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back_sparse>());
-}
-
-TORCH_LIBRARY_IMPL(_, SparseCsrPrivateUse1, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back_sparse>());
+  fall_back_by_name(library, c10::DispatchKey::SparseCsrCPU,
+                    c10::DispatchKey::SparseCsrPrivateUse1);
 }
 
 }  // namespace torchtpu

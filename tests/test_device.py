@@ -77,7 +77,8 @@ def test_seeds_and_states_repeat_draws():
 def test_a_saved_state_gives_the_draws_that_it_always_gave():
     state = bytes.fromhex("2a00000000000000 0800000000000000")
     torch.tpu.set_rng_state(torch.tensor(list(state), dtype=torch.uint8))
-    assert [int(x * 2**24) for x in draw()] == [0, 0, 0, 0]
+    # Threefry of positions 0 to 3, worked out apart from the device.
+    assert [int(x * 2**24) for x in draw()] == [9227522, 5027631, 2992001, 7012856]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -113,6 +114,7 @@ def test_sparse_gradients_accumulate_and_train():
         table = nn.Parameter(table)
         for rows in ids:
             F.embedding(rows, table, sparse=True).square().sum().backward()
+        F.embedding_bag(ids, table, sparse=True).square().sum().backward()
         torch.optim.SGD([table], lr=0.5).step()
         return table.grad.is_sparse, table.grad.to_dense(), table
 

@@ -72,8 +72,13 @@ func (a attention) backward(randomKey hlo.Value) (gradients []hlo.Value, toScore
 	c := a.c
 	grad := a.split(c.Tensor("grad_out"))
 	weights := a.scores.Sub(a.split(c.Tensor("logsumexp")).Unsqueeze(4)).Exp()
-	expected := widened(grad).Mul(widened(a.split(c.Tensor("out")))).Sum(4).Unsqueeze(4)
-	toScores = weights.Mul(a.dropped(a.overWidth(grad, a.value), randomKey).Sub(expected))
+	toWeights := a.dropped(a.overWidth(grad, a.value), randomKey)
+	// These two are equal but for rounding. The first is shorter, and the CPU takes the second with dropout.
+	expected := widened(grad).Mul(widened(a.split(c.Tensor("out")))).Sum(4)
+	if c.Has("dropout_p") && c.Branch() != 0 {
+		expected = weights.Mul(toWeights).Sum(4)
+	}
+	toScores = weights.Mul(toWeights.Sub(expected.Unsqueeze(4)))
 	return allNarrowed(c,
 		a.merged(a.overKeys(toScores, a.key).Mul(a.scale)),
 		a.overQueries(toScores, a.query).Mul(a.scale),

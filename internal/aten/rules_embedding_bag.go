@@ -17,10 +17,7 @@ const (
 
 func init() {
 	ruleN("_embedding_bag _embedding_bag_forward_only", embeddingBag)
-	rule("_embedding_bag_backward _embedding_bag_dense_backward", func(c *Call) hlo.Value {
-		if c.Bool("sparse") {
-			decline("its gradient is sparse")
-		}
+	rule("_embedding_bag_dense_backward", func(c *Call) hlo.Value {
 		grad, sizes := c.RealOpMath("grad"), c.Tensor("bag_size")
 		sizes = sizes.Narrow(0, 0, grad.Dim(0)).Unsqueeze(1)
 		if c.Int("mode") == bagMax {

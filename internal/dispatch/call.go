@@ -177,9 +177,10 @@ func (in *invocation) record(template *aten.Template, args aten.Args) {
 	}
 }
 
-// newTensor allocates a dense tensor, and adds it to the reply.
+// newTensor allocates a tensor, and adds it to the reply.
 func (e *Engine) newTensor(recorder *graph.Recorder, t hlo.Type, strides []int, reply *Reply) tensor.View {
-	view := tensor.View{Storage: tensor.NewStorage(recorder, t.Bytes()), DType: t.DType, Sizes: t.Dims, Strides: strides}
+	view := tensor.View{DType: t.DType, Sizes: t.Dims, Strides: strides}
+	view.Storage = tensor.NewStorage(recorder, view.Span()*t.DType.Size())
 	reply.addTensor(e.storages.add(view.Storage), &view)
 	return view
 }

@@ -15,6 +15,7 @@ const (
 	Value
 	NotImplemented
 	OutOfMemory
+	LinAlg
 	// Interrupted means that a signal handler raised during a wait. The host holds that exception.
 	Interrupted
 )
