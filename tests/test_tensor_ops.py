@@ -31,6 +31,13 @@ CASES = {
         ),
         tensor([[2, 2, 1, 2], [0, 0, 5, 0]]),
     ),
+    "kaiser_window": (
+        lambda x: [
+            torch.kaiser_window(*args, device=x.device)
+            for args in [(0,), (1,), (8,), (7, False), (6, True, 3.5)]
+        ],
+        GRID,
+    ),
     "_aminmax": (lambda x: (aten._aminmax(x), aten._aminmax.dim(x, 1)), GRID),
     "norm of one element": (torch.linalg.vector_norm, tensor([-1e30])),
     "any to uint8": (lambda x: torch.any(x, 0, out=x.new_empty(0, dtype=torch.uint8)), GRID),

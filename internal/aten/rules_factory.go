@@ -63,6 +63,26 @@ func init() {
 		return c.Scalar("base", wide).Pow(spacedBetweenBounds(c, bounds, wide)).Convert(dtype)
 	})
 
+	// PyTorch's own kernel for this window dispatches on the device type, and knows none for ours.
+	rule("kaiser_window", func(c *Call) hlo.Value {
+		dtype, length := c.DType(c.DefaultDType()), c.Int("window_length")
+		c.Require(dtype.IsFloat(), "it makes only floats")
+		index := c.Iota(hlo.Int32, []int{length}, 0).Convert(opMath(dtype))
+		if length <= 1 {
+			return index.Full(1).Convert(dtype)
+		}
+		span := index.Size(0).Convert(index.DType())
+		if c.Has("periodic") && !c.Bool("periodic") {
+			span = span.Sub(1)
+		}
+		beta := index.Const(12)
+		if c.Has("beta") {
+			beta = c.Scalar("beta", index.DType()).Abs()
+		}
+		x := index.Mul(span.Sub(index)).Sqrt().Mul(2).Div(span).Mul(beta)
+		return scaledBesselI(0, x).Div(scaledBesselI(0, beta)).Mul(x.Sub(beta).Exp()).Convert(dtype)
+	})
+
 	rule("eye", func(c *Call) hlo.Value {
 		sizes := []int{c.Int("n"), orElse(c.args.Get("m"), c.args.Get("n")).Int}
 		return c.Iota(hlo.Int32, sizes, 0).Eq(c.Iota(hlo.Int32, sizes, 1)).Convert(c.DType(c.DefaultDType()))
