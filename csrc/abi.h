@@ -32,7 +32,7 @@ enum {
   TT_NEEDS_TRACE,      // trace the op's decomposition, and call again
   TT_NEEDS_COMPOSITE,  // run PyTorch's own composite kernel
   TT_NEEDS_CPU,        // the reason's text: fall back
-  TT_REJECTED,         // the reason's text: the arguments look wrong, so let the CPU kernel raise
+  TT_REJECTED,         // whether the data is at fault, the reason's text: let the CPU kernel raise
   TT_STATUS_COUNT
 };
 

@@ -129,9 +129,9 @@ class Mirror {
 
 }  // namespace
 
-void raise_as_cpu_would(const Call& call) {
+void raise_as_cpu_would(const Call& call, bool with_data) {
   if (call.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
-    Mirror(call, /*with_data=*/false).run();
+    Mirror(call, with_data).run();
   }
 }
 

@@ -91,7 +91,7 @@ void run_op(const c10::OperatorHandle& op, Stack* stack) {
         resize_out(call, exchange);
         break;
       case TT_NEEDS_PROBE:
-        raise_as_cpu_would(call);
+        raise_as_cpu_would(call, /*with_data=*/false);
         probed = true;
         break;
       case TT_NEEDS_TRACE:
@@ -100,7 +100,7 @@ void run_op(const c10::OperatorHandle& op, Stack* stack) {
       case TT_NEEDS_COMPOSITE:
         return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
       case TT_REJECTED:
-        raise_as_cpu_would(call);
+        raise_as_cpu_would(call, /*with_data=*/exchange.next() != 0);
         [[fallthrough]];
       default:
         return fall_back(call, exchange.next_text());

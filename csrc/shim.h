@@ -116,7 +116,7 @@ struct Call {
 
 void run_op(const c10::OperatorHandle& op, Stack* stack);
 void trace_decomposition(const Call& call);
-void raise_as_cpu_would(const Call& call);
+void raise_as_cpu_would(const Call& call, bool with_data);
 void fall_back(const Call& call, const std::string& reason);
 
 }  // namespace torchtpu

@@ -79,6 +79,12 @@ func (c *Call) Tensors(name string) []hlo.Value {
 	return values
 }
 
+// Item returns one tensor of a list argument.
+func (c *Call) Item(name string, index int) hlo.Value {
+	c.Require(index < len(c.args.Get(name).Items), "the list %s is too short", name)
+	return c.load(Place{c.position(name), index})
+}
+
 // Views is View for a list of tensors.
 func (c *Call) Views(name string) (views []*tensor.View) {
 	items := c.args.At(c.position(name)).Items
@@ -217,6 +223,16 @@ func (c *Call) Dims(name string, rank int) (dims []int) {
 // Update writes a value to an argument that is no result, such as a running statistic.
 func (c *Call) Update(name string, value hlo.Value) {
 	c.updates = append(c.updates, update{Place{c.position(name), -1}, value.Convert(c.View(name).DType)})
+}
+
+// UpdateItem is Update for one tensor of a list argument. Item returns the new value from then on.
+func (c *Call) UpdateItem(name string, index int, value hlo.Value) {
+	place := Place{c.position(name), index}
+	if !c.args.Op.Params[place.Arg].Written {
+		decline("only its in-place form has a rule")
+	}
+	c.loaded[place] = value.Convert(c.args.In(place).View.DType)
+	c.updates = append(c.updates, update{place, c.loaded[place]})
 }
 
 // Return gives the value of a result that is no tensor. The rule returns the zero Value in its place.

@@ -147,7 +147,7 @@ func zeroPivot(a hlo.Value) hlo.Value {
 // first, and a failure is left to the CPU kernel, which raises LinAlgError with the details.
 func ruleWithInfo(name string, build func(c *Call) []hlo.Value) {
 	ruleN(name, func(c *Call) []hlo.Value {
-		declineIfSingular(c)
+		rejectIfSingular(c)
 		return build(c)
 	}).Measuring(func(c *Call) hlo.Value {
 		if !c.Bool("check_errors") {
@@ -160,9 +160,9 @@ func ruleWithInfo(name string, build func(c *Call) []hlo.Value) {
 
 func anyFailure(info hlo.Value) hlo.Value { return info.Ne(0).Any(info.AllDims()...) }
 
-// declineIfSingular follows a measuring step that returns anyFailure.
-func declineIfSingular(c *Call) {
+// rejectIfSingular follows a measuring step that returns anyFailure.
+func rejectIfSingular(c *Call) {
 	if slices.Contains(c.Measured(), 1) {
-		decline("the matrix cannot be factored")
+		reject("the matrix cannot be factored")
 	}
 }

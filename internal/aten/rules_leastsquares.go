@@ -16,7 +16,7 @@ func init() {
 		nothing := c.Zeros(a.DType().Real(), 0)
 		x, residuals, rank, values := hlo.Value{}, nothing, c.Zeros(hlo.Int64, 0), nothing
 		if p.driver == "gels" {
-			declineIfSingular(c)
+			rejectIfSingular(c)
 			x = fullRankSolution(broadcastBatches(a, b))
 		} else if x, rank, values = p.shortestSolution(c); p.driver == "gelsy" {
 			values = nothing

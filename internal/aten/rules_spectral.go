@@ -55,7 +55,7 @@ func init() {
 const jacobiSweeps = 50
 
 func failUnlessFinite(c *Call, a hlo.Value) {
-	c.Fail(a.Real().IsFinite().And(a.Imag().IsFinite()).Not(), fault.Runtime,
+	c.Fail(a.Real().IsFinite().And(a.Imag().IsFinite()).Not(), fault.LinAlg,
 		"The algorithm failed to converge because the input matrix contained non-finite values.")
 }
 

@@ -32,7 +32,7 @@ func init() {
 		return c.ColumnMajor(0, adjoint(factor).SolveTriangular(factor.SolveTriangular(c.Matrix("self"), hlo.Triangle{Lower: true}), hlo.Triangle{}))
 	})
 	rule("cholesky_inverse", func(c *Call) hlo.Value {
-		declineIfSingular(c)
+		rejectIfSingular(c)
 		factor := lowerForm(c, "self")
 		inverse := factor.SolveTriangular(identityFor(factor, rowsOf(factor), rowsOf(factor)), hlo.Triangle{Lower: true})
 		return c.ColumnMajor(0, hermitianOf(adjoint(inverse).MatMul(inverse)))

@@ -145,7 +145,7 @@ func (c *Call) finish(results []hlo.Value) {
 	for i, x := range results {
 		output := Output{Constant: c.constants[i], Into: op.Destination(i), Returned: len(op.Returns) > 0}
 		if output.Into != nil {
-			x = c.fitted(x, output.Into.Arg)
+			x = c.fitted(x, *output.Into)
 		}
 		if x.Exists() {
 			output.Strides = c.resultStrides(i, x.Dims())
@@ -153,14 +153,14 @@ func (c *Call) finish(results []hlo.Value) {
 		add(output, x)
 	}
 	for _, u := range c.updates {
-		add(Output{Into: &u.place}, c.fitted(u.value, u.place.Arg))
+		add(Output{Into: &u.place}, c.fitted(u.value, u.place))
 	}
 	c.template.Kernel, c.template.Pointwise = c.Kernel(computed...), c.pointwise != nil
 }
 
 // fitted checks that x may be written to an argument, and gives it that argument's dtype.
-func (c *Call) fitted(x hlo.Value, position int) hlo.Value {
-	param, arg := c.args.Op.Params[position], c.args.At(position)
+func (c *Call) fitted(x hlo.Value, place Place) hlo.Value {
+	param, arg := c.args.Op.Params[place.Arg], c.args.In(place)
 	if arg.Kind != Tensor {
 		decline("%s is not one tensor", param.Name)
 	}

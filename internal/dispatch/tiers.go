@@ -61,6 +61,7 @@ func (in *invocation) choose(args aten.Args) *aten.Template {
 		}
 		if reason = l.refusal.Reason; l.refusal.Invalid {
 			in.reply.Status = Rejected
+			in.reply.add(len(args.Measured))
 			in.reply.addText(reason)
 			return nil
 		}
