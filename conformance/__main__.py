@@ -82,7 +82,7 @@ def main():
             result.seconds = round(seconds, 2)
             results[op.full_name, dtype] = result
             print(json.dumps(dataclasses.asdict(result)), file=log)
-            if result.outcome in ("wrong", "error") or result.fallbacks:
+            if result.reason or result.fallbacks:
                 fallbacks = f" [falls back: {' '.join(result.fallbacks)}]" * bool(result.fallbacks)
                 print(
                     f"{result.outcome} {op.full_name} {dtype} {result.reason}{fallbacks}",

@@ -1,11 +1,13 @@
 """Compares one OpInfo entry, in one dtype, on `tpu` and `cpu`."""
 
+import functools
 import warnings
 from dataclasses import dataclass, field
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from conformance.comparison import MismatchError, compare
 from conformance.properties import PROPERTIES
 from conformance.samples import copied_to, tensors_in
 
@@ -19,17 +21,13 @@ BATCH = 16
 class Result:
     entry: str
     dtype: str
-    # "pass"; "wrong" for a different result; "error" for an exception, a crash or a hang; or
-    # "absent" if the CPU runs no sample.
+    # "pass", or "absent" if the CPU runs no sample. Or a failure: "rounding" or "wrong" for a
+    # different result, and "error" for an exception, a crash or a hang.
     outcome: str = "pass"
     reason: str = ""
     cases: int = 0
     fallbacks: list[str] = field(default_factory=list)
     seconds: float = 0.0
-
-
-class MismatchError(Exception):
-    pass
 
 
 def spread(items, count):
@@ -70,9 +68,12 @@ def with_gradients(op, sample):
     outputs = [t for t in tensors_in(values) if t.requires_grad]
     inputs = [t for t in tensors_in(sample) if t.requires_grad]
     if outputs and inputs:
-        generator = torch.Generator().manual_seed(0)
+        generator, drawn = torch.Generator().manual_seed(0), [torch.float32, torch.complex64]
         weights = [
-            torch.randn(t.shape, dtype=t.dtype, generator=generator).to(t.device) for t in outputs
+            torch.randn(t.shape, dtype=drawn[t.is_complex()], generator=generator).to(
+                t.device, t.dtype
+            )
+            for t in outputs
         ]
         seen["gradients"] = torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
     return seen
@@ -120,29 +121,18 @@ def on_cpu(op, forms, sample):
     return None, None
 
 
-def compare(actual, expected, dtype):
-    tolerance = {"rtol": 1e-4, "atol": 1e-4} if dtype == torch.float32 else {}
-    for part, wanted in expected.items():
-        got = tree_map_only(torch.Tensor, lambda t: t.detach().cpu(), actual.get(part))
-        if part == "layout":
-            if got != wanted:
-                raise MismatchError(f"layout is {got}, not {wanted}")
-            continue
-        for one, other in zip(tree_leaves(got), tree_leaves(wanted), strict=True):
-            inexact = isinstance(other, float | complex) or (
-                isinstance(other, torch.Tensor)
-                and (other.is_floating_point() or other.is_complex())
-            )
-            try:
-                torch.testing.assert_close(
-                    one, other, equal_nan=True, **tolerance if inexact else {}
-                )
-            except (AssertionError, TypeError) as error:
-                raise MismatchError(f"{part}: {error}") from None
+def in_float64(op, form, sample, dtype):
+    def widen(value):
+        if isinstance(value, torch.Tensor) and value.dtype == dtype:
+            return value.detach().double().requires_grad_(value.requires_grad)
+        return torch.float64 if value is dtype else value
+
+    return on_cpu(op, [form], sample.transform(widen))[1] if dtype.is_floating_point else None
 
 
 def check_samples(op, dtype, max_samples, result):
-    cases = list(cases_of(op, dtype, max_samples))
+    """Return the first difference that is only rounding, if there is one."""
+    cases, rounding = list(cases_of(op, dtype, max_samples)), None
     # The first case runs alone, which leaves a small program to compile for TPUs.
     for batch in [cases[:1], *(cases[i : i + BATCH] for i in range(1, len(cases), BATCH))]:
         pending = []
@@ -150,9 +140,12 @@ def check_samples(op, dtype, max_samples, result):
             form, expected = on_cpu(op, forms, sample)
             if form is not None:
                 result.reason, result.cases = name, result.cases + 1
-                pending.append((name, form(op, copied_to(sample, "tpu", op)), expected))
-        for result.reason, actual, expected in pending:
-            compare(actual, expected, dtype)
+                exact = functools.partial(in_float64, op, form, sample, dtype)
+                pending.append((name, form(op, copied_to(sample, "tpu", op)), expected, exact))
+        for result.reason, actual, expected, exact in pending:
+            if difference := compare(actual, expected, dtype, exact):
+                rounding = rounding or f"{result.reason}: {difference}"
+    return rounding
 
 
 def raised_by(op, sample, device):
@@ -181,12 +174,13 @@ def check(op, dtype, max_samples=None):
         warnings.simplefilter("ignore")
         try:
             try:
-                check_samples(op, dtype, max_samples, result)
+                rounding = check_samples(op, dtype, max_samples, result)
             finally:
                 result.fallbacks = sorted(torch.tpu.stats()["fallbacks"])
             if dtype == torch.float32:
                 check_errors(op, result)
-            result.outcome, result.reason = "pass" if result.cases else "absent", ""
+            result.outcome = "rounding" if rounding else "pass" if result.cases else "absent"
+            result.reason = rounding or ""
         except Exception as error:
             result.outcome = "wrong" if isinstance(error, MismatchError) else "error"
             kind = "" if isinstance(error, MismatchError) else f"{type(error).__name__}: "

@@ -37,12 +37,21 @@ def meets_targets(results):
 
 
 def summary(results):
-    header = ["dtype", "Entries", "Cases", "Pass", "Pass with no fallback", "Differ", "Raise"]
+    header = [
+        "dtype",
+        "Entries",
+        "Cases",
+        "Pass",
+        "Pass with no fallback",
+        "Rounding",
+        "Wrong",
+        "Raise",
+    ]
     rows = [
         [
             *(dtype, len(counted), sum(r.cases for r in counted)),
             *(f"{len(part)} ({len(part) / len(counted):.1%})" for part in parts),
-            *(sum(r.outcome == kind for r in counted) for kind in ("wrong", "error")),
+            *(sum(r.outcome == kind for r in counted) for kind in ("rounding", "wrong", "error")),
         ]
         for dtype, counted, *parts in scores(results)
     ]
@@ -51,9 +60,9 @@ def summary(results):
 
 def support_page(results, compiled, quick):
     failures = [
-        [f"`{r.entry}`", r.dtype, f"`{r.reason.replace('`', '')}`"]
+        [f"`{r.entry}`", r.dtype, r.outcome, f"`{r.reason.replace('`', '')}`"]
         for r in results
-        if r.outcome in ("wrong", "error")
+        if r.reason
     ]
     fallbacks = {}
     for result in results:
@@ -73,7 +82,9 @@ def support_page(results, compiled, quick):
         "run in place, with `out=`, and strided at an offset. Float32 adds gradients and the error "
         "inputs. The tolerance is 1e-4 in float32, and otherwise that of "
         "`torch.testing.assert_close`. Entries with no single right answer are compared by the "
-        "properties in `conformance/properties`."
+        "properties in `conformance/properties`. An entry outside the tolerance fails. It is marked "
+        "as rounding if `tpu` is at most twice as far as `cpu` from the float64 result, in every "
+        "such case, and otherwise as wrong."
     )
     on_tpus = (
         f"{compiled.programs} programs were compiled with libtpu for each of "
@@ -87,7 +98,9 @@ def support_page(results, compiled, quick):
         *("# Op support", textwrap.fill(method, 100), summary(results)),
         *(
             "## Entries that fail",
-            table(["Entry", "dtype", "Reason"], failures) if failures else "None.",
+            table(["Entry", "dtype", "Kind", "First difference"], failures)
+            if failures
+            else "None.",
         ),
         *("## Ops that fall back to the CPU", table(["Op", "dtypes", "Entries"], fallback_rows)),
         *("## Compiling for TPUs", textwrap.fill(on_tpus, 100)),

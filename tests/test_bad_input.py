@@ -83,6 +83,15 @@ def test_an_index_out_of_range_raises_at_the_next_read(name, error, use, bad):
     assert table[1:].sum().item() == 6
 
 
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
+def test_dividing_by_zeros_that_the_compiler_can_see_raises(divide, dtype):
+    zeros = torch.zeros(3, dtype=dtype, device="tpu")
+    quotients = divide(zeros, zeros), divide(torch.arange(3, dtype=dtype, device="tpu"), zeros)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        quotients[0].cpu()
+
+
 def test_a_bad_index_raises_even_if_its_result_is_dropped():
     torch.ones(3).to("tpu")[torch.tensor([3])]
     with pytest.raises(IndexError):

@@ -42,7 +42,7 @@ def test_a_sample_of_entries_passes_with_no_fallback(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (lambda y: y + 1e-3, "values"),
+        (lambda y: y + 1e-3, "values: tpu is 0.001 from float64"),
         (lambda y: y.double(), "layout"),
         (lambda y: torch.stack([y, y], -1)[..., 0], "layout"),
         (lambda y: 2 * y - y.detach(), "gradients"),

@@ -149,9 +149,18 @@ func (x Value) Add(y Operand) Value { return addOp.binary(x, y) }
 func (x Value) Mul(y Operand) Value { return mulOp.binary(x, y) }
 func (x Value) Sub(y Operand) Value { return subOp.binary(x, y) }
 
-// Div truncates integers, and Rem has the sign of x.
-func (x Value) Div(y Operand) Value { return divOp.binary(x, y) }
-func (x Value) Rem(y Operand) Value { return remOp.binary(x, y) }
+// Div truncates integers, and Rem has the sign of x. An integer over zero gives -1, with x left over.
+func (x Value) Div(y Operand) Value { return x.divided(divOp, y, -1) }
+func (x Value) Rem(y Operand) Value { return x.divided(remOp, y, x) }
+
+// divided never shows XLA an integer zero as the divisor: its compiler dies if it folds one.
+func (x Value) divided(op *elementwise, y, overZero Operand) Value {
+	if constant, isInt := y.(int); !x.DType().IsInteger() || isInt && constant != 0 {
+		return op.binary(x, y)
+	}
+	isZero := x.Const(y).Eq(0)
+	return isZero.Select(overZero, op.binary(x, isZero.Select(1, x.Const(y))))
+}
 
 // Max and Min propagate NaN.
 func (x Value) Max(y Operand) Value { return maxOp.binary(x, y) }
