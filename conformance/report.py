@@ -82,9 +82,9 @@ def support_page(results, compiled, quick):
         "run in place, with `out=`, and strided at an offset. Float32 adds gradients and the error "
         "inputs. The tolerance is 1e-4 in float32, and otherwise that of "
         "`torch.testing.assert_close`. Entries with no single right answer are compared by the "
-        "properties in `conformance/properties`. An entry outside the tolerance fails. It is marked "
-        "as rounding if `tpu` is at most twice as far as `cpu` from the float64 result, in every "
-        "such case, and otherwise as wrong."
+        "properties in `conformance/properties`. An entry outside the tolerance fails. It is "
+        "marked as rounding if `tpu` is at most twice as far as `cpu` from the float64 result, in "
+        "every such case, and otherwise as wrong."
     )
     on_tpus = (
         f"{compiled.programs} programs were compiled with libtpu for each of "
