@@ -11,6 +11,13 @@ from conformance.tpus import TOPOLOGIES
 TARGETS = {"float32": (0.99, 0.92)}
 OTHER_TARGET = (0.98, 0)
 
+# The causes of failures that are not marked as rounding, by the start of the entry's name.
+CAUSES = {
+    "nn.functional.linear_cross_entropy.chunked": (
+        "PyTorch's Python picks a more exact algorithm when the device is named cpu."
+    ),
+}
+
 
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
@@ -58,12 +65,13 @@ def summary(results):
     return table(header, rows)
 
 
+def explained(result):
+    causes = [cause for start, cause in CAUSES.items() if result.entry.startswith(start)]
+    return " ".join([f"`{result.reason.replace('`', '')}`", *causes])
+
+
 def support_page(results, compiled, quick):
-    failures = [
-        [f"`{r.entry}`", r.dtype, r.outcome, f"`{r.reason.replace('`', '')}`"]
-        for r in results
-        if r.reason
-    ]
+    failures = [[f"`{r.entry}`", r.dtype, r.outcome, explained(r)] for r in results if r.reason]
     fallbacks = {}
     for result in results:
         for op in result.fallbacks:
