@@ -108,7 +108,7 @@ var (
 		return "comparison_direction = #stablehlo<comparison_direction " + in.text + ">"
 	}}, anyType}
 	selectOp  = &primitive{name: "stablehlo.select", pad: padAlike}
-	bitcastOp = &primitive{name: "stablehlo.bitcast_convert", pad: padAlike}
+	bitcastOp = &primitive{name: "stablehlo.bitcast_convert", pad: padBitcast}
 )
 
 func (x Value) Neg() Value      { return negOp.unary(x) }
@@ -283,4 +283,14 @@ func (x Value) Bitcast(to DType) Value {
 		dims = dims[:len(dims)-1]
 	}
 	return x.b.emit(instr{prim: bitcastOp, typ: Type{to, dims}}, x)
+}
+
+// The dimension that holds the pieces of a wider element cannot be padded.
+func padBitcast(p *padder, in *instr, operands []Value) []Value {
+	if rank := len(in.typ.Dims); rank > operands[0].Rank() {
+		p.requireFixed(p.id, -1)
+	} else if rank < operands[0].Rank() {
+		p.requireFixed(in.operands[0], -1)
+	}
+	return padAlike(p, in, operands)
 }

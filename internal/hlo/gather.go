@@ -6,7 +6,7 @@ import (
 )
 
 var (
-	gatherOp = &primitive{name: "stablehlo.gather", pad: padAlike, attributes: func(f *Func, in *instr) string {
+	gatherOp = &primitive{name: "stablehlo.gather", pad: padGather, attributes: func(f *Func, in *instr) string {
 		sizes := slices.Clone(f.instrs[in.operands[0]].typ.Dims)
 		for _, d := range in.ints[0] {
 			sizes[d] = 1
@@ -43,6 +43,19 @@ func (x Value) Gather(dims []int, indices ...Value) Value {
 	return x.b.emit(instr{prim: gatherOp, typ: Type{x.DType(), shape}, ints: [][]int{dims}}, x, places)
 }
 
+// An index out of range is clamped to the true size, not the padded one.
+func padGather(p *padder, in *instr, operands []Value) []Value {
+	p.requireFixed(in.operands[1], -1)
+	if source, places := in.operands[0], operands[1]; p.variesAny(source, in.ints[0]) {
+		var sizes []Value
+		for _, d := range in.ints[0] {
+			sizes = append(sizes, p.size(source, d))
+		}
+		operands[1] = places.Min(Stack(0, sizes...).Sub(1).Convert(places.DType()))
+	}
+	return padAlike(p, in, operands)
+}
+
 // Replace is the way to Scatter that overwrites.
 func Replace(_ Value, update Operand) Value { return update.(Value) }
 
@@ -60,6 +73,7 @@ func (x Value) Scatter(dims []int, indices []Value, updates Value, combine func(
 
 // Updates in the padding get an index that is out of range, and so are dropped.
 func padScatter(p *padder, in *instr, operands []Value) []Value {
+	p.requireFixed(in.operands[1], -1)
 	operands[1] = p.masked(in.operands[1], operands[1].AllDims(), -1)
 	return padAlike(p, in, operands)
 }

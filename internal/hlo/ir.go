@@ -27,7 +27,9 @@ type primitive struct {
 	name string
 	// attributes renders the MLIR attributes. It may be nil.
 	attributes func(f *Func, in *instr) string
-	// pad rebuilds the instruction on padded operands. Nil means that it needs exact shapes.
+	// extents says which of an instruction's lists of ints follow from sizes.
+	extents []int
+	// pad rebuilds the instruction on padded operands. Its results are then cropped or extended to fit.
 	pad func(p *padder, in *instr, operands []Value) []Value
 }
 

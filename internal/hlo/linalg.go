@@ -7,11 +7,36 @@ import (
 
 // These primitives work on the matrices in the last two dimensions, and XLA expands them into loops.
 var (
-	choleskyOp   = &primitive{name: "stablehlo.cholesky", attributes: verbatim}
-	triangularOp = &primitive{name: "stablehlo.triangular_solve", attributes: verbatim}
-	customCallOp = &primitive{name: "stablehlo.custom_call", attributes: verbatim}
-	fourierOp    = &primitive{name: "stablehlo.fft", attributes: verbatim}
+	choleskyOp   = &primitive{name: "stablehlo.cholesky", attributes: verbatim, pad: padSquare}
+	triangularOp = &primitive{name: "stablehlo.triangular_solve", attributes: verbatim, pad: padSquare}
+	qrOp         = &primitive{name: "stablehlo.custom_call", attributes: verbatim}
+	fourierOp    = &primitive{name: "stablehlo.fft", attributes: verbatim, pad: padFourier}
 )
+
+// This rule builds its own primitive, so Go cannot initialise them together.
+func init() { qrOp.pad = padQR }
+
+// The square matrix is continued by the identity, and any right-hand side by zeros.
+func padSquare(p *padder, in *instr, operands []Value) []Value {
+	x, last := operands[0], operands[0].Rank()-1
+	operands[0] = p.masked(in.operands[0], x.AllDims(), x.Iota(last).Eq(x.Iota(last-1)).Convert(x.DType()))
+	if len(operands) > 1 {
+		operands[1] = p.masked(in.operands[1], x.AllDims(), 0)
+	}
+	return padAlike(p, in, operands)
+}
+
+// Rows and columns of zeros change no reflection.
+func padQR(p *padder, in *instr, operands []Value) []Value {
+	packed, scales := p.masked(in.operands[0], operands[0].AllDims(), 0).QR()
+	return []Value{packed, scales}
+}
+
+func padFourier(p *padder, in *instr, operands []Value) []Value {
+	p.requireFixed(in.operands[0], -1)
+	p.requireFixed(p.id, -1)
+	return padAlike(p, in, operands)
+}
 
 // matrices returns the batch dimensions, rows and columns of x.
 func (x Value) matrices() (batch []int, rows, columns int) {
@@ -49,7 +74,7 @@ func (x Value) SolveTriangular(y Value, t Triangle) Value {
 func (x Value) QR() (packed, scales Value) {
 	batch, rows, columns := x.matrices()
 	types := []Type{x.Type(), {x.DType(), slices.Concat(batch, []int{min(rows, columns)})}}
-	results := x.b.emitMany(instr{prim: customCallOp, text: `call_target_name = "Qr"`}, types, x)
+	results := x.b.emitMany(instr{prim: qrOp, text: `call_target_name = "Qr"`}, types, x)
 	return results[0], results[1]
 }
 

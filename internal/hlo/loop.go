@@ -17,3 +17,17 @@ func While(state []Value, proceed func(state []Value) Value, step func(state []V
 	require(slices.EqualFunc(body.Results(), types, Type.Equal), "a loop over %v returns %v", types, body.Results())
 	return b.emitMany(instr{prim: whileOp, regions: []*Func{condition, body}}, types, state...)
 }
+
+// This rule builds its own primitive, so Go cannot initialise them together.
+func init() { whileOp.pad = padWhile }
+
+// The true sizes join the state, so that the regions can be padded too.
+func padWhile(p *padder, in *instr, operands []Value) []Value {
+	count, first := len(operands), p.attributeExtent(0, 0)
+	condition := newPadder(p.Padded, p.Buckets, in.regions[0], first)
+	body := newPadder(p.Padded, p.Buckets, in.regions[1], first+len(in.regions[0].Extents().Values))
+	return While(append(operands, p.sizes),
+		func(state []Value) Value { return condition.run(state[:count], state[count])[0] },
+		func(state []Value) []Value { return append(body.run(state[:count], state[count]), state[count]) },
+	)[:count]
+}

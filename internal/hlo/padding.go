@@ -1,148 +1,117 @@
 package hlo
 
 import (
-	"errors"
 	"fmt"
+	"math"
 	"slices"
 )
 
-// Padded is one function that stands for many of the same structure and different sizes.
+// Fixed marks an extent that does not vary.
+const Fixed = -1
+
+// Buckets says which of a function's extents are to vary, and how far.
+type Buckets struct {
+	// Variables holds, for each extent, the run-time number that stands for it, or Fixed. Sizes that a
+	// primitive needs to be equal must share a variable.
+	Variables []int
+	// Limits holds the padded size for each variable.
+	Limits []int
+	// Poison fills the parameters' padding with NaN and extreme integers, to expose a rule that reads it.
+	Poison bool
+}
+
+// Padded is one function that stands for many of the same structure.
 type Padded struct {
 	// Func has the parameters and results of the originals, with the true elements in the leading
-	// corner and anything at all in the rest. One more parameter takes the result of Sizes.
+	// corner and anything at all in the rest. A last Int32 parameter takes the variables' values.
 	Func *Func
-
-	example *Func
-	// slots lists the numbers that Func reads at run time, and slotOf finds one in that list.
-	slots  []slot
-	slotOf map[slot]int
-	// limits holds the padded size of each dimension that varies.
-	limits map[slot]int
-	// waived holds the attribute lists that Func does not depend on.
-	waived map[[2]int]bool
-	// conserved pairs the dimensions between which a reshape was assumed to keep its elements.
-	conserved [][2]span
+	// conserved pairs the extents between which a reshape was assumed to keep its elements.
+	conserved [][2][]int
 }
 
-// slot names a number in an instruction: an entry of an attribute list, or of its dimensions.
-type slot struct{ id, list, index int }
-
-const dimsList = -1
-
-func (s slot) in(f *Func) int {
-	if s.list == dimsList {
-		return f.instrs[s.id].typ.Dims[s.index]
+// Serves reports whether Func computes the function of the same structure that has these extents,
+// given that they agree with the Buckets.
+func (p *Padded) Serves(extents []int) bool {
+	for _, pair := range p.conserved {
+		if Product(Pick(extents, pair[0])) != Product(Pick(extents, pair[1])) {
+			return false
+		}
 	}
-	return f.instrs[s.id].ints[s.list][s.index]
+	return true
 }
 
-// span is a run of one value's dimensions.
-type span struct {
-	id   int
-	dims []int
+// NoRuleError says that a primitive needs one of the variables to be fixed.
+type NoRuleError struct {
+	Primitive string
+	Variable  int
 }
 
-func (s span) elements(f *Func) int { return Product(Pick(f.instrs[s.id].typ.Dims, s.dims)) }
-
-// ErrStructure means that two functions differ in more than their sizes.
-var ErrStructure = errors.New("the functions differ in more than their sizes")
-
-func sameStructure(f, other *Func) bool {
-	return slices.Equal(f.params, other.params) && slices.Equal(f.results, other.results) &&
-		slices.EqualFunc(f.instrs, other.instrs, func(a, b instr) bool {
-			return a.prim == b.prim && a.text == b.text && slices.Equal(a.operands, b.operands) &&
-				a.typ.DType == b.typ.DType && len(a.typ.Dims) == len(b.typ.Dims) &&
-				slices.EqualFunc(a.ints, b.ints, func(a, b []int) bool { return len(a) == len(b) }) &&
-				slices.EqualFunc(a.regions, b.regions, func(a, b *Func) bool { return a.Fingerprint() == b.Fingerprint() })
-		})
+func (e *NoRuleError) Error() string {
+	return fmt.Sprintf("%s has no padding rule for this size", e.Primitive)
 }
 
-// Pad generalises f. Each dimension in which other differs from it is padded to bucket(size in f).
-// It fails if a primitive has no padding rule for a dimension that varies.
-func Pad(f, other *Func, bucket func(size int) int) (padded *Padded, err error) {
-	if !sameStructure(f, other) {
-		return nil, ErrStructure
-	}
+// Pad generalises f to all sizes within the buckets.
+func Pad(f *Func, buckets Buckets) (padded *Padded, refusal *NoRuleError) {
 	defer func() {
 		if cause := recover(); cause != nil {
-			shape, ok := cause.(*ShapeError)
-			if !ok {
+			if refusal, _ = cause.(*NoRuleError); refusal == nil {
 				panic(cause)
 			}
-			padded, err = nil, shape
 		}
 	}()
-	p := &padder{f: f, other: other, b: &Builder{}, values: make([]Value, len(f.instrs)), read: map[slot]bool{}}
-	p.Padded = &Padded{example: f, slotOf: map[slot]int{}, limits: map[slot]int{}, waived: map[[2]int]bool{}}
-	f.eachSlot(func(s slot) {
-		if s.in(f) != s.in(other) {
-			p.slotOf[s], p.slots = len(p.slots), append(p.slots, s)
-			if s.list == dimsList {
-				p.limits[s] = bucket(s.in(f))
-			}
-		}
-	})
-	for _, id := range f.params {
-		p.values[id] = p.b.Parameter(Type{f.instrs[id].typ.DType, p.paddedDims(id)})
+	result, b := &Padded{}, &Builder{}
+	p := newPadder(result, buckets, f, 0)
+	params := make([]Value, len(f.params))
+	for i, id := range f.params {
+		params[i] = b.Parameter(Type{f.instrs[id].typ.DType, p.paddedDims(id)})
 	}
-	p.sizes = p.b.Parameter(Type{Int32, []int{len(p.slots)}})
-	for p.id = range f.instrs {
-		p.rebuild()
-	}
-	p.Func = p.b.Finish(Pick(p.values, f.results)...)
-	return p.Padded, nil
+	result.Func = b.Finish(p.run(params, b.Parameter(Type{Int32, []int{len(buckets.Limits)}}))...)
+	return result, nil
 }
 
-func (f *Func) eachSlot(visit func(slot)) {
-	for id, in := range f.instrs {
-		for d := range in.typ.Dims {
-			visit(slot{id, dimsList, d})
-		}
-		for list, items := range in.ints {
-			for i := range items {
-				visit(slot{id, list, i})
-			}
-		}
-	}
-}
-
-// Sizes returns the last argument with which Func computes f, or an error if it cannot.
-func (p *Padded) Sizes(f *Func) (sizes []int32, err error) {
-	if !sameStructure(p.example, f) {
-		return nil, ErrStructure
-	}
-	sizes = make([]int32, len(p.slots))
-	f.eachSlot(func(s slot) {
-		number := s.in(f)
-		i, varies := p.slotOf[s]
-		switch {
-		case varies && s.list == dimsList && number > p.limits[s]:
-			err = fmt.Errorf("the size %d exceeds its bucket of %d", number, p.limits[s])
-		case varies:
-			sizes[i] = int32(number)
-		case number != s.in(p.example) && !p.waived[[2]int{s.id, s.list}]:
-			err = fmt.Errorf("%s was fixed at %d, and is now %d", f.instrs[s.id].prim.name, s.in(p.example), number)
-		}
-	})
-	for _, pair := range p.conserved {
-		if pair[0].elements(f) != pair[1].elements(f) {
-			err = errors.New("a reshape now groups its dimensions differently")
-		}
-	}
-	return sizes, err
-}
-
-// padder holds the state of Pad. Ids are those of the exact function.
+// padder rebuilds one function, or one region of it. Ids are those of the exact function.
 type padder struct {
 	*Padded
-	f, other *Func
-	b        *Builder
-	values   []Value
-	sizes    Value
-	// read holds the attributes that rules have taken as run-time values.
-	read map[slot]bool
+	Buckets
+	f *Func
+	// starts holds the place of each instruction's extents among those of the outermost function.
+	starts []int
+	b      *Builder
+	values []Value
+	sizes  Value
 	// id is the instruction being rebuilt.
 	id int
+}
+
+func newPadder(result *Padded, buckets Buckets, f *Func, firstExtent int) *padder {
+	starts := f.Extents().starts
+	for id := range starts {
+		starts[id] += firstExtent
+	}
+	return &padder{Padded: result, Buckets: buckets, f: f, starts: starts, values: make([]Value, len(f.instrs))}
+}
+
+func (p *padder) run(params []Value, sizes Value) []Value {
+	p.b, p.sizes = sizes.b, sizes
+	for i, id := range p.f.params {
+		if p.values[id] = params[i]; p.Poison {
+			p.values[id] = p.masked(id, params[i].AllDims(), p.poison(params[i].DType(), i))
+		}
+	}
+	for p.id = range p.f.instrs {
+		p.rebuild()
+	}
+	return Pick(p.values, p.f.results)
+}
+
+func (p *padder) poison(dtype DType, param int) Value {
+	switch {
+	case dtype.IsInexact():
+		return p.b.Float(dtype, math.NaN())
+	case param%2 == 1 && dtype.IsSigned():
+		return p.b.Lowest(dtype)
+	}
+	return p.b.Greatest(dtype)
 }
 
 func (p *padder) rebuild() {
@@ -150,24 +119,8 @@ func (p *padder) rebuild() {
 	if in.prim == parameterOp || in.prim == resultOp {
 		return
 	}
-	ids, rule := p.f.resultIDs(p.id), padAlike
-	var varying []slot
-	for list, items := range in.ints {
-		for i := range items {
-			if _, varies := p.slotOf[slot{p.id, list, i}]; varies {
-				varying = append(varying, slot{p.id, list, i})
-			}
-		}
-	}
-	if len(varying) > 0 || slices.ContainsFunc(slices.Concat(in.operands, ids), p.isPadded) {
-		rule = in.prim.pad
-		require(rule != nil, "%s has no padding rule", in.prim.name)
-	}
-	for i, x := range rule(p, in, Pick(p.values, in.operands)) {
-		p.values[ids[i]] = x.Resize(p.paddedDims(ids[i]))
-	}
-	for _, s := range varying {
-		require(p.read[s] || p.waived[[2]int{s.id, s.list}], "%s has no padding rule for attributes that vary", in.prim.name)
+	for i, x := range in.prim.pad(p, in, Pick(p.values, in.operands)) {
+		p.values[p.id+i] = x.Resize(p.paddedDims(p.id + i))
 	}
 }
 
@@ -180,10 +133,7 @@ func padAlike(p *padder, in *instr, operands []Value) []Value {
 	return p.b.emitMany(*in, types, operands...)
 }
 
-func (p *padder) varies(id, dim int) bool {
-	_, varies := p.limits[slot{id, dimsList, dim}]
-	return varies
-}
+func (p *padder) varies(id, dim int) bool { return p.Variables[p.starts[id]+dim] != Fixed }
 
 func (p *padder) variesAny(id int, dims []int) bool {
 	return slices.ContainsFunc(dims, func(d int) bool { return p.varies(id, d) })
@@ -194,39 +144,71 @@ func (p *padder) variesInside(id int, dims []int) bool {
 	return len(dims) > 1 && p.variesAny(id, dims[1:])
 }
 
-func (p *padder) isPadded(id int) bool {
-	return p.variesAny(id, Range(0, len(p.f.instrs[id].typ.Dims)))
-}
-
 func (p *padder) paddedDims(id int) []int {
 	dims := slices.Clone(p.f.instrs[id].typ.Dims)
 	for d := range dims {
-		if p.varies(id, d) {
-			dims[d] = p.limits[slot{id, dimsList, d}]
+		if variable := p.Variables[p.starts[id]+d]; variable != Fixed {
+			dims[d] = p.Limits[variable]
 		}
 	}
 	return dims
 }
 
-func (p *padder) number(s slot) Value {
-	if i, varies := p.slotOf[s]; varies {
-		return p.sizes.At(0, i)
+// number returns an extent as an Int32 scalar, given its value in the exact function.
+func (p *padder) number(extent, value int) Value {
+	if variable := p.Variables[extent]; variable != Fixed {
+		return p.sizes.At(0, variable)
 	}
-	return p.b.Int(Int32, s.in(p.f))
+	return p.b.Int(Int32, value)
 }
 
 // size returns a true size as an Int32 scalar.
-func (p *padder) size(id, dim int) Value { return p.number(slot{id, dimsList, dim}) }
-
-// attribute returns an entry of an attribute list of the current instruction as an Int32 scalar.
-func (p *padder) attribute(list, index int) Value {
-	s := slot{p.id, list, index}
-	p.read[s] = true
-	return p.number(s)
+func (p *padder) size(id, dim int) Value {
+	return p.number(p.starts[id]+dim, p.f.instrs[id].typ.Dims[dim])
 }
 
-// waive declares that the rule does not depend on an attribute list of the current instruction.
-func (p *padder) waive(list int) { p.waived[[2]int{p.id, list}] = true }
+// attributeExtent returns the place among the extents of an entry in a list of the current
+// instruction. Its regions come where a list after the last would.
+func (p *padder) attributeExtent(list, index int) int {
+	in := &p.f.instrs[p.id]
+	extent := p.starts[p.id] + len(in.typ.Dims) + index
+	for _, earlier := range in.prim.extents {
+		if earlier < list {
+			extent += len(in.ints[earlier])
+		}
+	}
+	return extent
+}
+
+// attribute returns an entry in a list of the current instruction as an Int32 scalar, if it varies.
+func (p *padder) attribute(list, index int) (number Value, varies bool) {
+	extent := p.attributeExtent(list, index)
+	if p.Variables[extent] == Fixed {
+		return Value{}, false
+	}
+	return p.number(extent, 0), true
+}
+
+func (p *padder) requireFixedExtent(extent int) {
+	if variable := p.Variables[extent]; variable != Fixed {
+		panic(&NoRuleError{p.f.instrs[p.id].prim.name, variable})
+	}
+}
+
+// requireFixed refuses to pad the given dimensions of a value. Negative ones count from the end.
+func (p *padder) requireFixed(id int, dims ...int) {
+	for _, d := range dims {
+		rank := len(p.f.instrs[id].typ.Dims)
+		p.requireFixedExtent(p.starts[id] + (d+rank)%rank)
+	}
+}
+
+// requireFixedList refuses to vary a list of the current instruction.
+func (p *padder) requireFixedList(list int) {
+	for i := range p.f.instrs[p.id].ints[list] {
+		p.requireFixedExtent(p.attributeExtent(list, i))
+	}
+}
 
 // masked returns a value with its padding along dims replaced by fill.
 func (p *padder) masked(id int, dims []int, fill Operand) Value {

@@ -1,14 +1,11 @@
 package hlo_test
 
 import (
-	"errors"
 	"testing"
 
 	bt "torchtpu-go/internal/backendtest"
 	"torchtpu-go/internal/hlo"
 )
-
-func bucket(size int) int { return (size + 15) / 16 * 16 }
 
 func withLength(length int, build func(x hlo.Value) hlo.Value) *hlo.Func {
 	var b hlo.Builder
@@ -24,6 +21,7 @@ func TestPaddedPrimitivesMatchExactOnes(t *testing.T) {
 		"merge leading": func(x hlo.Value) hlo.Value { return x.Reshape(2, 4*x.Dim(1)).Tanh() },
 		"regroup":       func(x hlo.Value) hlo.Value { return x.Reshape(2, 4, x.Dim(1)).Tanh() },
 		"unsqueeze":     func(x hlo.Value) hlo.Value { return x.Unsqueeze(1, 4).Tanh().Squeeze(1) },
+		"scan":          func(x hlo.Value) hlo.Value { return x.CumSum(1) },
 		"reverse":       func(x hlo.Value) hlo.Value { return x.Reverse(1, 2) },
 		"concatenate":   func(x hlo.Value) hlo.Value { return hlo.Concat(1, x.Narrow(1, 0, 2), x) },
 		"append":        func(x hlo.Value) hlo.Value { return hlo.Concat(1, x, x.Narrow(1, 1, 1)) },
@@ -45,9 +43,7 @@ func TestPaddedPrimitivesMatchExactOnes(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			padded, err := hlo.Pad(withLength(13, build), withLength(6, build), bucket)
-			bt.Must(t, err)
-			run := bt.CompilePadded(t, padded)
+			run := bt.CompilePadded(t, withLength(13, build), withLength(6, build))
 			for _, length := range []int{5, 9, 14} {
 				exact, x := withLength(length, build), bt.Random(1, 2, length, 4)
 				bt.RequireClose(t, run(exact, x)[0], bt.Compile(t, exact)(bt.Bytes(x.Values))[0])
@@ -56,28 +52,25 @@ func TestPaddedPrimitivesMatchExactOnes(t *testing.T) {
 	}
 }
 
-func TestPaddingRefusesWhatItCannotServe(t *testing.T) {
-	sum := func(x hlo.Value) hlo.Value { return x.Sum(1) }
-	padded, err := hlo.Pad(withLength(5, sum), withLength(6, sum), bucket)
-	bt.Must(t, err)
-	if _, err := padded.Sizes(withLength(17, sum)); err == nil {
-		t.Error("a length beyond the bucket was accepted")
+func TestASizeInAConstantIsStructure(t *testing.T) {
+	mean := func(x hlo.Value) hlo.Value { return x.Mean(1) }
+	if withLength(5, mean).Structure() != withLength(6, mean).Structure() {
+		t.Error("a mean's structure depends on its length")
 	}
-	var b hlo.Builder
-	if _, err := padded.Sizes(b.Finish(sum(floats(&b, 3, 5, 4)))); err == nil {
-		t.Error("a change in a fixed dimension was accepted")
-	}
-	if _, err := padded.Sizes(withLength(5, hlo.Value.Tanh)); !errors.Is(err, hlo.ErrStructure) {
-		t.Errorf("another function gave %v", err)
-	}
-
-	// A size folded into a constant is what Value.Size exists to avoid.
+	// This is what Value.Size exists to avoid.
 	folded := func(x hlo.Value) hlo.Value { return x.Sum(1).Div(x.Dim(1)) }
-	if _, err := hlo.Pad(withLength(5, folded), withLength(6, folded), bucket); !errors.Is(err, hlo.ErrStructure) {
-		t.Errorf("a folded size gave %v", err)
+	if withLength(5, folded).Structure() == withLength(6, folded).Structure() {
+		t.Error("a folded size went unnoticed")
 	}
-	scan := func(x hlo.Value) hlo.Value { return x.CumSum(1) }
-	if _, err := hlo.Pad(withLength(5, scan), withLength(6, scan), bucket); err == nil {
-		t.Error("a primitive with no padding rule was padded")
+}
+
+func TestPaddingRefusesASizeThatHasNoRule(t *testing.T) {
+	transform := func(size int) *hlo.Func {
+		var b hlo.Builder
+		return b.Finish(floats(&b, 2, size).FFT())
+	}
+	buckets, _ := bt.Buckets(transform(5), transform(6))
+	if _, refusal := hlo.Pad(transform(5), buckets); refusal == nil {
+		t.Error("the length of a Fourier transform was padded")
 	}
 }

@@ -4,10 +4,18 @@ import "slices"
 
 var (
 	reduceOp = &primitive{name: "stablehlo.reduce", attributes: arrays("dimensions"), pad: padReduce}
-	windowOp = &primitive{name: "stablehlo.reduce_window", attributes: func(f *Func, in *instr) string {
-		return arrays("window_dimensions", "window_strides", "window_dilations")(f, in) + ", padding = " + paddingPairs(in.ints[3], in.ints[4])
+	windowOp = &primitive{name: "stablehlo.reduce_window", extents: []int{0, 3, 4}, attributes: func(_ *Func, in *instr) string {
+		return Window{in.ints[0], in.ints[1], in.ints[2], in.ints[3], in.ints[4]}.attributes()
+	}}
+	// XLA rewrites a window that reaches back over a whole dimension into a parallel scan.
+	scanOp = &primitive{name: "stablehlo.reduce_window", pad: padAlike, attributes: func(_ *Func, in *instr) string {
+		dim, ones, zeros := in.ints[0][0], Repeat(1, len(in.typ.Dims)), Repeat(0, len(in.typ.Dims))
+		return Window{With(ones, dim, in.typ.Dims[dim]), ones, ones, With(zeros, dim, in.typ.Dims[dim]-1), zeros}.attributes()
 	}}
 )
+
+// This rule builds its own primitive, so Go cannot initialise them together.
+func init() { windowOp.pad = padWindow }
 
 // Combiner merges two tuples of scalars into one. It must be associative and commutative.
 type Combiner func(left, right []Value) []Value
@@ -78,6 +86,20 @@ type Window struct {
 	Low, High []int
 }
 
+func (w Window) attributes() string {
+	return "window_dimensions = " + array(w.Sizes) + ", window_strides = " + array(w.Strides) +
+		", window_dilations = " + array(w.Dilations) + ", padding = " + paddingPairs(w.Low, w.High)
+}
+
+// reaching returns the High with which the window has at least the given places over dims.
+func (w Window) reaching(places, dims []int) []int {
+	high := make([]int, len(dims))
+	for d := range high {
+		high[d] = max((places[d]-1)*w.Strides[d]+(w.Sizes[d]-1)*w.Dilations[d]+1-w.Low[d]-dims[d], 0)
+	}
+	return high
+}
+
 // Places returns how many times the window fits along each of the given dimensions.
 func (w Window) Places(dims []int) []int {
 	for _, list := range [][]int{w.Sizes, w.Strides, w.Dilations, w.Low, w.High} {
@@ -104,14 +126,30 @@ func ReduceWindow(operands, identities []Value, w Window, combine Combiner) []Va
 	return x.b.emitMany(in, typesOf(operands, w.Places(x.Dims())), slices.Concat(operands, identities)...)
 }
 
-// Scan returns the running combination along dim. XLA rewrites this window into a parallel scan.
+// The padding takes the identity, as the window's own margins do.
+func padWindow(p *padder, in *instr, operands []Value) []Value {
+	p.requireFixedList(0)
+	p.requireFixedList(3)
+	count := len(operands) / 2
+	for i := range count {
+		operands[i] = p.masked(in.operands[i], operands[i].AllDims(), operands[count+i])
+	}
+	w := Window{Sizes: in.ints[0], Strides: in.ints[1], Dilations: in.ints[2], Low: in.ints[3]}
+	w.High = w.reaching(p.paddedDims(p.id), operands[0].Dims())
+	return ReduceWindow(operands[:count], operands[count:], w, func(left, right []Value) []Value {
+		return left[0].b.Inline(in.regions[0], slices.Concat(left, right)...)
+	})
+}
+
+// Scan returns the running combination along dim.
 func Scan(operands, identities []Value, dim int, combine Combiner) []Value {
 	x := operands[0]
 	if x.Dim(dim) <= 1 {
 		return operands
 	}
-	ones, zeros := Repeat(1, x.Rank()), Repeat(0, x.Rank())
-	return ReduceWindow(operands, identities, Window{With(ones, dim, x.Dim(dim)), ones, ones, With(zeros, dim, x.Dim(dim)-1), zeros}, combine)
+	requireReducible(operands, identities)
+	in := instr{prim: scanOp, ints: [][]int{{dim}}, regions: x.b.combiner(operands, combine)}
+	return x.b.emitMany(in, typesOf(operands, x.Dims()), slices.Concat(operands, identities)...)
 }
 
 // CumSum returns the running sum along dim.

@@ -134,8 +134,10 @@ func padReverse(p *padder, in *instr, operands []Value) []Value {
 // in which only the first dimension varies keeps its padding at the end. Any other is compacted.
 func padReshape(p *padder, in *instr, operands []Value) []Value {
 	x, source := operands[0], in.operands[0]
-	target := p.paddedDims(p.id)
-	at := 0
+	target, at := p.paddedDims(p.id), 0
+	if !p.variesAny(source, x.AllDims()) && !p.variesAny(p.id, Range(0, len(target))) {
+		return []Value{x.Reshape(target...)}
+	}
 	for _, group := range p.reshapeGroups(source, p.id) {
 		from, to := group[0], group[1]
 		before, after := x.Dims()[:at], x.Dims()[at+len(from):]
@@ -152,33 +154,33 @@ func padReshape(p *padder, in *instr, operands []Value) []Value {
 	return []Value{x}
 }
 
-// reshapeGroups pairs runs of dimensions that hold equally many elements in both examples.
+// reshapeGroups pairs runs of dimensions that hold equally many elements, and vary on both sides or
+// on neither. A coincidence of sizes may pair them wrongly, which Padded.Serves then finds.
 func (p *padder) reshapeGroups(source, target int) (groups [][2][]int) {
-	type extent [2]int
-	grow := func(e extent, id, d int) extent {
-		return extent{e[0] * p.f.instrs[id].typ.Dims[d], e[1] * p.other.instrs[id].typ.Dims[d]}
-	}
-	fromRank, toRank := len(p.f.instrs[source].typ.Dims), len(p.f.instrs[target].typ.Dims)
-	one := extent{1, 1}
-	for i, j := 0, 0; i < fromRank || j < toRank; {
-		firstFrom, firstTo, have, want := i, j, one, one
+	fromDims, toDims := p.f.instrs[source].typ.Dims, p.f.instrs[target].typ.Dims
+	for i, j := 0, 0; i < len(fromDims) || j < len(toDims); {
+		firstFrom, firstTo := i, j
 		switch {
-		case i < fromRank && grow(one, source, i) == one:
+		case i < len(fromDims) && fromDims[i] == 1:
 			i++
-		case j < toRank && grow(one, target, j) == one:
+		case j < len(toDims) && toDims[j] == 1:
 			j++
 		default:
-			for have != want || have == one {
-				if i < fromRank && (have[0] <= want[0] || j == toRank) {
-					have, i = grow(have, source, i), i+1
+			for have, want := 1, 1; i < len(fromDims) || j < len(toDims); {
+				if i < len(fromDims) && (have <= want || j == len(toDims)) {
+					have, i = have*fromDims[i], i+1
 				} else {
-					want, j = grow(want, target, j), j+1
+					want, j = want*toDims[j], j+1
+				}
+				if have == want && p.variesAny(source, Range(firstFrom, i)) == p.variesAny(target, Range(firstTo, j)) {
+					break
 				}
 			}
 		}
-		from, to := Range(firstFrom, i), Range(firstTo, j)
-		p.conserved = append(p.conserved, [2]span{{source, from}, {target, to}})
-		groups = append(groups, [2][]int{from, to})
+		groups = append(groups, [2][]int{Range(firstFrom, i), Range(firstTo, j)})
+		p.conserved = append(p.conserved, [2][]int{
+			Range(p.starts[source]+firstFrom, p.starts[source]+i), Range(p.starts[target]+firstTo, p.starts[target]+j),
+		})
 	}
 	return groups
 }

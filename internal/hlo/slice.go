@@ -4,7 +4,7 @@ import "slices"
 
 var (
 	// A slice keeps starts and steps. Its limits follow from its type, so they may vary with it.
-	sliceOp = &primitive{name: "stablehlo.slice", attributes: func(_ *Func, in *instr) string {
+	sliceOp = &primitive{name: "stablehlo.slice", extents: []int{0}, attributes: func(_ *Func, in *instr) string {
 		starts, steps := in.ints[0], in.ints[1]
 		limits := make([]int, len(starts))
 		for d, size := range in.typ.Dims {
@@ -17,7 +17,7 @@ var (
 	}}
 	updateOp = &primitive{name: "stablehlo.dynamic_update_slice"}
 	concatOp = &primitive{name: "stablehlo.concatenate", attributes: axis("dimension")}
-	padOp    = &primitive{name: "stablehlo.pad", attributes: arrays("edge_padding_low", "edge_padding_high", "interior_padding")}
+	padOp    = &primitive{name: "stablehlo.pad", extents: []int{0, 1}, attributes: arrays("edge_padding_low", "edge_padding_high", "interior_padding")}
 )
 
 // These rules build their own primitives, so Go cannot initialise them together.
@@ -49,13 +49,19 @@ func (x Value) Narrow(dim, start, count int) Value {
 func (x Value) At(dim, index int) Value { return x.Narrow(dim, index, 1).Squeeze(dim) }
 
 func padSlice(p *padder, in *instr, operands []Value) []Value {
-	x, counts, steps := operands[0], p.paddedDims(p.id), in.ints[1]
-	zeros, spans := Repeat(0, len(counts)), make([]int, len(counts))
+	x, starts, counts, steps := operands[0], slices.Clone(in.ints[0]), p.paddedDims(p.id), in.ints[1]
 	for d := range counts {
-		spans[d] = (counts[d]-1)*steps[d] + 1
-		x = shifted(x, d, p.attribute(0, d), spans[d])
+		span := (counts[d]-1)*steps[d] + 1
+		switch start, moves := p.attribute(0, d); {
+		case !moves:
+			x = x.Resize(With(x.Dims(), d, max(x.Dim(d), starts[d]+span)))
+		case p.varies(p.id, d):
+			x, starts[d] = shifted(x, d, start, span), 0
+		default:
+			x, starts[d] = x.DynamicNarrow(d, start, span), 0
+		}
 	}
-	return []Value{x.Slice(zeros, counts, steps)}
+	return []Value{x.Slice(starts, counts, steps)}
 }
 
 // shifted returns count elements from start along dim. Those past the end of x are arbitrary.
@@ -158,14 +164,20 @@ func Stack(dim int, parts ...Value) Value {
 	return Concat(dim, slabs...)
 }
 
-// Each part is written where the true elements of those before it end, over their padding.
+// Each part is written where the true elements of those before it end, over their padding. So a
+// part of fixed size is appended in place, if the first part has the room.
 func padConcat(p *padder, in *instr, operands []Value) []Value {
-	dim := in.ints[0][0]
-	joined := Concat(dim, operands...)
-	if !slices.ContainsFunc(in.operands, func(id int) bool { return p.varies(id, dim) }) {
-		return []Value{joined}
+	dim, slack := in.ints[0][0], 0
+	if !slices.ContainsFunc(in.operands[:len(operands)-1], func(id int) bool { return p.varies(id, dim) }) {
+		return []Value{Concat(dim, operands...)}
 	}
-	joined, end := operands[0].Resize(joined.Dims()), p.size(in.operands[0], dim)
+	for i, id := range in.operands {
+		if i > 0 && p.varies(id, dim) {
+			slack = max(slack, operands[i].Dim(dim))
+		}
+	}
+	dims := p.paddedDims(p.id)
+	joined, end := operands[0].Resize(With(dims, dim, dims[dim]+slack)), p.size(in.operands[0], dim)
 	for i := 1; i < len(operands); i++ {
 		joined, end = joined.UpdateAlong(dim, operands[i], end), end.Add(p.size(in.operands[i], dim))
 	}
@@ -200,20 +212,29 @@ func (x Value) Pad(value Operand, low, high, interior []int) Value {
 }
 
 // Resize crops x, or extends it with zeros, at the end of each dimension.
-func (x Value) Resize(dims []int) Value { return x.resize(dims, 0) }
-
-func (x Value) resize(dims []int, fill Operand) Value {
+func (x Value) Resize(dims []int) Value {
+	if slices.Equal(dims, x.Dims()) {
+		return x
+	}
 	require(len(dims) == x.Rank(), "%v cannot be resized to %v", x.Type(), dims)
 	high := make([]int, len(dims))
 	for d := range dims {
 		high[d] = dims[d] - x.Dim(d)
 	}
-	return x.Pad(fill, nil, high, nil)
+	return x.Pad(0, nil, high, nil)
 }
 
+// The padding becomes fill, so the true amount at the far end does not matter.
 func padPad(p *padder, in *instr, operands []Value) []Value {
-	fill := operands[1]
-	p.waive(1)
-	x := p.masked(in.operands[0], Range(0, operands[0].Rank()), fill)
-	return []Value{x.Pad(fill, in.ints[0], nil, in.ints[2]).resize(p.paddedDims(p.id), fill)}
+	fill, dims := operands[1], p.paddedDims(p.id)
+	x := p.masked(in.operands[0], operands[0].AllDims(), fill).Pad(fill, nil, nil, in.ints[2])
+	for d, size := range dims {
+		along := func(amount int) []int { return With(Repeat(0, len(dims)), d, amount) }
+		if low, moves := p.attribute(0, d); moves {
+			x = x.Pad(fill, along(size), along(size), nil).DynamicNarrow(d, low.Neg().Add(size), size)
+		} else {
+			x = x.Pad(fill, along(in.ints[0][d]), along(size-in.ints[0][d]-x.Dim(d)), nil)
+		}
+	}
+	return []Value{x}
 }

@@ -1,12 +1,17 @@
 package hlo
 
-import "slices"
+import (
+	"fmt"
+	"slices"
+)
 
 var (
 	sortOp = &primitive{name: "stablehlo.sort", attributes: func(f *Func, in *instr) string {
 		return axis("dimension")(f, in) + ", is_stable = true"
 	}}
-	topKOp = &primitive{name: "chlo.top_k", attributes: axis("k"), pad: padTopK}
+	topKOp = &primitive{name: "chlo.top_k", pad: padTopK, attributes: func(_ *Func, in *instr) string {
+		return fmt.Sprintf("k = %d : i64", in.typ.Dims[len(in.typ.Dims)-1])
+	}}
 )
 
 // This rule builds its own primitive, so Go cannot initialise them together.
@@ -54,12 +59,14 @@ func padSort(p *padder, in *instr, operands []Value) []Value {
 func (x Value) TopK(k int) (values, indices Value) {
 	require(k >= 0 && k <= x.Dim(x.Rank()-1) && realType(x.DType()), "%v has no %d greatest elements", x.Type(), k)
 	dims := With(x.Dims(), x.Rank()-1, k)
-	results := x.b.emitMany(instr{prim: topKOp, ints: [][]int{{k}}}, []Type{{x.DType(), dims}, {Int32, dims}}, x)
+	results := x.b.emitMany(instr{prim: topKOp}, []Type{{x.DType(), dims}, {Int32, dims}}, x)
 	return results[0], results[1]
 }
 
+// The padding ties with the lowest true element at best, and comes after it.
 func padTopK(p *padder, in *instr, operands []Value) []Value {
-	x, last := operands[0], operands[0].Rank()-1
-	require(!p.varies(p.id, last), "%s has no padding rule for a k that varies", in.prim.name)
-	return padAlike(p, in, []Value{p.masked(in.operands[0], []int{last}, p.b.Lowest(x.DType()))})
+	dims, last := operands[0].Dims(), operands[0].Rank()-1
+	lowest, extra := p.b.Lowest(operands[0].DType()), max(p.paddedDims(p.id)[last]-dims[last], 0)
+	x := p.masked(in.operands[0], []int{last}, lowest).Pad(lowest, nil, With(Repeat(0, len(dims)), last, extra), nil)
+	return padAlike(p, in, []Value{x})
 }

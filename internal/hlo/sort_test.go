@@ -18,10 +18,9 @@ func TestPaddingNeverOutranksATrueElement(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			padded, err := hlo.Pad(withLength(13, build), withLength(6, build), bucket)
-			bt.Must(t, err)
+			run := bt.CompilePadded(t, withLength(13, build), withLength(6, build))
 			exact, x := withLength(9, build), bt.Random(1, 2, 9, 4)
-			bt.RequireClose(t, bt.CompilePadded(t, padded)(exact, x)[0], bt.Compile(t, exact)(bt.Bytes(x.Values))[0])
+			bt.RequireClose(t, run(exact, x)[0], bt.Compile(t, exact)(bt.Bytes(x.Values))[0])
 		})
 	}
 }

@@ -1,8 +1,6 @@
 package hlo
 
 import (
-	"crypto/sha256"
-	"encoding/binary"
 	"fmt"
 	"strconv"
 	"strings"
@@ -109,38 +107,4 @@ func verbatim(_ *Func, in *instr) string { return in.text }
 func paddingPairs(low, high []int) string {
 	pairs := join(Range(0, len(low)), func(i int) string { return bracketed([]int{low[i], high[i]}) })
 	return fmt.Sprintf("dense<[%s]> : tensor<%dx2xi64>", pairs, len(low))
-}
-
-// Fingerprint identifies a function by its content.
-type Fingerprint [16]byte
-
-// Fingerprint is equal for functions that render to the same text.
-func (f *Func) Fingerprint() Fingerprint {
-	sum := sha256.Sum256(f.encode(nil))
-	return Fingerprint(sum[:])
-}
-
-func (f *Func) encode(data []byte) []byte {
-	list := func(items ...int) {
-		data = binary.AppendUvarint(data, uint64(len(items)))
-		for _, item := range items {
-			data = binary.AppendVarint(data, int64(item))
-		}
-	}
-	list(len(f.instrs))
-	for _, in := range f.instrs {
-		list(len(in.prim.name), len(in.text), int(in.typ.DType), len(in.ints), len(in.regions))
-		data = append(append(data, in.prim.name...), in.text...)
-		list(in.typ.Dims...)
-		list(in.operands...)
-		for _, items := range in.ints {
-			list(items...)
-		}
-		for _, region := range in.regions {
-			data = region.encode(data)
-		}
-	}
-	list(f.params...)
-	list(f.results...)
-	return data
 }
