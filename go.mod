@@ -1,8 +1,10 @@
 module torchtpu-go
 
-go 1.24
+go 1.24.0
 
 require (
 	github.com/hashicorp/golang-lru/v2 v2.0.7
 	google.golang.org/protobuf v1.36.12
 )
+
+require golang.org/x/sync v0.17.0

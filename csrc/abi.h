@@ -18,8 +18,10 @@ enum {
   TT_BEGIN_TRACE,    // the call's values -> trace id, and a stand-in for each tensor on the device
   TT_END_TRACE,      // values: the decomposition's results
   TT_ABANDON_TRACE,  // the reason's text, which is empty if the op has no decomposition
-  TT_FALL_BACK,      // the reason's text -> the text of a warning, if one is due
+  TT_FALL_BACK,      // the reason's text
+  TT_END_FALL_BACK,  // the reason's text, the nanoseconds that it took
   TT_DRAW_KEY,       // nothing -> the next key of the generator
+  TT_MEMORY_STATS,   // whether to reset the peak -> allocated, its peak, reserved, its peak, limit
   TT_VERB_COUNT
 };
 
@@ -56,7 +58,8 @@ enum {
   TT_STRING,   // text
   TT_INTS,     // a list of ints
   TT_LIST,     // values
-  // In a request: storage handle, dtype, element size, conj, neg, offset, sizes, strides.
+  // In a request: storage handle, dtype, element size, conj, neg, whether it views a
+  // parameter, offset, sizes, strides.
   // In a reply: the handle and bytes of a new storage, dtype, sizes, strides.
   TT_TENSOR,
   TT_HOST_SCALAR,  // dtype, a tagged number: a CPU tensor with no dimensions
@@ -70,9 +73,9 @@ typedef struct {
   uint64_t seed, offset;
 } tt_generator;
 
-// One message and its answer. Go grows `reply` with realloc, and the shim frees it.
+// One message and its answer. Go grows `reply` with realloc, and the shim frees it and `warning`.
 typedef struct {
-  int64_t verb, op, device, trace, in_backward, probed, default_dtype;
+  int64_t verb, op, device, trace, in_backward, probed, default_dtype, site;
   tt_generator* generator;
   const int64_t* words;
   int64_t word_count;
@@ -83,4 +86,5 @@ typedef struct {
   int64_t status;
   int64_t* reply;
   int64_t reply_count, reply_capacity;
+  char* warning;
 } tt_exchange;

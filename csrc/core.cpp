@@ -18,13 +18,16 @@ std::atomic<void (*)(tt_exchange*)> core_exchange;
 void (*core_release)(int64_t);
 // Go's threads do not survive a fork, so a child must never enter it.
 bool forked = false;
+// While a report is being collected, each request names the user's line.
+std::atomic<int> open_reports;
 thread_local std::exception_ptr interruption;
 
 // The shim does not link Python. It reaches it through ops that the package registers.
-void call_python(const char* name) {
+Stack call_python(const char* name) {
   Stack stack;
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxedForDispatchKey(
       c10::DispatchKey::CompositeExplicitAutograd, stack);
+  return stack;
 }
 
 int poll_signals() {
@@ -47,7 +50,15 @@ int poll_signals() {
   TORCH_CHECK(false, message);
 }
 
+bool views_parameter(const at::Tensor& tensor) {
+  if (!tensor.unsafeGetTensorImpl()->autograd_meta()) return false;
+  const auto& base = tensor.is_view() ? tensor._base() : tensor;
+  return base.requires_grad() && base.is_leaf();
+}
+
 }  // namespace
+
+TORCHTPU_EXPORT void torchtpu_count_reports(int change) { open_reports += change; }
 
 TORCHTPU_EXPORT void torchtpu_attach(void (*exchange)(tt_exchange*), void (*release)(int64_t)) {
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
@@ -62,6 +73,7 @@ void release_storage(int64_t handle) noexcept {
 Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
   // In a forked child, this raises.
   if (forked || !core_exchange) call_python("torchtpu::start");
+  if (open_reports && verb != TT_ALLOCATE) raw.site = call_python("torchtpu::call_site")[0].toInt();
   raw.verb = verb;
   raw.op = op;
   raw.device = device;
@@ -72,7 +84,10 @@ Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
   raw.reply = static_cast<int64_t*>(std::malloc(raw.reply_capacity * sizeof(int64_t)));
 }
 
-Exchange::~Exchange() { std::free(raw.reply); }
+Exchange::~Exchange() {
+  std::free(raw.reply);
+  std::free(raw.warning);
+}
 
 int64_t Exchange::send() {
   raw.words = words_.data();
@@ -82,6 +97,7 @@ int64_t Exchange::send() {
     const int64_t kind = next();
     raise(kind, next_text());
   }
+  if (raw.warning) TORCH_WARN(static_cast<const char*>(raw.warning));
   return raw.status;
 }
 
@@ -144,6 +160,7 @@ void Exchange::tensor(const at::Tensor& tensor) {
     TORCH_CHECK(byte_offset % tensor.element_size() == 0, "a tensor on tpu is not aligned");
     words_.append({TT_TENSOR, handle, static_cast<int64_t>(tensor.scalar_type()),
                    tensor.element_size(), tensor.is_conj(), tensor.is_neg(),
+                   views_parameter(tensor),
                    tensor.storage_offset() + byte_offset / tensor.element_size()});
     ints(tensor.sizes());
     ints(tensor.strides());

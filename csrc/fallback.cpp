@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <chrono>
 #include <vector>
 
 #include "shim.h"
@@ -139,12 +140,13 @@ void fall_back(const Call& call, const std::string& reason) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       call.op.hasComputedKernelForDispatchKey(kernel_key(call).highestPriorityTypeId()),
       call.op.operator_name(), " cannot run on tpu (", reason, "), and has no CPU kernel");
-  Exchange exchange(TT_FALL_BACK, call.device, call.id);
-  exchange.text(reason).send();
-  if (exchange.has_reply()) TORCH_WARN(exchange.next_text());
+  Exchange(TT_FALL_BACK, call.device, call.id).text(reason).send();
+  const auto start = std::chrono::steady_clock::now();
   Mirror mirror(call, /*with_data=*/true);
   mirror.run();
   mirror.bring_back();
+  const std::chrono::nanoseconds taken = std::chrono::steady_clock::now() - start;
+  Exchange(TT_END_FALL_BACK, call.device, call.id).text(reason).word(taken.count()).send();
 }
 
 }  // namespace torchtpu

@@ -37,11 +37,28 @@ struct Allocator final : c10::DeviceAllocator {
   void emptyCache(c10::MempoolId_t) override {}
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
 
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "tpu keeps no memory statistics");
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    Exchange exchange(TT_MEMORY_STATS, device);
+    exchange.word(false).send();
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    // The first of each array sums over all pools.
+    for (auto* stat : {&stats.allocated_bytes[0], &stats.reserved_bytes[0]}) {
+      stat->current = exchange.next();
+      stat->peak = exchange.next();
+    }
+    stats.active_bytes = stats.requested_bytes = stats.allocated_bytes;
+    return stats;
   }
-  void resetAccumulatedStats(c10::DeviceIndex device) override { getDeviceStats(device); }
-  void resetPeakStats(c10::DeviceIndex device) override { getDeviceStats(device); }
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex device) override {
+    Exchange(TT_MEMORY_STATS, device).word(true).send();
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    Exchange exchange(TT_MEMORY_STATS, device);
+    exchange.word(false).send();
+    const int64_t allocated = exchange.raw.reply[0], limit = exchange.raw.reply[4];
+    return {std::max<int64_t>(limit - allocated, 0), limit};
+  }
 };
 
 }  // namespace

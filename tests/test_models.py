@@ -109,6 +109,7 @@ def test_resident_memory_is_flat_from_step_100_to_step_1000():
     assert late - early < 8e6
 
 
+@pytest.mark.libtpu
 def test_the_gpt_step_compiles_for_a_v6e():
     config = Config()
     model = GPT(config).to("tpu")
@@ -116,10 +117,13 @@ def test_the_gpt_step_compiles_for_a_v6e():
     with torch.tpu.capture_programs() as programs:
         for _ in range(2):
             train_step(model, optimizer, torch.randint(50, (8, config.length + 1)).to("tpu"))
-    memories = [program.compile_for("v6e:1x1") for program in programs]
-    assert all(memory.code_bytes > 0 for memory in memories)
+    costs = [program.compile_for("v6e:1x1") for program in programs]
+    assert all(cost.code_bytes > 0 and cost.cycles > 0 for cost in costs)
     # The optimizer updates each parameter and both of its moments in place.
     parameter_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    assert max(memory.aliased_bytes for memory in memories) >= 3 * parameter_bytes
+    assert (
+        sum(c.aliased_bytes * p.launches for c, p in zip(costs, programs, strict=True))
+        >= 3 * parameter_bytes
+    )
     with pytest.raises(RuntimeError, match="v6e:1x1"):
         programs[0].compile_for("v99")

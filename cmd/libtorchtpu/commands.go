@@ -5,19 +5,24 @@ import (
 	"fmt"
 
 	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/bucket"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/dispatch"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/plan"
 )
 
 // command is a call from Python. None of them is on the path of an op.
 type command struct {
-	Name      string        `json:"name"`
-	Host      device.Host   `json:"host"`
-	Precision hlo.Precision `json:"precision"`
-	Topology  string        `json:"topology"`
-	Module    string        `json:"module"`
+	Name      string         `json:"name"`
+	Host      device.Host    `json:"host"`
+	Precision hlo.Precision  `json:"precision"`
+	Topology  string         `json:"topology"`
+	Module    string         `json:"module"`
+	Programs  []plan.Program `json:"programs"`
+	Padding   bucket.Mode    `json:"padding"`
+	Dry       bool           `json:"dry"`
 }
 
 // answer returns {"result": ...} or {"error": "..."}.
@@ -45,8 +50,8 @@ func run(request []byte) (result any, err error) {
 		return engine.Describe(), nil
 	case "stop":
 		return nil, engine.Stop()
-	case "flush":
-		engine.Flush()
+	case "end_step":
+		engine.EndStep()
 	case "stats":
 		return engine.Stats(), nil
 	case "reset_stats":
@@ -56,7 +61,17 @@ func run(request []byte) (result any, err error) {
 	case "begin_capture":
 		engine.BeginCapture()
 	case "end_capture":
-		return engine.EndCapture()
+		return engine.EndCapture().Programs()
+	case "begin_report":
+		engine.BeginReport()
+	case "end_report":
+		return engine.EndReport(), nil
+	case "swap_padding":
+		return engine.SwapPadding(c.Padding), nil
+	case "swap_dry":
+		return engine.SwapDry(c.Dry), nil
+	case "estimate":
+		return engine.Estimate(c.Topology, c.Programs)
 	case "rules":
 		return aten.RuleNames(), nil
 	case "compile_for":

@@ -53,7 +53,7 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 	r := &f.request
 	r.Verb, r.Op, r.Device, r.Trace = dispatch.Verb(exchange.verb), int(exchange.op), int(exchange.device), int(exchange.trace)
 	r.InBackward, r.Probed, r.DefaultDType = exchange.in_backward != 0, exchange.probed != 0, int(exchange.default_dtype)
-	r.Generator = (*device.Generator)(unsafe.Pointer(exchange.generator))
+	r.Site, r.Generator = int(exchange.site), (*device.Generator)(unsafe.Pointer(exchange.generator))
 	r.Words = unsafe.Slice((*int)(unsafe.Pointer(exchange.words)), exchange.word_count)
 	engine.Serve(r, &f.reply)
 
@@ -64,6 +64,9 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 	}
 	copy(unsafe.Slice((*int)(unsafe.Pointer(exchange.reply)), count), f.reply.Words)
 	exchange.status, exchange.reply_count = C.int64_t(f.reply.Status), count
+	if f.reply.Warning != nil {
+		exchange.warning = C.CString(*f.reply.Warning)
+	}
 	frames.Put(f)
 }
 

@@ -100,7 +100,7 @@ func (op *Op) bindRule() {
 	if element, isForeach := strings.CutPrefix(name, foreachPrefix); isForeach && r == nil && rules[element] != nil && rules[element].foreach {
 		r = rules[element]
 	}
-	op.Kind = graph.NewOpKind(op.Name, r != nil && r.heavy)
+	op.Kind = graph.NewOpKind(op.Name, r != nil && r.heavy, strings.HasPrefix(name, foreachPrefix))
 	if r == nil || !isAten {
 		return
 	}

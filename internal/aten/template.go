@@ -121,7 +121,7 @@ func lower(args Args, build func(*Call)) (template *Template, refusal *Refusal) 
 	// A copy, so that the memo does not keep the builder alive.
 	built := c.template
 	if built.Kernel != nil {
-		built.Kernel.Rules = args.Op.Rule.names
+		built.Kernel.Name, built.Kernel.Rules = args.Op.Name, args.Op.Rule.names
 	}
 	return &built, nil
 }

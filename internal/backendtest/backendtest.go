@@ -133,13 +133,24 @@ func Compile(t testing.TB, f *hlo.Func) func(args ...[]byte) []Array {
 	}
 }
 
-// CompilePadded compiles a padded function once. What it returns computes any exact function of
-// the same structure, with NaN in all the padding.
-func CompilePadded(t testing.TB, padded *hlo.Padded) func(exact *hlo.Func, inputs ...Array) []Array {
+// CompilePadded compiles one function for the sizes that differ between two others, up to the next
+// multiple of 16. What it returns computes any function of that structure, with NaN in all the padding.
+func CompilePadded(t testing.TB, one, other *hlo.Func) func(exact *hlo.Func, inputs ...Array) []Array {
+	buckets, firsts := Buckets(one, other)
+	padded, refusal := hlo.Pad(one, buckets)
+	if refusal != nil {
+		t.Fatal(refusal)
+	}
 	run := Compile(t, padded.Func)
 	return func(exact *hlo.Func, inputs ...Array) []Array {
-		sizes, err := padded.Sizes(exact)
-		Must(t, err)
+		extents := exact.Extents().Values
+		if exact.Structure() != one.Structure() || !padded.Serves(extents) {
+			t.Fatal("the padded function does not serve this one")
+		}
+		var sizes []int32
+		for _, i := range firsts {
+			sizes = append(sizes, int32(extents[i]))
+		}
 		var args [][]byte
 		for i, input := range inputs {
 			args = append(args, Bytes(input.Resized(padded.Func.Params()[i].Dims).Values))
@@ -150,4 +161,20 @@ func CompilePadded(t testing.TB, padded *hlo.Padded) func(exact *hlo.Func, input
 		}
 		return results
 	}
+}
+
+// Buckets varies the extents that differ between two functions. It also returns an extent of each variable.
+func Buckets(one, other *hlo.Func) (buckets hlo.Buckets, firsts []int) {
+	a, b := one.Extents().Values, other.Extents().Values
+	for i := range a {
+		variable := slices.IndexFunc(firsts, func(first int) bool { return a[first] == a[i] && b[first] == b[i] })
+		if a[i] == b[i] {
+			variable = hlo.Fixed
+		} else if variable < 0 {
+			variable, firsts = len(firsts), append(firsts, i)
+			buckets.Limits = append(buckets.Limits, (max(a[i], b[i])+15)/16*16)
+		}
+		buckets.Variables = append(buckets.Variables, variable)
+	}
+	return buckets, firsts
 }

@@ -4,6 +4,7 @@ package cache
 import (
 	"runtime"
 	"sync/atomic"
+	"time"
 
 	"torchtpu-go/internal/pjrt"
 )
@@ -17,6 +18,9 @@ type Programs struct {
 
 // Entry is an executable that may still be compiling.
 type Entry struct {
+	// CompileTime is in nanoseconds, and zero until the compilation has ended.
+	CompileTime atomic.Int64
+
 	ready      chan struct{}
 	executable *pjrt.Executable
 	err        error
@@ -44,7 +48,9 @@ func (c *Programs) Get(key []byte, compile func() (*pjrt.Executable, error)) (en
 	c.entries.Put(key, entry)
 	go func() {
 		c.compilers <- struct{}{}
+		start := time.Now()
 		entry.executable, entry.err = compile()
+		entry.CompileTime.Store(int64(time.Since(start)))
 		<-c.compilers
 		entry.Release()
 		close(entry.ready)

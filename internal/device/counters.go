@@ -8,10 +8,10 @@ import (
 
 // Counters count what the runtime has done. All but the compile time need the recording lock.
 type Counters struct {
-	Ops, HostReads     int
-	launches, compiles int
-	fallbacks          map[string]int
-	compileTime        atomic.Int64
+	Ops                           int
+	launches, compiles, hostReads int
+	fallbacks                     map[string]int
+	compileTime                   atomic.Int64
 }
 
 // Stats is what torch.tpu.stats() returns.
@@ -39,13 +39,13 @@ func (c *Counters) Stats() Stats {
 	fallbacks := map[string]int{}
 	maps.Copy(fallbacks, c.fallbacks)
 	return Stats{
-		Ops: c.Ops, Launches: c.launches, Compiles: c.compiles, HostReads: c.HostReads, Fallbacks: fallbacks,
+		Ops: c.Ops, Launches: c.launches, Compiles: c.compiles, HostReads: c.hostReads, Fallbacks: fallbacks,
 		CompileSeconds: time.Duration(c.compileTime.Load()).Seconds(),
 	}
 }
 
 // Reset zeroes the counters.
 func (c *Counters) Reset() {
-	c.Ops, c.HostReads, c.launches, c.compiles, c.fallbacks = 0, 0, 0, 0, nil
+	c.Ops, c.hostReads, c.launches, c.compiles, c.fallbacks = 0, 0, 0, 0, nil
 	c.compileTime.Store(0)
 }

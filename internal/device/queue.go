@@ -124,6 +124,9 @@ func (q *queue) next() *job {
 
 func (q *queue) issue(j *job) (err error) {
 	defer fault.Recover(&err)
+	if j.Program == nil {
+		return repad(q.hardware, j.Inputs[0], j.Outputs[0])
+	}
 	executable, err := j.program.Wait()
 	if q.stopping.Load() {
 		return errStopping
@@ -172,6 +175,9 @@ func (j *job) settleCells() {
 
 func (j *job) await() (err error) {
 	defer fault.Recover(&err)
+	if j.Program == nil {
+		return j.err
+	}
 	defer j.program.Release()
 	defer j.verdict.Destroy()
 	if j.err != nil {

@@ -36,10 +36,10 @@ func TestAFailedLaunchPoisonsOnlyWhatDependsOnIt(t *testing.T) {
 		t.Fatalf("want one report of no memory, got %v", first)
 	}
 	data := make([]byte, 4)
-	if err := d.Download(dependent, data); !errors.Is(err, first) {
+	if err := d.BeginRead(dependent).CopyTo(data); !errors.Is(err, first) {
 		t.Errorf("a dependent value gave %v", err)
 	}
-	if err := d.Download(independent, data); err != nil || bt.Floats(data)[0] != math.Pi {
+	if err := d.BeginRead(independent).CopyTo(data); err != nil || bt.Floats(data)[0] != math.Pi {
 		t.Errorf("an independent value gave %v and %v", bt.Floats(data), err)
 	}
 }

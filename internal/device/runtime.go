@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"torchtpu-go/internal/bucket"
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
@@ -24,12 +25,22 @@ type Runtime struct {
 	Platform string
 	Devices  []*Device
 	Counters Counters
-	// Observe, if set, sees the program of each launch.
-	Observe func(*graph.Program)
+	Shaper   *bucket.Shaper
+	// Observe sees each launch of a program.
+	Observe func(Launched)
+	// IsDry makes launches compile and run nothing.
+	IsDry bool
 
 	client   *pjrt.Client
 	programs *cache.Programs
 	stopping atomic.Bool
+}
+
+// Launched is a launch with its executable, which is nil in a dry run.
+type Launched struct {
+	*graph.Launch
+	Entry    *cache.Entry
+	Compiles bool
 }
 
 // Start connects to the backend that the host asks for.
@@ -38,9 +49,14 @@ func Start(host Host) (*Runtime, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Runtime{Platform: client.Platform, client: client, programs: cache.NewPrograms(maxPrograms)}
+	r := &Runtime{
+		Platform: client.Platform, Shaper: bucket.NewShaper(), Observe: func(Launched) {},
+		client: client, programs: cache.NewPrograms(maxPrograms),
+	}
 	for _, hardware := range client.Devices {
-		r.Devices = append(r.Devices, &Device{runtime: r, Hardware: hardware, queue: newQueue(hardware, &r.stopping)})
+		d := &Device{runtime: r, Hardware: hardware, queue: newQueue(hardware, &r.stopping)}
+		d.Shaper, d.Submit = r.Shaper, d.submit
+		r.Devices = append(r.Devices, d)
 	}
 	return r, nil
 }
@@ -60,7 +76,7 @@ var errStopping = errors.New("the process is exiting")
 
 // executable returns the cache's entry for a launch's program. Whether it compiles is decided and
 // counted here, in the order of recording, so the count never depends on timing.
-func (r *Runtime) executable(launch *graph.Launch) *cache.Entry {
+func (r *Runtime) executable(launch *graph.Launch) (entry *cache.Entry, compiles bool) {
 	program, results := launch.Program, len(launch.Outputs)+min(len(launch.Checks), 1)
 	entry, hit := r.programs.Get(program.Key(), func() (*pjrt.Executable, error) {
 		if r.stopping.Load() {
@@ -80,5 +96,5 @@ func (r *Runtime) executable(launch *graph.Launch) *cache.Entry {
 	if !hit {
 		r.Counters.compiles++
 	}
-	return entry
+	return entry, !hit
 }

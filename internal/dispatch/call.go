@@ -44,8 +44,8 @@ func (e *Engine) call(request *Request, d *device.Device, reply *Reply) error {
 }
 
 // attempt answers a call, unless the sizes of its results depend on data that has not been measured.
-// Then it returns the value that holds the counts, ready to be fetched.
-func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measured []int) (*graph.Value, error) {
+// Then it returns the read of the counts.
+func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measured []int) (*read, error) {
 	e.lock.Lock()
 	defer e.lock.Unlock()
 	in := invocation{e, request, e.ops[request.Op], d, e.recorder(request, d), reply}
@@ -62,6 +62,7 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 		// The end of a backward pass is a natural place to cut.
 		if e.inBackward[request.Device] && !request.InBackward {
 			d.Flush()
+			e.runtime.Shaper.EndStep()
 		}
 		e.inBackward[request.Device] = request.InBackward
 	}
@@ -110,7 +111,7 @@ func (in *invocation) checkPlacement(args aten.Args) (err error) {
 }
 
 // measure launches the measuring step of the op's rule, if one is still to be run.
-func (in *invocation) measure(args aten.Args) (*graph.Value, error) {
+func (in *invocation) measure(args aten.Args) (*read, error) {
 	if in.op.Rule == nil || !in.op.Rule.Measures() || args.Measured != nil {
 		return nil, nil
 	}
@@ -121,9 +122,7 @@ func (in *invocation) measure(args aten.Args) (*graph.Value, error) {
 	if in.Trace != 0 {
 		return nil, errUntraceable
 	}
-	counts := &in.recordKernel(template, args)[0]
-	in.prepareFetch(in.device, counts)
-	return counts, nil
+	return in.beginRead(in.Request, in.device, &in.recordKernel(template, args)[0], in.op), nil
 }
 
 // needsResize asks the shim to resize the first out= argument that does not fit its result.

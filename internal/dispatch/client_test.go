@@ -52,7 +52,7 @@ func encode(values ...any) []int {
 			r.add(TagInts)
 			r.addInts(value)
 		case view:
-			r.add(TagTensor, value.handle, aten.CodeOf(hlo.Float32), 4, 0, 0, value.offset)
+			r.add(TagTensor, value.handle, aten.CodeOf(hlo.Float32), 4, 0, 0, 0, value.offset)
 			r.addInts(value.sizes)
 			r.addInts(value.strides)
 		}

@@ -2,8 +2,8 @@ package dispatch
 
 import (
 	"errors"
-	"slices"
 
+	"torchtpu-go/internal/bucket"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/plan"
@@ -15,7 +15,7 @@ type Description struct {
 	Devices  []Properties `json:"devices"`
 }
 
-// Properties describe one device. TotalMemory is zero if the plugin does not know it.
+// Properties describe one device.
 type Properties struct {
 	Name        string `json:"name"`
 	TotalMemory int    `json:"total_memory"`
@@ -24,11 +24,7 @@ type Properties struct {
 func (e *Engine) Describe() Description {
 	description := Description{Platform: e.runtime.Platform}
 	for _, d := range e.runtime.Devices {
-		properties := Properties{Name: d.Hardware.Kind}
-		if limit, known := d.Hardware.MemoryLimit(); known {
-			properties.TotalMemory = limit
-		}
-		description.Devices = append(description.Devices, properties)
+		description.Devices = append(description.Devices, Properties{d.Hardware.Kind, d.MemoryLimit()})
 	}
 	return description
 }
@@ -47,33 +43,40 @@ func (e *Engine) Flush() {
 	}
 }
 
+// EndStep is Flush for the end of an optimizer step.
+func (e *Engine) EndStep() {
+	e.Flush()
+	e.locked(e.runtime.Shaper.EndStep)
+}
+
 // SwapPrecision sets the precision of the products recorded from now on, and returns the last one.
 func (e *Engine) SwapPrecision(precision hlo.Precision) (last hlo.Precision) {
 	e.locked(func() { last, e.precision = e.precision, min(precision, hlo.Highest) })
 	return last
 }
 
-// BeginCapture starts to collect the programs of the ops recorded from now on. Captures nest.
-func (e *Engine) BeginCapture() {
+// SwapPadding sets when programs are padded from now on, and returns the last mode.
+func (e *Engine) SwapPadding(mode bucket.Mode) (last bucket.Mode) {
 	e.Flush()
-	e.locked(func() { e.collectors = append(e.collectors, &plan.Collector{}) })
+	e.locked(func() { last = e.runtime.Shaper.SwapMode(mode) })
+	return last
 }
 
-// EndCapture ends the innermost capture, and returns its programs.
-func (e *Engine) EndCapture() ([]plan.Program, error) {
+// SwapDry starts or ends a dry run, and returns whether one was under way.
+func (e *Engine) SwapDry(isDry bool) (wasDry bool) {
 	e.Flush()
-	var collector *plan.Collector
-	e.locked(func() {
-		last := len(e.collectors) - 1
-		collector = e.collectors[last]
-		e.collectors = slices.Delete(e.collectors, last, last+1)
-	})
-	return collector.Programs()
+	e.locked(func() { wasDry, e.runtime.IsDry = e.runtime.IsDry, isDry })
+	return wasDry
 }
 
 // CompileFor compiles a captured module for a TPU topology.
-func (e *Engine) CompileFor(topology, module string) (plan.Memory, error) {
+func (e *Engine) CompileFor(topology, module string) (plan.Cost, error) {
 	return plan.Compile(e.host, topology, module)
+}
+
+// Estimate says what the launches of captured programs would cost on a TPU.
+func (e *Engine) Estimate(topology string, programs []plan.Program) (plan.Estimate, error) {
+	return plan.NewEstimate(e.host, topology, programs)
 }
 
 // Stop drops the work that has not begun and waits for the rest, since a plugin crashes if the

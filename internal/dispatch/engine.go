@@ -6,10 +6,12 @@ package dispatch
 
 import (
 	"sync"
+	"sync/atomic"
 
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
@@ -24,6 +26,8 @@ type Engine struct {
 	host            device.Host
 	runtime         *device.Runtime
 	forbidsFallback bool
+	// warning leaves with the next reply.
+	warning atomic.Pointer[string]
 
 	lock       sync.Mutex
 	ops        []*op
@@ -34,6 +38,8 @@ type Engine struct {
 	traces     map[int]*trace
 	lastTrace  int
 	collectors []*plan.Collector
+	reports    []*explain.Report
+	history    *explain.History
 	precision  hlo.Precision
 	warned     map[string]bool
 	// inBackward says, for each device, whether its last op came from a backward pass.
@@ -69,20 +75,18 @@ func Start(host device.Host) (*Engine, error) {
 		opIDs: map[string]int{}, traces: map[int]*trace{}, warned: map[string]bool{}, inBackward: make([]bool, len(runtime.Devices)),
 	}
 	e.decoder.storages = &e.storages
-	runtime.Observe = func(program *graph.Program) {
-		for _, collector := range e.collectors {
-			collector.Add(program)
-		}
-	}
+	e.history, runtime.Observe = explain.NewHistory(), e.observe
 	return e, nil
 }
 
 // Serve answers a request. It never panics.
 func (e *Engine) Serve(request *Request, reply *Reply) {
-	reply.Status, reply.Words = Done, reply.Words[:0]
+	reply.Status, reply.Words, reply.Warning = Done, reply.Words[:0], nil
 	if err := e.serve(request, reply); err != nil {
 		reply.Status, reply.Words = Failed, append(reply.Words[:0], int(fault.KindOf(err)))
 		reply.addText(err.Error())
+	} else if reply.Warning == nil && e.warning.Load() != nil {
+		reply.Warning = e.warning.Swap(nil)
 	}
 }
 
@@ -122,6 +126,10 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		reply.add(int(request.Generator.NextKey()))
 	case FallBack:
 		return e.fallBack(request, words.text(), reply)
+	case EndFallBack:
+		e.endFallBack(request, words.text(), words.int())
+	case MemoryStats:
+		memoryStats(d, words.int() != 0, reply)
 	}
 	return nil
 }
@@ -151,5 +159,6 @@ func (e *Engine) recorder(request *Request, d *device.Device) *graph.Recorder {
 	if request.Trace != 0 {
 		return &e.traces[request.Trace].Recorder
 	}
+	d.Site = request.Site
 	return &d.Recorder
 }

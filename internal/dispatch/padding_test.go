@@ -91,9 +91,7 @@ func TestOnePaddedAttentionProgramIsRightAtThreeLengths(t *testing.T) {
 	c := newClient(t)
 	qkvWeight, outWeight := bt.Random(1, width, 3*width), bt.Random(2, width, width)
 	for _, causal := range []bool{false, true} {
-		padded, err := hlo.Pad(attentionLayer(c, 13, causal), attentionLayer(c, 7, causal), func(size int) int { return (size + 15) / 16 * 16 })
-		bt.Must(t, err)
-		run := bt.CompilePadded(t, padded)
+		run := bt.CompilePadded(t, attentionLayer(c, 13, causal), attentionLayer(c, 7, causal))
 		for _, length := range []int{3, 10, 16} {
 			x := bt.Random(uint64(length), batch, length, width)
 			got := run(attentionLayer(c, length, causal), x, qkvWeight, outWeight)

@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/tensor"
 )
@@ -46,4 +47,13 @@ func (e *Engine) Release(handle int) (err error) {
 	t.get(handle).Resize(0)
 	t.slots[handle-1], t.free = nil, append(t.free, handle)
 	return nil
+}
+
+// memoryStats replies as csrc/abi.h describes. Pending work is launched first, so that its results count.
+func memoryStats(d *device.Device, resetsPeak bool, reply *Reply) {
+	if d.Flush(); resetsPeak {
+		d.Memory.Peak = d.Memory.Held
+	}
+	plugin := d.Hardware.MemoryStats()
+	reply.add(d.Memory.Held, d.Memory.Peak, max(plugin.Reserved, d.Memory.Held), max(plugin.PeakReserved, d.Memory.Peak), d.MemoryLimit())
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/fault"
 )
 
@@ -94,8 +95,15 @@ func (e *Engine) fallBack(request *Request, reason string, reply *Reply) error {
 	e.runtime.Counters.CountFallback(o.Name)
 	if !e.warned[o.Name] {
 		e.warned[o.Name] = true
-		reply.addText(fmt.Sprintf("%s cannot run on tpu (%s), so it falls back to PyTorch's CPU kernel, which is slow. "+
-			"Set TORCH_TPU_FALLBACK=error to forbid this.", o.Name, reason))
+		warning := fmt.Sprintf("%s cannot run on tpu (%s), so it falls back to PyTorch's CPU kernel, which is slow. "+
+			"Set TORCH_TPU_FALLBACK=error to forbid this.", o.Name, reason)
+		reply.Warning = &warning
 	}
 	return nil
+}
+
+func (e *Engine) endFallBack(request *Request, reason string, nanoseconds int) {
+	var cost explain.Cost
+	cost.Store(int64(nanoseconds))
+	e.report(explain.Event{Kind: explain.Fallback, Site: request.Site, Cause: e.ops[request.Op].Name + ": " + reason}, &cost)
 }

@@ -108,5 +108,7 @@ func (e *Engine) endTrace(request *Request, results []aten.Arg) {
 			add(aten.Output{Into: &s.place}, s.view)
 		}
 	}
-	e.lowerings.Put(t.key, lowering{template: aten.Traced(t.Fuse(computed), t.operands, outputs)})
+	kernel := t.Fuse(computed)
+	kernel.Name = t.op.Name
+	e.lowerings.Put(t.key, lowering{template: aten.Traced(kernel, t.operands, outputs)})
 }

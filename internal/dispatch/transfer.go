@@ -1,12 +1,15 @@
 package dispatch
 
 import (
+	"time"
+
 	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/tensor"
 )
 
-var uploadKind = graph.NewOpKind("upload", false)
+var uploadKind = graph.NewOpKind("upload", false, false)
 
 // transferred returns the one tensor in a request, if it has any elements.
 func (e *Engine) transferred(request *Request) (view tensor.View, ok bool, err error) {
@@ -33,11 +36,13 @@ func (e *Engine) upload(request *Request, d *device.Device) error {
 	if err := d.Room().Wait(request.Interrupted); err != nil {
 		return err
 	}
-	value, err := d.Upload(view.Type(), data)
+	buffer, err := d.Upload(view.Type(), data)
 	if err != nil {
 		return err
 	}
 	e.locked(func() {
+		value := e.recorder(request, d).Adopt(view.Type())
+		value.Cell().Buffer = buffer
 		e.accessor.Write(&view, value)
 		d.EndOp(uploadKind)
 	})
@@ -52,26 +57,27 @@ func (e *Engine) download(request *Request, d *device.Device) error {
 	if !ok {
 		return err
 	}
-	var value *graph.Value
+	var pending *read
 	slicesOnHost := false
 	e.locked(func() {
-		if value = view.Storage.Value(); !view.SlicesOnHost() {
+		value := view.Storage.Value()
+		if d.Site = request.Site; !view.SlicesOnHost() {
 			value = e.accessor.Read(&view)
 		} else {
 			slicesOnHost = !view.IsStoredAsIs()
 		}
 		if value != nil {
-			e.prepareFetch(d, value)
+			pending = e.beginRead(request, d, value, nil)
 		}
 	})
 	data := request.Data(view.Type().Bytes())
 	if !slicesOnHost {
-		return e.fetch(request, d, value, data)
+		return e.fetch(request, d, pending, data)
 	}
 	var storage []byte
-	if value != nil {
-		storage = make([]byte, value.Type.Bytes())
-		if err := e.fetch(request, d, value, storage); err != nil {
+	if pending != nil {
+		storage = make([]byte, pending.Type.Bytes())
+		if err := e.fetch(request, d, pending, storage); err != nil {
 			return err
 		}
 	}
@@ -79,25 +85,41 @@ func (e *Engine) download(request *Request, d *device.Device) error {
 	return nil
 }
 
-// prepareFetch launches the work that a value waits for, and keeps it from being donated meanwhile.
-func (e *Engine) prepareFetch(d *device.Device, value *graph.Value) {
-	if value.Retain(); value.Cell() == nil {
-		d.Flush()
-	}
-	e.runtime.Counters.HostReads++
+type read struct {
+	*device.Read
+	cost explain.Cost
 }
 
-// fetch copies a prepared value to the host. It must be called without the lock.
-func (e *Engine) fetch(request *Request, d *device.Device, value *graph.Value, data []byte) error {
-	defer e.locked(value.Release)
+// beginRead needs the lock. sizing is the op whose results' sizes are being read, if any.
+func (e *Engine) beginRead(request *Request, d *device.Device, value *graph.Value, sizing *op) *read {
+	r := &read{Read: d.BeginRead(value)}
+	if len(e.reports) > 0 {
+		cause := "a tensor is copied to the host"
+		if sizing != nil {
+			cause = "the size of the result of " + sizing.Name + " depends on data"
+		} else if value.Type.Elements() == 1 {
+			cause = "a number is copied to the host"
+		}
+		e.report(explain.Event{Kind: explain.Read, Site: request.Site, Cause: cause}, &r.cost)
+	}
+	return r
+}
+
+// fetch finishes a read. It must be called without the lock.
+func (e *Engine) fetch(request *Request, d *device.Device, r *read, data []byte) error {
+	defer func(start time.Time) { r.cost.Store(int64(time.Since(start))) }(time.Now())
+	defer e.locked(r.End)
 	if err := settle(request, d); err != nil {
 		return err
 	}
-	return d.Download(value, data)
+	return r.CopyTo(data)
 }
 
 func (e *Engine) synchronize(request *Request, d *device.Device) error {
-	e.locked(d.Flush)
+	e.locked(func() {
+		d.Flush()
+		e.runtime.Shaper.EndStep()
+	})
 	return settle(request, d)
 }
 

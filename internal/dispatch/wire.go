@@ -26,7 +26,9 @@ const (
 	EndTrace
 	AbandonTrace
 	FallBack
+	EndFallBack
 	DrawKey
+	MemoryStats
 	VerbCount
 )
 
@@ -70,7 +72,9 @@ type Request struct {
 	Verb Verb
 	// Op and Trace are ids from earlier replies. Trace is zero outside a trace.
 	Op, Device, Trace int
-	InBackward        bool
+	// Site is Python's id for the user's line. It is zero unless a report is being collected.
+	Site       int
+	InBackward bool
 	// Probed says that the CPU kernel has accepted the call.
 	Probed       bool
 	DefaultDType int
@@ -84,8 +88,9 @@ type Request struct {
 
 // Reply is the answer to a Request.
 type Reply struct {
-	Status Status
-	Words  []int
+	Status  Status
+	Words   []int
+	Warning *string
 }
 
 func (r *Reply) add(words ...int) { r.Words = append(r.Words, words...) }
@@ -191,10 +196,13 @@ func (d *decoder) arg(a *aten.Arg) {
 }
 
 func (d *decoder) tensor(a *aten.Arg) {
-	head := d.take(6)
+	head := d.take(7)
 	a.Kind, a.View = aten.Tensor, tensor.View{
 		Storage: d.storages.get(head[0]), DType: aten.DTypeOf(head[1]),
-		Conj: head[3] != 0, Neg: head[4] != 0, Offset: head[5], Sizes: d.ints(), Strides: d.ints(),
+		Conj: head[3] != 0, Neg: head[4] != 0, Offset: head[6], Sizes: d.ints(), Strides: d.ints(),
+	}
+	if value := a.View.Storage.Value(); head[5] != 0 && value != nil {
+		value.IsWeight = true
 	}
 	if a.View.DType == hlo.Invalid {
 		// Its bytes can still be moved.

@@ -5,6 +5,8 @@
 package graph
 
 import (
+	"slices"
+
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 )
@@ -19,6 +21,8 @@ const (
 	Number
 	// RandomKey is a number of type KeyType that must be drawn anew at each call.
 	RandomKey
+	// Sizes holds the true sizes, in a padded kernel.
+	Sizes
 )
 
 // KeyType is the type of a RandomKey.
@@ -34,10 +38,50 @@ type Kernel struct {
 	Roles   []Role
 	Outputs []hlo.Type
 	Checks  []Check
-	// Rules names what built the kernel. It is no part of a key.
+	// Name and Rules say what built the kernel. They are no part of a key.
+	Name   string
 	Rules  []string
-	params []hlo.Type
-	id     hlo.Fingerprint
+	Params []hlo.Type
+
+	id          hlo.Fingerprint
+	numberBytes []int
+	// appends says that the first output begins with the first operand, and so may take its memory.
+	appends bool
+	// structure and extents are found when they are first needed.
+	structure hlo.Fingerprint
+	extents   *hlo.Extents
+}
+
+func newKernel(f *hlo.Func, roles []Role, checks []Check) *Kernel {
+	results := f.Results()
+	k := &Kernel{Func: f, Roles: roles, Outputs: results[:len(results)-len(checks)], Checks: checks, Name: "a view", Params: f.Params(), id: f.Fingerprint()}
+	_, k.appends = f.Appends()
+	k.appends = k.appends && roles[0] == Operand
+	for i, role := range roles {
+		if role == Number || role == RandomKey {
+			k.numberBytes = append(k.numberBytes, k.Params[i].Bytes())
+		}
+	}
+	return k
+}
+
+// Equal reports whether two kernels compute the same.
+func (k *Kernel) Equal(other *Kernel) bool { return k.id == other.id }
+
+// Shapes returns the kernel's structure and extents. It needs the recording lock.
+func (k *Kernel) Shapes() (hlo.Fingerprint, *hlo.Extents) {
+	if k.extents == nil {
+		extents := k.Func.Extents()
+		k.structure, k.extents = k.Func.Structure(), &extents
+	}
+	return k.structure, k.extents
+}
+
+// Padded returns the kernel with a padded function in place of its own.
+func (k *Kernel) Padded(padded *hlo.Padded) *Kernel {
+	other := newKernel(padded.Func, append(slices.Clip(k.Roles), Sizes), k.Checks)
+	other.Name, other.Rules = k.Name, k.Rules
+	return other
 }
 
 // KernelBuilder builds a Kernel.
@@ -61,9 +105,5 @@ func (b *KernelBuilder) Check(check Check, failed hlo.Value) {
 
 // Kernel finishes the kernel.
 func (b *KernelBuilder) Kernel(outputs ...hlo.Value) *Kernel {
-	f := b.Finish(append(outputs[:len(outputs):len(outputs)], b.failures...)...)
-	return &Kernel{
-		Func: f, Roles: b.roles, Outputs: f.Results()[:len(outputs)], Checks: b.checks,
-		params: f.Params(), id: f.Fingerprint(),
-	}
+	return newKernel(b.Finish(slices.Concat(outputs, b.failures)...), b.roles, b.checks)
 }

@@ -1,54 +1,130 @@
 package graph
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+
+	"torchtpu-go/internal/hlo"
+)
 
 // Launch is one run of a program. Whoever issues it must release its inputs and outputs.
 type Launch struct {
+	// Program is nil for a launch that copies its one input to a cell with other padding.
 	Program *Program
-	Inputs  []*Cell
+	// Exact is the program before any padding, and Sites holds the site of each of its steps.
+	Exact  *Program
+	Sites  []int32
+	Note   string
+	Inputs []*Cell
 	// Numbers is the argument that follows the inputs, as little-endian Uint32 words. It may be empty.
 	Numbers []byte
 	Outputs []*Cell
 	// Checks, if there are any, add a last result: the Int32 index of the first that failed, or -1.
 	Checks []Check
+	// OtherBytes is the device memory that is held meanwhile by values other than the inputs.
+	OtherBytes int
 }
 
-// newLaunch gives the live nodes' outputs their cells. It returns nil if no node is live.
-func newLaunch(nodes []node) *Launch {
-	p := &Program{}
-	launch := &Launch{Program: p}
-	inputs := p.addSteps(nodes, nil)
-	for _, input := range inputs {
-		input.cell.holders.Add(1)
-		launch.Inputs = append(launch.Inputs, input.cell)
-	}
-	for i := range nodes {
-		if n := &nodes[i]; !n.dead {
-			n.releaseOperands()
-			launch.Numbers = n.appendNumbers(launch.Numbers)
-			launch.Checks = append(launch.Checks, n.kernel.Checks...)
-		}
-	}
+// Shaper chooses the sizes at which each program runs.
+type Shaper interface {
+	// Shape may not keep inputs, or change them.
+	Shape(exact *Program, inputs []*Value) Shape
+}
+
+// Shape is a Shaper's choice. The zero Shape runs a program as it is.
+type Shape struct {
+	// Padded comes from Program.WithSteps, and Sizes holds the values of its variables.
+	Padded *Program
+	Sizes  []int
+	// Splits lists the steps before which the program is to be cut. Each piece is then shaped anew.
+	Splits []int
+	// Note explains the choice to a user, should it need a compile.
+	Note string
+}
+
+// launch turns live nodes into a program, and gives their live outputs cells.
+func (r *Recorder) launch(nodes []node) {
+	exact := &Program{}
+	inputs := exact.addSteps(nodes, nil)
+	addUsers(nodes, -1)
+	var outputs []*Value
 	eachOutput(nodes, func(v *Value) {
-		if v.users == 0 {
-			return
+		if v.users > 0 {
+			outputs, exact.outputs = append(outputs, v), append(exact.outputs, v.ref)
 		}
-		if donor := v.donor(); donor != nil {
-			p.donations = append(p.donations, donation{donor.ref.input(), len(p.outputs)})
+	})
+	exact.seal()
+	var shape Shape
+	if r.Shaper != nil {
+		shape = r.Shaper.Shape(exact, inputs)
+	}
+	if shape.Splits != nil {
+		addUsers(nodes, 1)
+		clearRefs(nodes, inputs)
+		begin := 0
+		for _, end := range append(shape.Splits, len(nodes)) {
+			r.launch(nodes[begin:end])
+			begin = end
+		}
+		return
+	}
+
+	launch := &Launch{Program: exact, Exact: exact, Note: shape.Note, Inputs: make([]*Cell, len(inputs)), Outputs: make([]*Cell, len(outputs))}
+	if shape.Padded != nil {
+		// Donations are no part of a shape, so each launch has a copy of its own.
+		padded := *shape.Padded
+		launch.Program = &padded
+	}
+	launch.addNumbers(nodes, shape.Sizes)
+	r.bind(launch, inputs, outputs)
+	clearRefs(nodes, inputs)
+	eachOutput(nodes, func(v *Value) { v.replaces = nil })
+	r.Submit(launch)
+}
+
+// bind hands the launch its inputs, padded as its program needs them, and new cells for its outputs.
+func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
+	p := launch.Program
+	for i, input := range inputs {
+		if !input.cell.Type.Equal(p.Inputs[i]) {
+			r.repad(input, p.Inputs[i])
+		}
+		launch.Inputs[i] = input.cell.Hold()
+		launch.OtherBytes -= p.Inputs[i].Bytes()
+	}
+	launch.OtherBytes += r.Memory.Held
+	donatedBytes := 0
+	for i, v := range outputs {
+		t := p.results[i]
+		if donor := v.donor(); donor != nil && donor.cell.Type.Equal(t) {
+			p.donations, donatedBytes = append(p.donations, donation{donor.ref.input(), i}), donatedBytes+t.Bytes()
 			donor.ref = 0
 		}
-		v.cell = &Cell{}
-		v.cell.holders.Store(2)
-		p.outputs, launch.Outputs = append(p.outputs, v.ref), append(launch.Outputs, v.cell)
-	})
-	eachOutput(nodes, func(v *Value) { v.ref, v.replaces = 0, nil })
+		launch.Outputs[i] = r.Memory.newCell(t).Hold()
+	}
+	r.Memory.Peak = max(r.Memory.Peak, r.Memory.Held-donatedBytes)
+	for i, v := range outputs {
+		v.cell = launch.Outputs[i]
+	}
 	for _, input := range inputs {
-		input.ref = 0
+		if input.users == 0 {
+			input.cell.vacate()
+		}
 	}
-	if len(p.steps) == 0 {
-		return nil
+}
+
+func (r *Recorder) repad(v *Value, t hlo.Type) {
+	from := v.cell.Hold()
+	v.cell = r.Memory.newCell(t)
+	from.vacate()
+	r.Submit(&Launch{Inputs: []*Cell{from}, Outputs: []*Cell{v.cell.Hold()}})
+}
+
+func addUsers(nodes []node, count int32) {
+	for i := range nodes {
+		for _, operand := range nodes[i].operands {
+			operand.users += count
+		}
 	}
-	return launch
 }
 
 func eachOutput(nodes []node, visit func(*Value)) {
@@ -59,25 +135,37 @@ func eachOutput(nodes []node, visit func(*Value)) {
 	}
 }
 
-// donor returns the input whose place in a storage v has taken, if v can take its memory too.
+func clearRefs(nodes []node, inputs []*Value) {
+	eachOutput(nodes, func(v *Value) { v.ref = 0 })
+	for _, input := range inputs {
+		input.ref = 0
+	}
+}
+
+// donor returns the input whose place v has taken, if nothing else needs its memory.
 func (v *Value) donor() *Value {
 	old := v.replaces
 	for old != nil && old.cell == nil {
 		old = old.replaces
 	}
-	if old == nil || !old.ref.isInput() || old.users > 0 || !old.Type.Equal(v.Type) {
+	if old == nil || !old.ref.isInput() || old.users > 0 {
 		return nil
 	}
 	return old
 }
 
-func (n *node) appendNumbers(words []byte) []byte {
-	numbers := n.numbers
-	for i, role := range n.kernel.Roles {
-		if role != Operand {
-			size := len(words) + n.kernel.params[i].Bytes()
-			words, numbers = binary.LittleEndian.AppendUint64(words, numbers[0])[:size], numbers[1:]
-		}
+// addNumbers packs the true sizes, and then the numbers of each step.
+func (l *Launch) addNumbers(nodes []node, sizes []int) {
+	for _, size := range sizes {
+		l.Numbers = binary.LittleEndian.AppendUint32(l.Numbers, uint32(size))
 	}
-	return words
+	l.Sites = make([]int32, len(nodes))
+	for i := range nodes {
+		n := &nodes[i]
+		for j, number := range n.numbers {
+			size := len(l.Numbers) + n.kernel.numberBytes[j]
+			l.Numbers = binary.LittleEndian.AppendUint64(l.Numbers, number)[:size]
+		}
+		l.Checks, l.Sites[i] = append(l.Checks, n.kernel.Checks...), n.site
+	}
 }

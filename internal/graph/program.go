@@ -1,6 +1,7 @@
 package graph
 
 import (
+	"crypto/sha256"
 	"encoding/binary"
 	"slices"
 
@@ -14,29 +15,32 @@ type ref int32
 func (r ref) isInput() bool { return r < 0 }
 func (r ref) input() int    { return int(-r - 1) }
 
-// Program is kernels and their wiring, with no data. It is immutable once cut.
+// Program is kernels and their wiring, with no data. It is immutable once launched.
 type Program struct {
-	inputs []hlo.Type
-	steps  []*Kernel
+	Inputs []hlo.Type
+	Steps  []*Kernel
 	// operands lists the operands of every step, in order.
 	operands  []ref
 	outputs   []ref
 	donations []donation
+	// variables is the number of true sizes that a padded program takes.
+	variables int
+	// seal derives these.
+	results []hlo.Type
+	digest  hlo.Fingerprint
 }
 
 type donation struct{ input, output int }
 
-// addSteps wires up the live nodes, and returns the inputs: the given ones, then any others it meets.
+// addSteps wires up nodes, and returns the inputs: the given ones, then any others it meets.
 func (p *Program) addSteps(nodes []node, inputs []*Value) []*Value {
 	for i, input := range inputs {
 		input.ref = ref(-i - 1)
 	}
+	p.Steps, p.operands = make([]*Kernel, len(nodes)), make([]ref, 0, 2*len(nodes))
 	var last ref
 	for i := range nodes {
 		n := &nodes[i]
-		if n.dead {
-			continue
-		}
 		for _, operand := range n.operands {
 			if operand.ref == 0 {
 				inputs = append(inputs, operand)
@@ -48,41 +52,88 @@ func (p *Program) addSteps(nodes []node, inputs []*Value) []*Value {
 			last++
 			n.outputs[j].ref = last
 		}
-		p.steps = append(p.steps, n.kernel)
+		p.Steps[i] = n.kernel
 	}
-	for _, input := range inputs {
-		p.inputs = append(p.inputs, input.Type)
+	p.Inputs = make([]hlo.Type, len(inputs))
+	for i, input := range inputs {
+		p.Inputs[i] = input.Type
 	}
 	return inputs
 }
 
-// Rules returns the sorted names of the rules behind the program's kernels.
-func (p *Program) Rules() []string {
+// seal finishes a program whose outputs are in the order of their steps.
+func (p *Program) seal() {
+	p.results = make([]hlo.Type, 0, len(p.outputs))
+	key, next := make([]byte, 0, 24*len(p.Steps)), ref(1)
+	for _, kernel := range p.Steps {
+		key = append(key, kernel.id[:]...)
+		for i := range kernel.Outputs {
+			if found := len(p.results); found < len(p.outputs) && p.outputs[found] == next {
+				p.results = append(p.results, kernel.Outputs[i])
+			}
+			next++
+		}
+	}
+	sum := sha256.Sum256(p.AppendWiring(key))
+	p.digest = hlo.Fingerprint(sum[:])
+}
+
+// AppendWiring appends which values the steps take, and which are the outputs.
+func (p *Program) AppendWiring(key []byte) []byte {
+	key = binary.AppendUvarint(key, uint64(len(p.Steps)))
+	for _, refs := range [][]ref{p.operands, p.outputs} {
+		key = binary.AppendUvarint(key, uint64(len(refs)))
+		for _, r := range refs {
+			key = binary.AppendVarint(key, int64(r))
+		}
+	}
+	return key
+}
+
+// EachInputUse visits each parameter of a step that an input of the program supplies.
+func (p *Program) EachInputUse(visit func(input, step, param int)) {
+	operands := p.operands
+	for step, kernel := range p.Steps {
+		for param, role := range kernel.Roles {
+			if role != Operand {
+				continue
+			}
+			if operands[0].isInput() {
+				visit(operands[0].input(), step, param)
+			}
+			operands = operands[1:]
+		}
+	}
+}
+
+// WithSteps returns the program with padded kernels, which share the given number of variables.
+func (p *Program) WithSteps(steps []*Kernel, variables int) *Program {
+	padded := &Program{Inputs: slices.Clone(p.Inputs), Steps: steps, operands: p.operands, outputs: p.outputs, variables: variables}
+	padded.EachInputUse(func(input, step, param int) { padded.Inputs[input] = steps[step].Params[param] })
+	padded.seal()
+	return padded
+}
+
+// Rules returns the sorted names of the rules behind the kernels, or behind the padded ones alone.
+func (p *Program) Rules(onlyPadded bool) []string {
 	names := []string{}
-	for _, kernel := range p.steps {
-		names = append(names, kernel.Rules...)
+	for _, kernel := range p.Steps {
+		if !onlyPadded || slices.Contains(kernel.Roles, Sizes) {
+			names = append(names, kernel.Rules...)
+		}
 	}
 	slices.Sort(names)
 	return slices.Compact(names)
 }
 
-// Key is equal for programs that render to the same module. Kernels fix the types of the inputs.
+// Digest is equal for programs that differ at most in their donations. Kernels fix the inputs' types.
+func (p *Program) Digest() hlo.Fingerprint { return p.digest }
+
+// Key is equal for programs that render to the same module.
 func (p *Program) Key() []byte {
-	key := make([]byte, 0, 24*len(p.steps))
-	number := func(n int) { key = binary.AppendVarint(key, int64(n)) }
-	number(len(p.steps))
-	for _, kernel := range p.steps {
-		key = append(key, kernel.id[:]...)
-	}
-	for _, refs := range [][]ref{p.operands, p.outputs} {
-		number(len(refs))
-		for _, r := range refs {
-			number(int(r))
-		}
-	}
+	key := append(make([]byte, 0, len(p.digest)+2*len(p.donations)), p.digest[:]...)
 	for _, d := range p.donations {
-		number(d.input)
-		number(d.output)
+		key = binary.AppendUvarint(binary.AppendUvarint(key, uint64(d.input)), uint64(d.output))
 	}
 	return key
 }
@@ -97,13 +148,13 @@ func (p *Program) inline(b *hlo.Builder, inputs []hlo.Value, number func(Role, h
 		return computed[r]
 	}
 	operands := p.operands
-	for _, kernel := range p.steps {
+	for _, kernel := range p.Steps {
 		args := make([]hlo.Value, len(kernel.Roles))
 		for i, role := range kernel.Roles {
 			if role == Operand {
 				args[i], operands = value(operands[0]), operands[1:]
 			} else {
-				args[i] = number(role, kernel.params[i])
+				args[i] = number(role, kernel.Params[i])
 			}
 		}
 		results := b.Inline(kernel.Func, args...)
@@ -116,12 +167,11 @@ func (p *Program) inline(b *hlo.Builder, inputs []hlo.Value, number func(Role, h
 	return outputs, failures
 }
 
-func (p *Program) numberWords() (words int) {
-	for _, kernel := range p.steps {
-		for i, role := range kernel.Roles {
-			if role != Operand {
-				words += kernel.params[i].Bytes() / 4
-			}
+func (p *Program) numberWords() int {
+	words := p.variables
+	for _, kernel := range p.Steps {
+		for _, bytes := range kernel.numberBytes {
+			words += bytes / 4
 		}
 	}
 	return words
@@ -132,16 +182,19 @@ func (p *Program) numberWords() (words int) {
 func (p *Program) Module() (text string, err error) {
 	defer fault.Recover(&err)
 	var b hlo.Builder
-	inputs := make([]hlo.Value, len(p.inputs))
-	for i, t := range p.inputs {
+	inputs := make([]hlo.Value, len(p.Inputs))
+	for i, t := range p.Inputs {
 		inputs[i] = b.Parameter(t)
 	}
 	var words hlo.Value
 	if count := p.numberWords(); count > 0 {
 		words = b.Parameter(hlo.Type{DType: hlo.Uint32, Dims: []int{count}})
 	}
-	used := 0
-	results, failures := p.inline(&b, inputs, func(_ Role, t hlo.Type) hlo.Value {
+	used := p.variables
+	results, failures := p.inline(&b, inputs, func(role Role, t hlo.Type) hlo.Value {
+		if role == Sizes {
+			return words.Narrow(0, 0, p.variables).Bitcast(t.DType)
+		}
 		count := t.Bytes() / 4
 		used += count
 		return words.Narrow(0, used-count, count).Bitcast(t.DType).Reshape(t.Dims...)

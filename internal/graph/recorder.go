@@ -1,6 +1,16 @@
 package graph
 
-import "slices"
+import (
+	"slices"
+
+	"torchtpu-go/internal/hlo"
+)
+
+const (
+	// One foreach op records a kernel for each tensor, so kernels need a bound of their own.
+	maxPendingKernels = 1 << 14
+	maxHeldBytes      = 1 << 30
+)
 
 // node is one pending call of a kernel.
 type node struct {
@@ -8,28 +18,65 @@ type node struct {
 	operands []*Value
 	numbers  []uint64
 	outputs  []Value
+	site     int32
 	dead     bool
+	// inList marks the work of a foreach op.
+	inList bool
 }
 
 // Recorder holds the pending work of one device, or of one trace.
 type Recorder struct {
+	// Shaper, if set, may have programs run padded.
+	Shaper Shaper
+	// Submit takes each launch, in the order in which they must run.
+	Submit func(*Launch)
+	// Site is the caller's name for the line of the script that is being run, or zero.
+	Site   int
+	Memory Memory
+
 	nodes  []node
 	cutter cutter
 	// heldBytes is the device memory that only pending work keeps alive.
 	heldBytes int
+	operands  slab[*Value]
+	numbers   slab[uint64]
+}
+
+// slab hands out copies of short lists, with one allocation for many of them.
+type slab[T any] []T
+
+func (s *slab[T]) clone(items []T) []T {
+	if len(items) > cap(*s)-len(*s) {
+		*s = make([]T, 0, max(len(items), 256))
+	}
+	*s = append(*s, items...)
+	return (*s)[len(*s)-len(items):]
+}
+
+// Adopt returns a value that is already on the device. The caller sets its cell's buffer.
+func (r *Recorder) Adopt(t hlo.Type) *Value {
+	defer r.Memory.notePeak()
+	return &Value{Type: t, cell: r.Memory.newCell(t)}
 }
 
 // Record adds a call of a kernel, with the bits of its numbers in the order of its parameters.
 // Outputs that nobody has retained by the end of the op are never computed.
 func (r *Recorder) Record(kernel *Kernel, operands []*Value, numbers []uint64) []Value {
-	outputs := make([]Value, len(kernel.Outputs))
-	for i, t := range kernel.Outputs {
-		outputs[i].Type = t
-	}
+	isWeight := len(operands) > 0
 	for _, operand := range operands {
 		operand.Retain()
+		isWeight = isWeight && operand.IsWeight
 	}
-	r.nodes = append(r.nodes, node{kernel: kernel, operands: slices.Clone(operands), numbers: slices.Clone(numbers), outputs: outputs})
+	outputs := make([]Value, len(kernel.Outputs))
+	for i := range outputs {
+		outputs[i].Type, outputs[i].IsWeight = kernel.Outputs[i], isWeight
+	}
+	if kernel.appends {
+		outputs[0].replaces = operands[0]
+	}
+	r.nodes = append(r.nodes, node{
+		kernel: kernel, operands: r.operands.clone(operands), numbers: r.numbers.clone(numbers), outputs: outputs, site: int32(r.Site),
+	})
 	return outputs
 }
 
@@ -49,21 +96,31 @@ func (r *Recorder) Replace(old, next *Value) {
 	old.Release()
 }
 
-// EndOp marks the end of an op, which is the only place for a cut. It returns a launch if one is due.
-func (r *Recorder) EndOp(op OpKind) *Launch {
-	if len(r.nodes) > maxPendingKernels || r.heldBytes > maxHeldBytes {
-		return r.Flush()
+// EndOp marks the end of an op, which is the only place for a cut, and makes one if it is due.
+func (r *Recorder) EndOp(op OpKind) {
+	if op.onLists {
+		for i := r.cutter.end; i < len(r.nodes); i++ {
+			r.nodes[i].inList = true
+		}
 	}
-	if count, due := r.cutter.add(op, len(r.nodes)); due {
-		return r.cut(count)
+	r.cutter.add(op, len(r.nodes))
+	switch {
+	case len(r.nodes) > maxPendingKernels:
+		r.Flush()
+	case len(r.cutter.marks) >= windowOps || r.heldBytes > maxHeldBytes && len(r.nodes) > 0:
+		r.dropDead()
+		r.cut(r.cutter.next())
 	}
-	return nil
 }
 
-// Flush cuts all pending work. It returns nil if none of it needs to run.
-func (r *Recorder) Flush() *Launch {
+// Flush cuts all pending work.
+func (r *Recorder) Flush() {
+	r.dropDead()
+	for len(r.nodes) > 0 {
+		r.cutter.add(OpKind{}, len(r.nodes))
+		r.cut(r.cutter.nextOfLast())
+	}
 	r.cutter.reset()
-	return r.cut(len(r.nodes))
 }
 
 // dropDead marks the nodes that nothing needs. A check is needed even when its op's result is not.
@@ -76,22 +133,21 @@ func (r *Recorder) dropDead() {
 		}
 		if !needed && !n.dead {
 			n.dead = true
-			n.releaseOperands()
+			for _, operand := range n.operands {
+				operand.Release()
+			}
 		}
 	}
 }
 
-func (n *node) releaseOperands() {
-	for _, operand := range n.operands {
-		operand.Release()
-	}
+func withoutDead(nodes []node) []node {
+	return slices.DeleteFunc(nodes, func(n node) bool { return n.dead })
 }
 
-// cut turns the first count nodes into a launch.
-func (r *Recorder) cut(count int) *Launch {
-	r.dropDead()
-	launch := newLaunch(r.nodes[:count])
-	r.nodes = slices.Delete(r.nodes, 0, count)
-	r.heldBytes = 0
-	return launch
+// cut launches the first count nodes.
+func (r *Recorder) cut(count int) {
+	for _, nodes := range byTensor(withoutDead(r.nodes[:count])) {
+		r.launch(nodes)
+	}
+	r.nodes, r.heldBytes = slices.Delete(r.nodes, 0, count), 0
 }

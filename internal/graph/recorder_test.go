@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"torchtpu-go/internal/hlo"
-	"torchtpu-go/internal/pjrt"
 )
 
 var vector = hlo.Type{DType: hlo.Float32, Dims: []int{4}}
@@ -17,15 +16,35 @@ func plus(constant int) *Kernel {
 	return b.Kernel(b.Input(Operand, vector).Add(constant).Add(b.Input(Number, hlo.Type{DType: hlo.Float32})))
 }
 
+// recorder keeps what it launches.
+type recorder struct {
+	Recorder
+	launches []*Launch
+}
+
+func newRecorder() *recorder {
+	r := &recorder{}
+	r.Submit = func(launch *Launch) { r.launches = append(r.launches, launch) }
+	return r
+}
+
+// flushed returns the last launch so far, if there is one.
+func (r *recorder) flushed() *Launch {
+	if r.Flush(); len(r.launches) == 0 {
+		return nil
+	}
+	return r.launches[len(r.launches)-1]
+}
+
 // variable holds a value as a storage does.
 type variable struct {
-	*Recorder
+	*recorder
 	value *Value
 }
 
-func newVariable(r *Recorder, t hlo.Type) *variable {
-	v := &variable{Recorder: r}
-	v.set(OnDevice(t, pjrt.Buffer{}))
+func newVariable(r *recorder, t hlo.Type) *variable {
+	v := &variable{recorder: r}
+	v.set(r.Adopt(t))
 	return v
 }
 
@@ -39,12 +58,12 @@ func (v *variable) apply(kernel *Kernel, number uint64) {
 }
 
 func TestNumbersAreNoPartOfTheKey(t *testing.T) {
-	x := newVariable(&Recorder{}, vector)
+	x := newVariable(newRecorder(), vector)
 	var launches []*Launch
 	for _, numbers := range [][2]uint64{{1, 2}, {3, 3}} {
 		x.apply(plus(1), numbers[0])
 		x.apply(plus(1), numbers[1])
-		launches = append(launches, x.Flush())
+		launches = append(launches, x.flushed())
 	}
 	if !slices.Equal(launches[0].Program.Key(), launches[1].Program.Key()) {
 		t.Error("the keys differ")
@@ -56,13 +75,13 @@ func TestNumbersAreNoPartOfTheKey(t *testing.T) {
 
 func TestAnInputIsDonatedOnlyIfNothingElseHoldsIt(t *testing.T) {
 	for holders, want := range []int{1, 0} {
-		x := newVariable(&Recorder{}, vector)
+		x := newVariable(newRecorder(), vector)
 		for range holders {
 			x.value.Retain()
 		}
 		x.apply(plus(1), 0)
 		x.apply(plus(2), 0)
-		launch := x.Flush()
+		launch := x.flushed()
 		if got := len(launch.Program.donations); got != want || len(launch.Outputs) != 1 {
 			t.Errorf("with %d other holders: %d donations and %d outputs", holders, got, len(launch.Outputs))
 		}
@@ -70,34 +89,34 @@ func TestAnInputIsDonatedOnlyIfNothingElseHoldsIt(t *testing.T) {
 }
 
 func TestDeadWorkIsDroppedUnlessItHasACheck(t *testing.T) {
-	x := newVariable(&Recorder{}, vector)
+	x := newVariable(newRecorder(), vector)
 	x.Record(plus(1), []*Value{x.value}, []uint64{0})
-	if x.Flush() != nil || x.value.users != 1 {
+	if x.flushed() != nil || x.value.users != 1 {
 		t.Errorf("dead work was launched, or left %d users", x.value.users)
 	}
 	var b KernelBuilder
 	b.Check(Check{Message: "negative"}, b.Input(Operand, vector).Lt(0))
 	x.Record(b.Kernel(), []*Value{x.value}, nil)
-	if launch := x.Flush(); launch == nil || len(launch.Checks) != 1 {
+	if launch := x.flushed(); launch == nil || len(launch.Checks) != 1 {
 		t.Error("a check was dropped")
 	}
 }
 
 // programsOf records a loop with no reads, and returns how often each distinct program was launched.
 func programsOf(period, repeats int) map[string]int {
-	x, launched := newVariable(&Recorder{}, vector), map[string]int{}
+	x, launched := newVariable(newRecorder(), vector), map[string]int{}
 	kernels, kinds := make([]*Kernel, period), make([]OpKind, period)
 	for i := range period {
-		kernels[i], kinds[i] = plus(i), NewOpKind(fmt.Sprint("op", i*i%11), i%9 == 4)
+		kernels[i], kinds[i] = plus(i), NewOpKind(fmt.Sprint("op", i*i%11), i%9 == 4, false)
 	}
 	for i := range period * repeats {
 		x.apply(kernels[i%period], 0)
-		if launch := x.EndOp(kinds[i%period]); launch != nil {
-			launched[string(launch.Program.Key())]++
-		}
-		if len(x.nodes) > minOps+searchOps {
+		if x.EndOp(kinds[i%period]); len(x.nodes) > windowOps {
 			panic("pending work is not bounded")
 		}
+	}
+	for _, launch := range x.launches {
+		launched[string(launch.Program.Key())]++
 	}
 	return launched
 }
@@ -106,7 +125,7 @@ func TestRepeatsSettleIntoFewPrograms(t *testing.T) {
 	for _, period := range []int{1, 3, 7, 45, 100, 127, 500} {
 		repeats := 2000/period + 4
 		few, many := programsOf(period, repeats), programsOf(period, 5*repeats)
-		if len(few) == 0 || len(many) != len(few) || len(many) > 2+2*period/minOps {
+		if len(few) == 0 || len(many) != len(few) || len(many) > 2+4*period/minWeight {
 			t.Errorf("period %d: %d programs, then %d in a loop five times as long", period, len(few), len(many))
 		}
 	}
@@ -116,12 +135,13 @@ func TestMemoryHeldOnlyByPendingWorkForcesACut(t *testing.T) {
 	large := hlo.Type{DType: hlo.Float32, Dims: []int{maxHeldBytes / 4 / 3}}
 	var b KernelBuilder
 	sum := b.Kernel(b.Input(Operand, large).Sum(0))
-	r := &Recorder{}
+	r := newRecorder()
 	for i := range 4 {
 		x := newVariable(r, large)
 		r.Record(sum, []*Value{x.value}, nil)[0].Retain()
 		x.set(nil)
-		if cut := r.EndOp(NewOpKind("sum", false)) != nil; cut != (i == 3) {
+		r.EndOp(NewOpKind("sum", false, false))
+		if cut := len(r.launches) > 0; cut != (i == 3) {
 			t.Errorf("after freeing %d thirds of the bound, cut is %v", i+1, cut)
 		}
 	}

@@ -25,21 +25,20 @@ func (t *Trace) Fuse(outputs []*Value) *Kernel {
 	}
 	t.dropDead()
 	var p Program
-	p.addSteps(t.nodes, t.inputs)
+	nodes := withoutDead(t.nodes)
+	p.addSteps(nodes, t.inputs)
 	for _, output := range outputs {
 		p.outputs = append(p.outputs, output.ref)
 	}
 	var numbers []uint64
 	var checks []Check
-	for _, n := range t.nodes {
-		if !n.dead {
-			numbers, checks = append(numbers, n.numbers...), append(checks, n.kernel.Checks...)
-		}
+	for _, n := range nodes {
+		numbers, checks = append(numbers, n.numbers...), append(checks, n.kernel.Checks...)
 	}
 
 	var b KernelBuilder
-	inputs := make([]hlo.Value, len(p.inputs))
-	for i, typ := range p.inputs {
+	inputs := make([]hlo.Value, len(p.Inputs))
+	for i, typ := range p.Inputs {
 		inputs[i] = b.Input(Operand, typ)
 	}
 	results, failures := p.inline(&b.Builder, inputs, func(role Role, typ hlo.Type) hlo.Value {
@@ -53,6 +52,6 @@ func (t *Trace) Fuse(outputs []*Value) *Kernel {
 		b.Check(check, failures[i])
 	}
 	kernel := b.Kernel(results...)
-	kernel.Rules = p.Rules()
+	kernel.Rules = p.Rules(false)
 	return kernel
 }

@@ -12,19 +12,14 @@ type Value struct {
 	Type hlo.Type
 	// cell is nil until the value's kernel has been cut into a program.
 	cell *Cell
-	// replaces is the value that this one overwrote in its storage, and so may take the memory of.
+	// replaces is the value that this one overwrote or extends, and so may take the memory of.
 	replaces *Value
 	// users counts the storages, pending kernels and readers that need the value.
 	users int32
 	// ref is the value's place in the program being cut, and zero at any other time.
 	ref ref
-}
-
-// OnDevice wraps a buffer in a Value, which then owns it.
-func OnDevice(t hlo.Type, buffer pjrt.Buffer) *Value {
-	v := &Value{Type: t, cell: &Cell{Buffer: buffer}}
-	v.cell.holders.Store(1)
-	return v
+	// IsWeight marks a model's parameter, and what is computed from such alone.
+	IsWeight bool
 }
 
 // Cell returns the value's place on the device, or nil while it is pending.
@@ -36,21 +31,49 @@ func (v *Value) Retain() { v.users++ }
 // Release undoes Retain. The last release frees the device memory.
 func (v *Value) Release() {
 	if v.users--; v.users == 0 && v.cell != nil {
-		v.cell.Release()
+		v.cell.vacate()
 	}
 }
 
-// Cell is a buffer that a queued launch may have yet to produce. Its fields may be read once that
-// launch has been issued.
+// Memory counts the bytes in the cells of one device's values. It follows the order of recording,
+// so it never depends on timing.
+type Memory struct{ Held, Peak int }
+
+// Cell is a buffer that a queued launch may have yet to produce. Buffer and Err may be read once
+// that launch has been issued.
 type Cell struct {
+	// Type is larger than that of the value if it is padded. The true elements are in the leading corner.
+	Type   hlo.Type
 	Buffer pjrt.Buffer
 	// Err is the failure that kept the buffer from being computed.
 	Err error
-	// holders counts the Value, and the launches that read or write the cell.
+	// holders counts the Value, and the launches and reads that use the cell.
 	holders atomic.Int32
+	memory  *Memory
 }
 
-// Release drops one hold on the cell. The last one frees its buffer.
+// newCell returns a cell that is held once, for its value.
+func (m *Memory) newCell(t hlo.Type) *Cell {
+	c := &Cell{Type: t, memory: m}
+	m.Held += t.Bytes()
+	return c.Hold()
+}
+
+func (m *Memory) notePeak() { m.Peak = max(m.Peak, m.Held) }
+
+// vacate ends the value's hold.
+func (c *Cell) vacate() {
+	c.memory.Held -= c.Type.Bytes()
+	c.Release()
+}
+
+// Hold keeps the buffer alive, and returns the cell.
+func (c *Cell) Hold() *Cell {
+	c.holders.Add(1)
+	return c
+}
+
+// Release undoes Hold. The last one frees the buffer.
 func (c *Cell) Release() {
 	if c.holders.Add(-1) == 0 {
 		c.Buffer.Destroy()

@@ -26,7 +26,7 @@ type Device struct {
 	Kind string
 }
 
-// NewClient starts the plugin's devices. Option values are ints or bools.
+// NewClient starts the plugin's devices. Option values are ints, bools or strings.
 func (p *Plugin) NewClient(options map[string]any) (*Client, error) {
 	var pins runtime.Pinner
 	defer pins.Unpin()
@@ -76,12 +76,26 @@ func (p *Plugin) deviceKind(device *C.PJRT_Device) (string, error) {
 	return goString(kind.device_kind, kind.device_kind_size), err
 }
 
-// MemoryLimit returns the device's memory in bytes, if the plugin knows it.
-func (d Device) MemoryLimit() (int, bool) {
+// MemoryStats is the plugin's account of a device's memory, in bytes. What it does not know is zero.
+type MemoryStats struct{ Reserved, PeakReserved, Limit int }
+
+func (d Device) MemoryStats() (stats MemoryStats) {
 	p := d.client.plugin
 	args := C.PJRT_Device_MemoryStats_Args{struct_size: C.PJRT_Device_MemoryStats_Args_STRUCT_SIZE, device: d.handle}
-	err := call(p, p.api.PJRT_Device_MemoryStats, &args)
-	return int(args.bytes_limit), err == nil && bool(args.bytes_limit_is_set)
+	if call(p, p.api.PJRT_Device_MemoryStats, &args) != nil {
+		return stats
+	}
+	ifSet := func(bytes C.int64_t, isSet C.bool) int {
+		if !isSet {
+			return 0
+		}
+		return int(bytes)
+	}
+	return MemoryStats{
+		Reserved:     max(int(args.bytes_in_use), ifSet(args.pool_bytes, args.pool_bytes_is_set)),
+		PeakReserved: max(ifSet(args.peak_bytes_in_use, args.peak_bytes_in_use_is_set), ifSet(args.peak_pool_bytes, args.peak_pool_bytes_is_set)),
+		Limit:        ifSet(args.bytes_limit, args.bytes_limit_is_set),
+	}
 }
 
 func namedValues(pins *runtime.Pinner, options map[string]any) []C.PJRT_NamedValue {
@@ -95,6 +109,10 @@ func namedValues(pins *runtime.Pinner, options map[string]any) []C.PJRT_NamedVal
 			value._type, *(*int)(union) = C.PJRT_NamedValue_kInt64, option
 		case bool:
 			value._type, *(*bool)(union) = C.PJRT_NamedValue_kBool, option
+		case string:
+			// The union is plain bytes to Go, so the address is stored as a number.
+			value._type, value.value_size = C.PJRT_NamedValue_kString, C.size_t(len(option))
+			*(*uintptr)(union) = uintptr(pinned(pins, []byte(option)))
 		default:
 			panic(fmt.Sprintf("pjrt: client option %s has type %T", name, option))
 		}

@@ -16,6 +16,13 @@ type Memory struct {
 	Code, Arguments, Outputs, Aliased, Temporaries int
 }
 
+// Compiled is what a compilation for a topology tells.
+type Compiled struct {
+	Memory
+	// Optimized is the final program, as XLA's HloModuleProtoWithConfig.
+	Optimized []byte
+}
+
 // NewTopology looks up a topology by the plugin's name for it, such as "v6e:2x2".
 func (p *Plugin) NewTopology(name string) (*Topology, error) {
 	var pins runtime.Pinner
@@ -28,8 +35,8 @@ func (p *Plugin) NewTopology(name string) (*Topology, error) {
 	return &Topology{p, args.topology}, nil
 }
 
-// Compile compiles StableHLO text for the topology, and reports the memory that it would need.
-func (t *Topology) Compile(text string, options CompileOptions) (Memory, error) {
+// Compile compiles StableHLO text for the topology.
+func (t *Topology) Compile(text string, options CompileOptions) (Compiled, error) {
 	p := t.plugin
 	var pins runtime.Pinner
 	defer pins.Unpin()
@@ -40,22 +47,44 @@ func (t *Topology) Compile(text string, options CompileOptions) (Memory, error) 
 	}
 	args.compile_options, args.compile_options_size = pinnedText(&pins, string(options.encode(false)))
 	if err := call(p, p.api.PJRT_Compile, &args); err != nil {
-		return Memory{}, err
+		return Compiled{}, err
 	}
+	destroy := C.PJRT_Executable_Destroy_Args{struct_size: C.PJRT_Executable_Destroy_Args_STRUCT_SIZE, executable: args.executable}
+	defer func() { _ = call(p, p.api.PJRT_Executable_Destroy, &destroy) }()
 	stats := C.PJRT_Executable_GetCompiledMemoryStats_Args{
 		struct_size: C.PJRT_Executable_GetCompiledMemoryStats_Args_STRUCT_SIZE,
 		executable:  args.executable,
 	}
-	err := call(p, p.api.PJRT_Executable_GetCompiledMemoryStats, &stats)
-	destroy := C.PJRT_Executable_Destroy_Args{struct_size: C.PJRT_Executable_Destroy_Args_STRUCT_SIZE, executable: args.executable}
-	_ = call(p, p.api.PJRT_Executable_Destroy, &destroy)
-	return Memory{
+	if err := call(p, p.api.PJRT_Executable_GetCompiledMemoryStats, &stats); err != nil {
+		return Compiled{}, err
+	}
+	optimized, err := p.optimizedProgram(args.executable)
+	return Compiled{Optimized: optimized, Memory: Memory{
 		Code:        int(stats.generated_code_size_in_bytes),
 		Arguments:   int(stats.argument_size_in_bytes),
 		Outputs:     int(stats.output_size_in_bytes),
 		Aliased:     int(stats.alias_size_in_bytes),
 		Temporaries: int(stats.temp_size_in_bytes),
-	}, err
+	}}, err
+}
+
+// optimizedProgram asks once for the size, and once for the bytes.
+func (p *Plugin) optimizedProgram(executable *C.PJRT_Executable) ([]byte, error) {
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	program := &C.PJRT_Program{struct_size: C.PJRT_Program_STRUCT_SIZE}
+	pins.Pin(program)
+	args := C.PJRT_Executable_OptimizedProgram_Args{
+		struct_size: C.PJRT_Executable_OptimizedProgram_Args_STRUCT_SIZE,
+		executable:  executable,
+		program:     program,
+	}
+	if err := call(p, p.api.PJRT_Executable_OptimizedProgram, &args); err != nil {
+		return nil, err
+	}
+	code := make([]byte, program.code_size)
+	program.code = (*C.char)(pinned(&pins, code))
+	return code, call(p, p.api.PJRT_Executable_OptimizedProgram, &args)
 }
 
 // Destroy frees the description.

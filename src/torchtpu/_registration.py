@@ -7,7 +7,7 @@ import torch
 from torch.utils import backend_registration
 
 from _torchtpu_autoload import count_gpus, count_tpus
-from torchtpu import _decompositions, _patches, _runtime, _shim, tpu
+from torchtpu import _decompositions, _patches, _runtime, _shim, _sites, tpu
 from torchtpu._shim_build import ShimError
 
 # A library's registrations last only as long as it does.
@@ -26,9 +26,12 @@ def _register_callbacks() -> None:
     """Register the Python that the shim calls, none of it on the path of an op seen before."""
     callbacks = torch.library.Library("torchtpu", "FRAGMENT")
     # The interpreter runs pending signal handlers whenever it enters a function.
-    for name, callback in [("start", _runtime.start), ("run_signal_handlers", lambda: None)]:
-        callbacks.define(f"{name}() -> ()")
-        callbacks.impl(name, callback, "CompositeExplicitAutograd")
+    for schema, callback in [
+        ("start() -> ()", _runtime.start),
+        ("run_signal_handlers() -> ()", lambda: None),
+        ("call_site() -> int", _sites.call_site),
+    ]:
+        callbacks.impl(callbacks.define(schema), callback, "CompositeExplicitAutograd")
     tracer = torch.library.Library("_", "IMPL")
     tracer.fallback(_decompositions.trace, "PrivateUse3")
     _libraries.extend([callbacks, tracer])

@@ -112,7 +112,7 @@ def start() -> None:
 def _end_step(*_: object) -> None:
     """Cut after an optimizer step, so that every step of a loop yields the same programs."""
     if is_started():
-        _send("flush")
+        _send("end_step")
 
 
 def _stop() -> None:

@@ -19,8 +19,26 @@ from torchtpu.tpu.devices import (
     set_device,
     synchronize,
 )
+from torchtpu.tpu.memory import (
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_peak_memory_stats,
+)
 from torchtpu.tpu.numerics import Precision, precision
-from torchtpu.tpu.programs import Program, ProgramMemory, capture_programs, reset_stats, stats
+from torchtpu.tpu.programs import (
+    Estimate,
+    Program,
+    ProgramCost,
+    capture_programs,
+    dry_run,
+    estimate,
+    reset_stats,
+    stats,
+)
 from torchtpu.tpu.random import (
     default_generator,
     get_rng_state,
@@ -33,18 +51,27 @@ from torchtpu.tpu.random import (
     set_rng_state,
     set_rng_state_all,
 )
+from torchtpu.tpu.reports import Report, ReportEntry, explain
+from torchtpu.tpu.shapes import Padding, padding
 
 __all__ = [
     "DeviceProperties",
+    "Estimate",
+    "Padding",
     "Precision",
     "Program",
-    "ProgramMemory",
+    "ProgramCost",
+    "Report",
+    "ReportEntry",
     "capture_programs",
     "current_device",
     "device",
     "device_count",
     "device_of",
+    "dry_run",
     "empty_cache",
+    "estimate",
+    "explain",
     "get_amp_supported_dtype",
     "get_device_name",
     "get_device_properties",
@@ -57,7 +84,15 @@ __all__ = [
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "padding",
     "precision",
+    "reset_peak_memory_stats",
     "reset_stats",
     "seed",
     "seed_all",

@@ -1,6 +1,5 @@
 """Finding, choosing and waiting for devices."""
 
-import os
 from dataclasses import dataclass
 
 import torch
@@ -98,10 +97,7 @@ def empty_cache() -> None:
 def get_device_properties(device: Device = None) -> DeviceProperties:
     backend = _runtime.describe()
     found = backend["devices"][index_of(device)]
-    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return DeviceProperties(
-        found["name"], found["total_memory"] or host_memory, backend["platform"]
-    )
+    return DeviceProperties(found["name"], found["total_memory"], backend["platform"])
 
 
 def get_device_name(device: Device = None) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torchtpu._runtime import command
@@ -18,14 +18,15 @@ def reset_stats() -> None:
 
 
 @dataclass(frozen=True)
-class ProgramMemory:
-    """The TPU compiler's account of one program's HBM. Aliased bytes are updated in place."""
+class ProgramCost:
+    """The TPU compiler's account of one launch. Aliased bytes are updated in place."""
 
     code_bytes: int
     argument_bytes: int
     output_bytes: int
     aliased_bytes: int
     temporary_bytes: int
+    cycles: int
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,14 @@ class Program:
     stablehlo: str = field(repr=False)
     rules: list[str]
     """The names of the Go rules that it was built from."""
+    padded_rules: list[str] = field(default_factory=list)
+    launches: int = 1
+    other_bytes: int = 0
+    """The most device memory that tensors other than its inputs held while it ran."""
 
-    def compile_for(self, topology: str) -> ProgramMemory:
+    def compile_for(self, topology: str) -> ProgramCost:
         """Compile with libtpu for a topology such as "v6e:1x1". This needs no TPU."""
-        return ProgramMemory(**command("compile_for", topology=topology, module=self.stablehlo))
+        return ProgramCost(**command("compile_for", topology=topology, module=self.stablehlo))
 
 
 @contextlib.contextmanager
@@ -48,3 +53,27 @@ def capture_programs() -> Iterator[list[Program]]:
         yield programs
     finally:
         programs.extend(Program(**program) for program in command("end_capture"))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    launched_cycles: int
+    peak_hbm_bytes: int
+
+
+def estimate(programs: list[Program], topology: str) -> Estimate:
+    """Return what the launches of captured programs would cost on one chip, by libtpu's account."""
+    return Estimate(**command("estimate", topology=topology, programs=list(map(asdict, programs))))
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[None]:
+    """Record a block's programs, but neither compile nor run them.
+
+    What it computes or updates has no values: a read gives zeros in the block, and raises after.
+    """
+    outer = command("swap_dry", dry=True)
+    try:
+        yield
+    finally:
+        command("swap_dry", dry=outer)

@@ -1,0 +1,183 @@
+package bucket
+
+import (
+	"slices"
+
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+)
+
+const (
+	// Sizes within one step are a network's stages, unless there are more of them than this.
+	maxStages = 8
+	// Other weights mean another model, unless they change in more steps than this.
+	maxModels = 4
+	// A kernel whose very structure has changed this often follows a size that cannot be padded.
+	maxStructures = 2
+
+	maxExamples = 32
+	maxVariants = 64
+)
+
+// family holds the programs with one outline.
+type family struct {
+	// round counts the steps in which the family has run, the last of which was step.
+	step, round int
+	// examples holds members that have run exactly.
+	examples []example
+	variants []*variant
+	// models counts the rounds, up to modelRound, that have brought weights of new sizes.
+	models, modelRound int
+	// structures holds those seen for each step, and apart marks the steps that cannot be padded.
+	structures [][]hlo.Fingerprint
+	apart      []bool
+}
+
+type example struct {
+	*instance
+	member *member
+	round  int
+}
+
+func (f *family) shape(in *instance, m *member, poison bool) graph.Shape {
+	if shape, found := f.bestVariant(in); found {
+		return shape
+	}
+	if m.isExact {
+		return graph.Shape{}
+	}
+	note := ""
+	if earlier := f.earlier(in); len(earlier) > 0 {
+		f.noteStructures(in)
+		if base, found := nearest(in, earlier, f.variants); found && !slices.Contains(f.apart, true) {
+			if v := f.variantFor(in, base, poison); v != nil {
+				return v.shape(in)
+			}
+		}
+		if splits := f.splits(); splits != nil {
+			return graph.Shape{Splits: splits}
+		}
+		if slices.Contains(f.apart, true) {
+			note = "no padding rule serves this size"
+		}
+	}
+	m.isExact, in.stored = true, nil
+	f.examples = appendBounded(f.examples, example{in, m, f.round}, maxExamples)
+	return graph.Shape{Note: note}
+}
+
+func appendBounded[T any](items []T, item T, most int) []T {
+	return append(slices.Delete(items, 0, max(len(items)+1-most, 0)), item)
+}
+
+// earlier returns the examples from which the instance counts as a change of sizes.
+func (f *family) earlier(in *instance) []example {
+	found := slices.DeleteFunc(slices.Clone(f.examples), func(e example) bool { return !slices.Equal(e.weights, in.weights) })
+	if len(found) == 0 {
+		if f.modelRound != f.round {
+			f.models, f.modelRound = f.models+1, f.round
+		}
+		if f.models > maxModels {
+			found = slices.Clone(f.examples)
+		}
+	}
+	if len(found) >= maxStages {
+		return found
+	}
+	return slices.DeleteFunc(found, func(e example) bool { return e.round == f.round })
+}
+
+func (f *family) noteStructures(in *instance) {
+	if f.structures == nil {
+		f.structures, f.apart = make([][]hlo.Fingerprint, len(in.structures)), make([]bool, len(in.structures))
+		for step, structure := range f.examples[0].structures {
+			f.structures[step] = []hlo.Fingerprint{structure}
+		}
+	}
+	for step, structure := range in.structures {
+		if !f.apart[step] && !slices.Contains(f.structures[step], structure) {
+			f.structures[step] = append(f.structures[step], structure)
+			f.apart[step] = len(f.structures[step]) > maxStructures
+		}
+	}
+}
+
+// splits returns the cuts that part the steps that cannot be padded from the others.
+func (f *family) splits() (splits []int) {
+	for step := 1; step < len(f.apart); step++ {
+		if f.apart[step] != f.apart[step-1] {
+			splits = append(splits, step)
+		}
+	}
+	return splits
+}
+
+// bestVariant finds the smallest variant that serves the instance, and takes padded inputs as they are.
+func (f *family) bestVariant(in *instance) (shape graph.Shape, found bool) {
+	var best *variant
+	for _, v := range f.variants {
+		if (best == nil || v.volume < best.volume) && v.serves(in) && v.suits(in) {
+			best = v
+		}
+	}
+	if best == nil {
+		return shape, false
+	}
+	return best.shape(in), true
+}
+
+// variantFor returns the variant that varies what base does, and what differs from it. If a step has
+// no padding rule, it is set apart instead.
+func (f *family) variantFor(in *instance, base baseline, poison bool) *variant {
+	v := design(in, base)
+	for _, known := range f.variants {
+		if slices.Equal(known.variables, v.variables) && slices.Equal(known.limits, v.limits) && known.serves(in) {
+			return known
+		}
+	}
+	if refusals := v.build(poison); refusals != nil {
+		for step := range refusals {
+			f.apart[step] = true
+		}
+		return nil
+	}
+	f.variants = appendBounded(f.variants, v, maxVariants)
+	return v
+}
+
+// baseline is what an instance is compared with, to see which of its extents vary.
+type baseline struct {
+	extents []int
+	// variables is nil for an exact program.
+	variables []int
+	isSteady  bool
+}
+
+// nearest returns the baseline in which the fewest fixed extents differ from the instance's.
+func nearest(in *instance, examples []example, variants []*variant) (best baseline, found bool) {
+	least := len(in.extents) + 1
+	consider := func(other *instance, b baseline) {
+		if !slices.Equal(other.structures, in.structures) {
+			return
+		}
+		distance := 0
+		for i, extent := range b.extents {
+			if extent != in.extents[i] && (b.variables == nil || b.variables[i] == hlo.Fixed) {
+				distance++
+			}
+		}
+		if distance <= least {
+			best, found, least = b, true, distance
+		}
+	}
+	for _, e := range examples {
+		// Only a change of extents gives something to vary.
+		if !slices.Equal(e.extents, in.extents) {
+			consider(e.instance, baseline{extents: e.extents, isSteady: e.member.run >= steadySteps})
+		}
+	}
+	for _, v := range variants {
+		consider(v.instance, baseline{extents: v.extents, variables: v.variables})
+	}
+	return best, found
+}

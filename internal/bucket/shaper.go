@@ -1,0 +1,132 @@
+// Package bucket decides which programs run padded, and to what sizes.
+//
+// Programs with the same ops and wiring form a family. The first member runs at its exact sizes. When
+// the family returns in a later step with other sizes, those that changed become variables, and one
+// padded variant serves every member that fits its limits. Choices depend on the op sequence alone.
+package bucket
+
+import (
+	"slices"
+
+	"torchtpu-go/internal/cache"
+	"torchtpu-go/internal/graph"
+)
+
+const (
+	// SettlingSteps is the run of steps with the same sizes after which a program is compiled exactly.
+	SettlingSteps = 16
+	// A size that has run for this many steps is known to fit in memory, and serves as a limit.
+	steadySteps = 4
+
+	maxFamilies = 1 << 9
+	maxMembers  = 1 << 13
+)
+
+// Mode says when to pad. The values are part of the Python API.
+type Mode int
+
+const (
+	Auto Mode = iota
+	Off
+	// Poison is Auto, with NaN and extreme integers in the padding.
+	Poison
+	// Force is Poison for every program, from its first launch.
+	Force
+)
+
+// Shaper is the graph.Shaper of a runtime. It needs the recording lock.
+type Shaper struct {
+	mode Mode
+	// step counts reads, backward passes and optimizer steps.
+	step     int
+	families cache.Memo[*family]
+	members  cache.Memo[*member]
+}
+
+// member is what is known of one program at exact sizes.
+type member struct {
+	family *family
+	// run counts the family's rounds in a row, up to lastRound, that have had this member.
+	run, lastRound int
+	isExact        bool
+}
+
+func NewShaper() *Shaper {
+	return &Shaper{families: cache.NewMemo[*family](maxFamilies, nil), members: cache.NewMemo[*member](maxMembers, nil)}
+}
+
+// SwapMode sets the mode, and returns the last one.
+func (s *Shaper) SwapMode(mode Mode) (last Mode) {
+	last, s.mode = s.mode, mode
+	return last
+}
+
+// EndStep marks a point after which other sizes count as a change, and not as a network's next stage.
+func (s *Shaper) EndStep() { s.step++ }
+
+// Step returns the number of steps so far.
+func (s *Shaper) Step() int { return s.step }
+
+func (s *Shaper) Shape(p *graph.Program, inputs []*graph.Value) graph.Shape {
+	switch s.mode {
+	case Off:
+		return graph.Shape{}
+	case Force:
+		return forced(newInstance(p, inputs))
+	}
+	m := s.sighted(p)
+	if m.run == SettlingSteps+1 && !m.isExact {
+		m.isExact = true
+		return graph.Shape{Note: "its sizes have settled, so it is no longer padded"}
+	}
+	if m.isExact && !slices.ContainsFunc(inputs, isPadded) {
+		return graph.Shape{}
+	}
+	return m.family.shape(newInstance(p, inputs), m, s.mode == Poison)
+}
+
+func isPadded(v *graph.Value) bool { return !v.Cell().Type.Equal(v.Type) }
+
+// sighted returns a program's record, with this launch counted.
+func (s *Shaper) sighted(p *graph.Program) *member {
+	digest := p.Digest()
+	key := append(digest[:], byte(s.mode))
+	m, known := s.members.Get(key)
+	if !known {
+		outline := append(outlineOf(p), byte(s.mode))
+		f, known := s.families.Get(outline)
+		if !known {
+			f = &family{step: -1}
+			s.families.Put(outline, f)
+		}
+		m = &member{family: f, lastRound: -1}
+		s.members.Put(key, m)
+	}
+	f := m.family
+	if f.step != s.step {
+		f.step, f.round = s.step, f.round+1
+	}
+	switch m.lastRound {
+	case f.round:
+	case f.round - 1:
+		m.run++
+	default:
+		m.run = 1
+	}
+	m.lastRound = f.round
+	return m
+}
+
+// outlineOf is equal for the members of a family.
+func outlineOf(p *graph.Program) (key []byte) {
+	for _, kernel := range p.Steps {
+		key = append(append(key, kernel.Name...), 0, byte(len(kernel.Outputs)))
+		for i, role := range kernel.Roles {
+			key = kernel.Params[i].AppendOutline(append(key, byte(role)))
+		}
+		for _, t := range kernel.Outputs {
+			key = t.AppendOutline(key)
+		}
+	}
+	return p.AppendWiring(key)
+}

@@ -1,0 +1,46 @@
+package device
+
+import (
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/pjrt"
+)
+
+// download copies a cell into an array that may have other padding. What the cell lacks is left as it is.
+func download(cell *graph.Cell, t hlo.Type, data []byte) error {
+	if cell.Err != nil {
+		return cell.Err
+	}
+	if cell.Type.Equal(t) {
+		return classify(cell.Buffer.Download(data, len(t.Dims)))
+	}
+	stored := make([]byte, cell.Type.Bytes())
+	if err := cell.Buffer.Download(stored, len(t.Dims)); err != nil {
+		return classify(err)
+	}
+	copyCorner(data, stored, t.Dims, cell.Type.Dims)
+	return nil
+}
+
+// copyCorner copies the leading corner that two row-major arrays have in common.
+func copyCorner(to, from []byte, toDims, fromDims []int) {
+	if len(toDims) <= 1 {
+		copy(to, from)
+		return
+	}
+	toRow, fromRow := len(to)/toDims[0], len(from)/fromDims[0]
+	for i := range min(toDims[0], fromDims[0]) {
+		copyCorner(to[i*toRow:][:toRow], from[i*fromRow:][:fromRow], toDims[1:], fromDims[1:])
+	}
+}
+
+// repad changes a buffer's padding by way of the host. A program to do it would need a compile for
+// each exact size, which is what padding is there to avoid.
+func repad(hardware pjrt.Device, from, to *graph.Cell) (err error) {
+	data := make([]byte, to.Type.Bytes())
+	if err := download(from, to.Type, data); err != nil {
+		return err
+	}
+	to.Buffer, err = hardware.Upload(data, to.Type.DType.String(), to.Type.Dims)
+	return classify(err)
+}

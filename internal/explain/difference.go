@@ -1,0 +1,122 @@
+package explain
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+)
+
+// Cause says how a launch's program differs from the nearest that was compiled before, and at which site.
+func (h *History) Cause(launch *graph.Launch) (site int, cause string) {
+	p := launch.Exact
+	step, cause := difference(p, h.nearest(p))
+	if launch.Note != "" {
+		cause += "; " + launch.Note
+	}
+	// Work that was recorded before the block began has no site.
+	for _, site := range launch.Sites[step:] {
+		if site != 0 {
+			return int(site), cause
+		}
+	}
+	return 0, cause
+}
+
+// nearest returns the known program that begins with most of p's ops, and among those with most of
+// its kernels. It returns nil if none has even half of the ops.
+func (h *History) nearest(p *graph.Program) (best *graph.Program) {
+	most := []int{(len(p.Steps) + 1) / 2}
+	for _, known := range h.compiled {
+		ops, kernels := sharedOps(p, known), 0
+		for i := range ops {
+			if p.Steps[i].Equal(known.Steps[i]) {
+				kernels++
+			}
+		}
+		if likeness := []int{ops, ops - len(known.Steps), kernels}; slices.Compare(likeness, most) >= 0 {
+			best, most = known, likeness
+		}
+	}
+	return best
+}
+
+func sharedOps(a, b *graph.Program) (count int) {
+	for count < min(len(a.Steps), len(b.Steps)) && a.Steps[count].Name == b.Steps[count].Name {
+		count++
+	}
+	return count
+}
+
+func difference(p, known *graph.Program) (step int, cause string) {
+	if known == nil {
+		return 0, "first run of " + listed(p.Steps)
+	}
+	switch shared := sharedOps(p, known); {
+	case shared < min(len(p.Steps), len(known.Steps)):
+		return shared, fmt.Sprintf("it runs %s where a known program runs %s", p.Steps[shared].Name, known.Steps[shared].Name)
+	case shared < len(p.Steps):
+		return shared, "it goes on after a known program's end, with " + listed(p.Steps[shared:])
+	case shared < len(known.Steps):
+		return shared - 1, "it ends where a known program goes on, with " + listed(known.Steps[shared:])
+	}
+	for step, kernel := range p.Steps {
+		if !kernel.Equal(known.Steps[step]) {
+			return step, kernelDifference(kernel, known.Steps[step])
+		}
+	}
+	if p.Digest() != known.Digest() {
+		return len(p.Steps) - 1, "it has a known program's ops, but passes or keeps other tensors"
+	}
+	return len(p.Steps) - 1, "it has a known program's ops and sizes, with other padding or other updates in place"
+}
+
+func kernelDifference(kernel, known *graph.Kernel) string {
+	now, before := operandsOf(kernel), operandsOf(known)
+	if len(now) != len(before) {
+		return fmt.Sprintf("%s takes %d tensors, not %d", kernel.Name, len(now), len(before))
+	}
+	for i, t := range now {
+		if !t.Equal(before[i]) {
+			return fmt.Sprintf("%s takes %s, not %s", kernel.Name, describe(t), describe(before[i]))
+		}
+	}
+	for i, t := range kernel.Outputs[:min(len(kernel.Outputs), len(known.Outputs))] {
+		if !t.Equal(known.Outputs[i]) {
+			return fmt.Sprintf("%s gives %s, not %s", kernel.Name, describe(t), describe(known.Outputs[i]))
+		}
+	}
+	return kernel.Name + " has another value for an argument that is part of the program"
+}
+
+func operandsOf(kernel *graph.Kernel) (types []hlo.Type) {
+	for i, role := range kernel.Roles {
+		if role == graph.Operand {
+			types = append(types, kernel.Params[i])
+		}
+	}
+	return types
+}
+
+// describe writes a type as f32[2, 3].
+func describe(t hlo.Type) string {
+	return t.DType.String() + strings.ReplaceAll(fmt.Sprint(t.Dims), " ", ", ")
+}
+
+// listed names the first few distinct ops.
+func listed(steps []*graph.Kernel) string {
+	const most = 4
+	var names []string
+	for _, kernel := range steps {
+		if slices.Contains(names, kernel.Name) {
+			continue
+		}
+		if len(names) == most {
+			return strings.Join(names, ", ") + " and more"
+		}
+		names = append(names, kernel.Name)
+	}
+	return strings.Join(names, ", ")
+}

@@ -1,0 +1,81 @@
+package explain
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"torchtpu-go/internal/cache"
+	"torchtpu-go/internal/graph"
+)
+
+const (
+	maxKnown = 512
+	// A step that compiles adds compileScore, and one that only reuses programs takes one off. So a
+	// loop is reported after sixteen compiling steps in a row, and never if one in five or fewer compile.
+	compileScore = 4
+	warningScore = 16 * compileScore
+)
+
+// History remembers what has been compiled.
+type History struct {
+	compiled []*graph.Program
+	// loops is keyed by the names of ops, and byProgram by the digest of a program.
+	loops, byProgram cache.Memo[*loop]
+	hasWarned        bool
+}
+
+// loop follows the programs that are made of one set of ops, whatever their sizes and arguments.
+type loop struct {
+	score, step int
+	// compiled says that the last step did.
+	compiled bool
+}
+
+func NewHistory() *History {
+	return &History{loops: cache.NewMemo[*loop](maxKnown, nil), byProgram: cache.NewMemo[*loop](maxKnown, nil)}
+}
+
+// Add notes a launch in the given step. Once in a process, it returns a warning.
+func (h *History) Add(launch *graph.Launch, compiles bool, step int) (warning string) {
+	l := h.loopOf(launch.Program)
+	if l.step != step {
+		if !l.compiled {
+			l.score = max(l.score-1, 0)
+		}
+		l.step, l.compiled = step, false
+	}
+	if !compiles {
+		return ""
+	}
+	if !l.compiled {
+		l.score, l.compiled = l.score+compileScore, true
+	}
+	if l.score >= warningScore && !h.hasWarned {
+		_, cause := h.Cause(launch)
+		h.hasWarned, warning = true, fmt.Sprintf("A loop on tpu keeps compiling, which is slow (last cause: %s). "+
+			"Run a few iterations within `with torch.tpu.explain() as report:`, and print the report to see the lines.", cause)
+	}
+	h.compiled = append(h.compiled[max(len(h.compiled)+1-maxKnown, 0):], launch.Exact)
+	return warning
+}
+
+func (h *History) loopOf(p *graph.Program) *loop {
+	digest := p.Digest()
+	l, known := h.byProgram.Get(digest[:])
+	if known {
+		return l
+	}
+	names := make([]string, len(p.Steps))
+	for i, kernel := range p.Steps {
+		names[i] = kernel.Name
+	}
+	slices.Sort(names)
+	key := []byte(strings.Join(slices.Compact(names), " "))
+	if l, known = h.loops.Get(key); !known {
+		l = &loop{}
+		h.loops.Put(key, l)
+	}
+	h.byProgram.Put(digest[:], l)
+	return l
+}

@@ -1,0 +1,82 @@
+package graph
+
+import (
+	"encoding/binary"
+	"slices"
+)
+
+// A shorter run of foreach ops stays in one program with its neighbours.
+const minListKernels = 64
+
+// byTensor divides nodes into programs. An optimizer's foreach ops each visit every parameter, so
+// no two stretches of them are alike. Regrouped by parameter they repeat with the model's layers,
+// and are cut as other work is.
+func byTensor(nodes []node) (programs [][]node) {
+	begin := 0
+	for i := 0; i < len(nodes); i++ {
+		end := i
+		for end < len(nodes) && nodes[end].inList {
+			end++
+		}
+		if end-i >= minListKernels {
+			if i > begin {
+				programs = append(programs, nodes[begin:i])
+			}
+			programs, begin = append(programs, regrouped(nodes[i:end])...), end
+		}
+		i = end
+	}
+	if begin < len(nodes) {
+		programs = append(programs, nodes[begin:])
+	}
+	return programs
+}
+
+// regrouped reorders nodes so that those which pass values to each other are together, and cuts them.
+func regrouped(nodes []node) (programs [][]node) {
+	var c cutter
+	ordered := make([]node, 0, len(nodes))
+	for _, members := range connected(nodes) {
+		kind := OpKind{heavy: true}
+		for _, i := range members {
+			ordered, kind.hash = append(ordered, nodes[i]), Mix(kind.hash+binary.LittleEndian.Uint64(nodes[i].kernel.id[:]))
+		}
+		// A parameter's shape says enough about its place in a layer.
+		c.recent <<= 40
+		c.add(kind, len(ordered))
+	}
+	for len(ordered) > 0 {
+		count := c.nextOfLast()
+		programs, ordered = append(programs, ordered[:count]), ordered[count:]
+	}
+	return programs
+}
+
+// connected returns the groups of nodes that pending values join, in the order of their first nodes.
+func connected(nodes []node) [][]int {
+	leaders := make([]int, len(nodes))
+	leader := func(i int) int {
+		for leaders[i] != i {
+			i, leaders[i] = leaders[i], leaders[leaders[i]]
+		}
+		return i
+	}
+	for i := range nodes {
+		leaders[i] = i
+		for _, operand := range nodes[i].operands {
+			if operand.ref > 0 {
+				a, b := leader(int(operand.ref)-1), leader(i)
+				leaders[max(a, b)] = min(a, b)
+			}
+		}
+		for j := range nodes[i].outputs {
+			nodes[i].outputs[j].ref = ref(i + 1)
+		}
+	}
+	eachOutput(nodes, func(v *Value) { v.ref = 0 })
+	groups := make([][]int, len(nodes))
+	for i := range nodes {
+		groups[leader(i)] = append(groups[leader(i)], i)
+	}
+	return slices.DeleteFunc(groups, func(members []int) bool { return members == nil })
+}

@@ -1,0 +1,45 @@
+"""Finds the line of the user's script that an op comes from."""
+
+import functools
+import site
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+
+_LIBRARIES = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+    str(Path(__file__).parent),
+)
+
+# The Go core knows a line by its place in this list, and zero as none.
+lines: list[tuple[str, int]] = [("", 0)]
+# The threads that have a report open.
+watchers: list[int] = []
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    return not file.startswith("<frozen") and not any(map(Path(file).is_relative_to, _LIBRARIES))
+
+
+@functools.cache
+def _id_of(file: str, line: int) -> int:
+    lines.append((file, line))
+    return len(lines) - 1
+
+
+def _innermost(frame: FrameType | None) -> int:
+    while frame and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return _id_of(frame.f_code.co_filename, frame.f_lineno) if frame else 0
+
+
+def call_site() -> int:
+    """Autograd's thread runs no script, so its ops belong to the line that waits for it."""
+    found = _innermost(sys._getframe())
+    for watcher in watchers[-1:]:
+        found = found or _innermost(sys._current_frames().get(watcher))
+    return found

@@ -1,0 +1,39 @@
+"""Memory statistics, under the names that `torch.cuda` gives them."""
+
+from typing import Any
+
+import torch
+
+from torchtpu.tpu.devices import Device, index_of
+
+
+def memory_stats(device: Device = None) -> dict[str, Any]:
+    return torch.accelerator.memory_stats(index_of(device))
+
+
+def memory_allocated(device: Device = None) -> int:
+    """Return the bytes in tensors, with their padding, once all work so far has run."""
+    return torch.accelerator.memory_allocated(index_of(device))
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    """Return the peak of `memory_allocated`. It leaves out the temporaries within programs."""
+    return torch.accelerator.max_memory_allocated(index_of(device))
+
+
+def memory_reserved(device: Device = None) -> int:
+    """Return the bytes that the plugin holds. One that does not say holds what is allocated."""
+    return torch.accelerator.memory_reserved(index_of(device))
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    return torch.accelerator.max_memory_reserved(index_of(device))
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_peak_memory_stats(index_of(device))
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """Return the bytes that no tensor holds, and the total."""
+    return torch.accelerator.get_memory_info(index_of(device))
