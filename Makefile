@@ -7,7 +7,7 @@ CPP := $(wildcard csrc/*) internal/pjrt/binding.h
 # The Go tests take the CPU plugin by its path.
 CPU_PLUGIN = $(wildcard $(CURDIR)/.venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/*.so)
 
-.PHONY: build demo test test-go test-python lint format bench conformance wheel clean
+.PHONY: build libtpu demo test test-go test-python test-tpu lint format bench conformance wheel clean
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -19,6 +19,9 @@ CPU_PLUGIN = $(wildcard $(CURDIR)/.venv/lib/*/site-packages/xla_plugins/xla_cpu_
 build: .venv/installed
 	$(BIN)/python hatch_build.py
 
+libtpu: build
+	$(INSTALL) --requirements pyproject.toml --extra tpu
+
 demo: build
 	$(BIN)/python examples/demo.py
 
@@ -29,6 +32,9 @@ test-go: build
 
 test-python: build
 	$(BIN)/python -m pytest
+
+test-tpu: libtpu
+	$(BIN)/python -m pytest -m "libtpu and not slow"
 
 $(BIN)/staticcheck: | .venv/installed
 	GOBIN=$(CURDIR)/$(BIN) go install $(STATICCHECK)
@@ -50,9 +56,10 @@ format: .venv/installed
 	$(BIN)/ruff check --fix .
 
 bench: build
-	PYTHONPATH=examples $(BIN)/python benchmarks/run.py
+	$(INSTALL) --group bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
-conformance: build
+conformance: libtpu
 	rm -rf build/programs/tests
 	$(BIN)/python -m pytest -m "" --save-programs build/programs/tests
 	$(BIN)/python -m conformance --tpus --table docs/support.md $(ARGS)

@@ -11,7 +11,13 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize("code", SAMPLES.values(), ids=SAMPLES)
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param(code, id=name, marks=[pytest.mark.libtpu] * ('"v6e:' in code))
+        for name, code in SAMPLES.items()
+    ],
+)
 def test_a_code_sample_runs_and_prints(code, capsys):
     exec(code, {})
     assert capsys.readouterr().out

@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_a_git_url_installs_and_runs_the_models(tmp_path):
     def run(*command):
         return subprocess.check_output(command, cwd=tmp_path, text=True)

@@ -1,0 +1,1 @@
+"""Measures `tpu` against `cpu` and against hand-written JAX."""

@@ -1,0 +1,104 @@
+"""Time `tpu` against `cpu` and hand-written JAX, and print the tables of docs/performance.md."""
+
+import argparse
+import multiprocessing
+import os
+import re
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from benchmarks import scaling
+from benchmarks.timing import Timing, measure
+from benchmarks.workloads import GPT2, SMALL_GPT, WORKLOADS, Workload
+
+
+def in_new_process(function: Callable, *arguments: object):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} us"
+
+
+def ratio(ours: Timing, theirs: Timing) -> str:
+    low, middle, high = ours.over(theirs)
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
+def times(workloads: list[Workload], contenders: list[str]) -> None:
+    header("Workload", "Contender", "Time", "`tpu` over it", "First round", "Peak host memory")
+    for workload in workloads:
+        timings = measure(workload, contenders)
+        for contender, timing in timings.items():
+            is_ours = contender == "tpu"
+            row(
+                *(workload.name if is_ours else "", contender, duration(timing.median)),
+                "" if is_ours else ratio(timings["tpu"], timing),
+                *(f"{timing.first:.1f} s", f"{timing.peak_bytes / 1e6:.0f} MB"),
+            )
+
+
+def estimates_for_tpu() -> None:
+    from benchmarks import estimates  # JAX must not start before its platform is set.
+
+    header(f"On {estimates.TOPOLOGY}", "Cycles", "Twin's", "Ratio", "Peak HBM", "Twin's", "Ratio")
+    for workload in (GPT2, SMALL_GPT):
+        pair = [in_new_process(side, workload) for side in (estimates.ours, estimates.twins)]
+        cycles, peaks = [e.launched_cycles for e in pair], [e.peak_hbm_bytes for e in pair]
+        row(
+            workload.name,
+            *(f"{count / 1e6:.2f} M" for count in cycles),
+            f"{cycles[0] / cycles[1]:.2f}",
+            *(f"{count / 1e6:,.0f} MB" for count in peaks),
+            f"{peaks[0] / peaks[1]:.2f}",
+        )
+
+
+def growth() -> None:
+    header("GPT layers", "Compile time of the first step")
+    for layers in (4, 24):
+        row(layers, f"{in_new_process(scaling.compile_seconds, layers):.1f} s")
+    header("Ops with no read", "Time for each", "Host memory added")
+    for ops in (10_000, 100_000, 1_000_000):
+        seconds, added = in_new_process(scaling.recording, ops)
+        row(f"{ops:,}", duration(seconds / ops), f"{added / 1e6:.1f} MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "-k", default="", help='a regular expression for workloads, "estimates" and "growth"'
+    )
+    is_chosen = re.compile(parser.parse_args().k).search
+    os.environ.update(TORCH_TPU_FALLBACK="error", TORCH_TPU_CACHE_DIR="off")
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    platform = in_new_process(torch.tpu.get_device_properties).platform
+    os.environ["JAX_PLATFORMS"] = platform
+    print(f"torch {torch.__version__}, backend {platform}")
+
+    workloads = WORKLOADS if platform == "cpu" else [GPT2, *WORKLOADS]
+    # One process at a time may hold a TPU.
+    rivals = {"cpu": ["JAX", "cpu"], "cuda": ["JAX", "cuda", "Inductor"], "tpu": ["cpu"]}[platform]
+    if chosen := [workload for workload in workloads if is_chosen(workload.name)]:
+        times(chosen, ["tpu", *rivals])
+    if is_chosen("estimates"):
+        estimates_for_tpu()
+    if is_chosen("growth"):
+        growth()
+
+
+if __name__ == "__main__":
+    main()

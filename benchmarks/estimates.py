@@ -1,0 +1,22 @@
+"""Compares a training step with its twin on a TPU, by libtpu's estimates. Nothing is run."""
+
+import torch
+
+from benchmarks.twins.gpt import stablehlo_for_tpu
+from benchmarks.workloads import GPTTraining
+
+TOPOLOGY = "v6e:1x1"
+
+
+def ours(workload: GPTTraining) -> torch.tpu.Estimate:
+    with torch.tpu.dry_run():
+        step = workload.start("tpu")
+        for _ in range(workload.warm_up_rounds):
+            step()
+        with torch.tpu.capture_programs() as programs:
+            step()
+    return torch.tpu.estimate(programs, TOPOLOGY)
+
+
+def twins(workload: GPTTraining) -> torch.tpu.Estimate:
+    return torch.tpu.estimate([torch.tpu.Program(stablehlo_for_tpu(workload), [])], TOPOLOGY)

@@ -1,0 +1,183 @@
+"""The work that is timed, as plain PyTorch. benchmarks/twins has the same work in JAX."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from examples.gpt import GPT, Config
+
+# A round does the work once, and returns a result that it has read to the host.
+Round = Callable[[], Tensor]
+# Such as torch.compile.
+Wrapper = Callable[[Callable], Callable]
+
+
+def unwrapped(function: Callable) -> Callable:
+    return function
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    name: str
+    # The module in benchmarks/twins.
+    twin: str
+    rounds: int
+    warm_up_rounds: int = 4
+    # A round's time is reported for each of its units: steps, tokens or ops.
+    units: int = 1
+    tolerance: float = 1e-3
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        raise NotImplementedError
+
+
+def trained(optimizer: torch.optim.Optimizer, loss_of_batch: Round) -> Round:
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        loss = loss_of_batch()
+        loss.backward()
+        optimizer.step()
+        return loss.detach().cpu()
+
+    return step
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTTraining(Workload):
+    config: Config
+    batch: int
+    autocast: bool = False
+    rate: float = 1e-4
+    twin: str = "gpt"
+
+    def model(self) -> GPT:
+        torch.manual_seed(0)
+        return GPT(self.config)
+
+    def tokens(self) -> Tensor:
+        torch.manual_seed(1)
+        return torch.randint(self.config.vocabulary, (self.batch, self.config.length + 1))
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        model, tokens = wrap(self.model().to(device)), self.tokens()
+
+        def loss() -> Tensor:
+            batch = tokens.to(device)
+            with torch.autocast(device, torch.bfloat16, enabled=self.autocast):
+                return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+
+        return trained(torch.optim.AdamW(model.parameters(), lr=self.rate), loss)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResNetTraining(Workload):
+    rate: float = 1e-4
+    twin: str = "resnet"
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        return torchvision.models.resnet18()
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        torch.manual_seed(1)
+        return torch.randn(8, 3, 96, 96), torch.arange(8)
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        model, (images, labels) = wrap(self.model().to(device)), self.batch()
+        optimizer = torch.optim.SGD(model.parameters(), lr=self.rate, momentum=0.9)
+        return trained(
+            optimizer, lambda: F.cross_entropy(model(images.to(device)), labels.to(device))
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding(Workload):
+    """Greedy `generate`. Its time includes the prompt's, which the twin's does not."""
+
+    static_cache: bool
+    prompt_lengths: tuple[int, ...]
+    slots: int = 128
+    units: int = 32
+    tolerance: float = 0
+    twin: str = "llama"
+
+    def model(self) -> PreTrainedModel:
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def prompt(self, index: int) -> Tensor:
+        torch.manual_seed(index)
+        return torch.randint(1000, 5000, (1, self.prompt_lengths[index % len(self.prompt_lengths)]))
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        model, rounds = self.model().to(device), itertools.count()
+        model.forward = wrap(model.forward)
+        # Every round must yield the same number of tokens.
+        options = {"max_new_tokens": self.units, "eos_token_id": None, "disable_compile": True}
+        if self.static_cache:
+            options |= {"cache_implementation": "static", "max_cache_len": self.slots}
+
+        def generate() -> Tensor:
+            prompt = self.prompt(next(rounds)).to(device)
+            tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+            return tokens.cpu()[0, -self.units :]
+
+        return generate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chain(Workload):
+    twin: str = "chain"
+
+    @property
+    def links(self) -> int:
+        return self.units // 5
+
+    def operands(self) -> tuple[Tensor, Tensor]:
+        torch.manual_seed(0)
+        return torch.rand(8, 8), torch.rand(8, 8)
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        start, other = (tensor.to(device) for tensor in self.operands())
+
+        @wrap
+        def chain(x: Tensor) -> Tensor:
+            for _ in range(self.links):
+                x = ((x + other) * 0.5).tanh().t() - other
+            return x
+
+        return lambda: chain(start).cpu()
+
+
+SMALL_GPT = GPTTraining(
+    name="GPT step",
+    config=Config(layers=4, width=256, heads=4, length=128, vocabulary=2048),
+    batch=8,
+    rounds=30,
+)
+GPT2 = GPTTraining(
+    name="GPT-2 small step",
+    config=Config(layers=12, width=768, heads=12, length=1024, vocabulary=50257),
+    batch=16,
+    autocast=True,
+    rounds=20,
+    tolerance=1e-2,
+)
+WORKLOADS = [
+    SMALL_GPT,
+    ResNetTraining(name="ResNet-18 step", rounds=20, tolerance=1e-2),
+    Decoding(name="SmolLM2 token, static cache", static_cache=True, prompt_lengths=(8,), rounds=6),
+    Decoding(
+        name="SmolLM2 token, default `generate`",
+        static_cache=False,
+        prompt_lengths=(9, 16, 12, 10, 15, 11, 14, 13, 17, 8),
+        rounds=6,
+    ),
+    Chain(name="Small op", units=1000, rounds=200),
+]
