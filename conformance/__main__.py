@@ -12,12 +12,12 @@ from pathlib import Path
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from conformance.check import Result, check
+from conformance.check import PADDED, Result, check, dtype_of
 from conformance.report import meets_targets, summary, support_page
 from conformance.tpus import PROGRAMS, compile_saved_programs, save_programs
 from conformance.workers import run_all
 
-DTYPES = ["float32", "int64", "bool", "bfloat16"]
+DTYPES = ["float32", "int64", "bool", "bfloat16", "float32" + PADDED]
 UNOPTIMISED = " --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
 
@@ -25,7 +25,12 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m conformance", description=__doc__)
     add = parser.add_argument
     add("-k", "--entries", default=".*", help="a regular expression for whole entry names")
-    add("-d", "--dtypes", type=lambda text: text.split(","), default=DTYPES, help="with commas")
+    add(
+        *("-d", "--dtypes"),
+        type=lambda text: text.split(","),
+        default=DTYPES,
+        help=f"with commas; after a dtype, {PADDED} forces padding on",
+    )
     add("-n", "--max-samples", type=int, help="at most this many samples of each entry")
     add("-j", "--workers", type=int, default=os.cpu_count())
     add("--quick", action="store_true", help="turn LLVM's optimiser off, to compile faster")
@@ -34,7 +39,7 @@ def parse_arguments():
     add("--resume", action="store_true", help="keep the results so far, and run the rest")
     add("--retry", action="store_true", help="resume, and rerun entries that fail or fall back")
     add("--tpus", action="store_true", help="then compile every rule with libtpu")
-    add("--table", type=Path, help="write the support table here, after a whole run with --tpus")
+    add("--table", type=Path, help="write the support table here, after a whole run")
     return parser.parse_args()
 
 
@@ -45,7 +50,7 @@ def saved_results(path):
 
 def main():
     options = parse_arguments()
-    os.environ["TORCH_TPU_FALLBACK"] = "warn"
+    os.environ.update(TORCH_TPU_FALLBACK="warn", TORCH_TPU_CACHE_DIR="off")
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = flags + UNOPTIMISED * options.quick
     torch.set_num_threads(1)
@@ -54,7 +59,7 @@ def main():
         for dtype in options.dtypes
         for op in op_db
         if re.fullmatch(options.entries, op.full_name)
-        and getattr(torch, dtype) in op.supported_dtypes("cpu")
+        and dtype_of(dtype) in op.supported_dtypes("cpu")
     ]
     resuming = options.resume or options.retry
     results = saved_results(options.results) if resuming else {}
@@ -67,8 +72,7 @@ def main():
 
     def run(job):
         op, dtype = job
-        with torch.tpu.capture_programs() as programs:
-            result = check(op, getattr(torch, dtype), options.max_samples)
+        result, programs = check(op, dtype, options.max_samples)
         if options.tpus:
             save_programs(programs, PROGRAMS / dtype, op.full_name)
         return result
@@ -95,7 +99,7 @@ def main():
     os.environ["XLA_FLAGS"] = flags
     compiled = compile_saved_programs(options.workers, options.timeout) if options.tpus else None
     is_whole = options.entries == ".*" and options.dtypes == DTYPES and not options.max_samples
-    if options.table and is_whole and compiled:
+    if options.table and is_whole:
         options.table.write_text(support_page(chosen, compiled, options.quick))
     return int(
         not meets_targets(chosen) or bool(compiled and (compiled.failures or compiled.missed))

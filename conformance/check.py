@@ -15,6 +15,8 @@ from conformance.samples import copied_to, tensors_in
 SAMPLES_IN_EVERY_FORM = 3
 # Samples are recorded in batches, since one large program compiles faster than many small ones.
 BATCH = 16
+# After the name of a dtype, this forces padding on.
+PADDED = "-padded"
 
 
 @dataclass
@@ -28,6 +30,13 @@ class Result:
     cases: int = 0
     fallbacks: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    # Whether any Go rule ran, and whether one ran on padded arrays.
+    has_rules: bool = False
+    ran_padded: bool = False
+
+
+def dtype_of(name):
+    return getattr(torch, name.removesuffix(PADDED))
 
 
 def spread(items, count):
@@ -167,8 +176,18 @@ def check_errors(op, result):
                 raise MismatchError(f"raises {actual and actual.__name__}, not {expected.__name__}")
 
 
-def check(op, dtype, max_samples=None):
-    result = Result(op.full_name, str(dtype).removeprefix("torch."))
+def check(op, dtype_name, max_samples=None):
+    """Return the entry's result, and the programs that it ran."""
+    result, modes = Result(op.full_name, dtype_name), torch.tpu.Padding
+    mode = modes.FORCE if dtype_name.endswith(PADDED) else modes.AUTO
+    with torch.tpu.padding(mode), torch.tpu.capture_programs() as programs:
+        fill_in(result, op, dtype_of(dtype_name), max_samples)
+    result.has_rules = any(program.rules for program in programs)
+    result.ran_padded = any(program.padded_rules for program in programs)
+    return result, programs
+
+
+def fill_in(result, op, dtype, max_samples):
     torch.tpu.reset_stats()
     with warnings.catch_warnings(), torch.tpu.precision(torch.tpu.Precision.HIGHEST):
         warnings.simplefilter("ignore")
@@ -191,4 +210,3 @@ def check(op, dtype, max_samples=None):
     except Exception as error:
         if result.outcome == "pass":
             result.outcome, result.reason = "error", str(error)[:300]
-    return result

@@ -4,12 +4,14 @@ import textwrap
 
 import torch
 
-from conformance.check import SAMPLES_IN_EVERY_FORM
+from conformance.check import PADDED, SAMPLES_IN_EVERY_FORM
 from conformance.tpus import TOPOLOGIES
 
 # The least share of entries that must pass, and that must pass with no fallback.
 TARGETS = {"float32": (0.99, 0.92)}
 OTHER_TARGET = (0.98, 0)
+# The least share of the entries with Go rules that forced padding must reach.
+PADDED_TARGET = 0.9
 
 # The causes of failures that are not marked as rounding, by the start of the entry's name.
 CAUSES = {
@@ -35,11 +37,28 @@ def scores(results):
             yield dtype, counted, passed, [r for r in passed if not r.fallbacks]
 
 
+def padded_share(results):
+    """Return how many entries ran padded when forced to, and how many have Go rules."""
+    forced = [r for r in results if r.dtype.endswith(PADDED) and r.has_rules]
+    return sum(r.ran_padded for r in forced), len(forced)
+
+
+def spoiled_by_padding(results):
+    passed = {(r.entry, r.dtype + PADDED) for r in results if r.outcome == "pass"}
+    return [r for r in results if (r.entry, r.dtype) in passed and r.outcome != "pass"]
+
+
 def meets_targets(results):
-    return all(result.outcome != "wrong" for result in results) and all(
-        len(part) >= share * len(counted)
-        for dtype, counted, *parts in scores(results)
-        for part, share in zip(parts, TARGETS.get(dtype, OTHER_TARGET), strict=True)
+    padded, forced = padded_share(results)
+    return (
+        all(result.outcome != "wrong" for result in results)
+        and all(
+            len(part) >= share * len(counted)
+            for dtype, counted, *parts in scores(results)
+            for part, share in zip(parts, TARGETS.get(dtype, OTHER_TARGET), strict=True)
+        )
+        and padded >= PADDED_TARGET * forced
+        and not spoiled_by_padding(results)
     )
 
 
@@ -62,12 +81,36 @@ def summary(results):
         ]
         for dtype, counted, *parts in scores(results)
     ]
-    return table(header, rows)
+    padded, forced = padded_share(results)
+    if not forced:
+        return table(header, rows)
+    padding = (
+        f"In the rows marked `{PADDED}`, every size from 3 up is padded with NaN and extreme "
+        f"integers. Of the {forced} entries there that Go rules serve, {padded} "
+        f"({padded / forced:.1%}) ran padded. Entries that pass only without padding: "
+        f"{len(spoiled_by_padding(results))}."
+    )
+    return f"{table(header, rows)}\n\n{textwrap.fill(padding, 100)}"
 
 
 def explained(result):
     causes = [cause for start, cause in CAUSES.items() if result.entry.startswith(start)]
     return " ".join([f"`{result.reason.replace('`', '')}`", *causes])
+
+
+def on_tpus(compiled):
+    if compiled is None:
+        return ["This run had no `--tpus`, so its programs were not compiled with libtpu."]
+    counts = (
+        f"{compiled.programs} programs were compiled with libtpu for each of "
+        f"{', '.join(f'`{topology}`' for topology in TOPOLOGIES)}, with "
+        f"{len(compiled.failures)} failures. They hold {compiled.rules - len(compiled.missed)} of "
+        f"the {compiled.rules} ops that have a Go rule, in each dtype above that it ran in. None "
+        "was run on a TPU."
+    )
+    problems = [*compiled.failures, *(f"{rule}: no case ran this rule" for rule in compiled.missed)]
+    listed = "\n".join(f"- `{problem.replace('`', '')}`" for problem in problems)
+    return [textwrap.fill(counts, 100), listed]
 
 
 def support_page(results, compiled, quick):
@@ -94,14 +137,6 @@ def support_page(results, compiled, quick):
         "marked as rounding if `tpu` is at most twice as far as `cpu` from the float64 result, in "
         "every such case, and otherwise as wrong."
     )
-    on_tpus = (
-        f"{compiled.programs} programs were compiled with libtpu for each of "
-        f"{', '.join(f'`{topology}`' for topology in TOPOLOGIES)}, with "
-        f"{len(compiled.failures)} failures. They hold {compiled.rules - len(compiled.missed)} of "
-        f"the {compiled.rules} ops that have a Go rule, in each dtype above that it ran in. None "
-        "was run on a TPU."
-    )
-    problems = [*compiled.failures, *(f"{rule}: no case ran this rule" for rule in compiled.missed)]
     sections = [
         *("# Op support", textwrap.fill(method, 100), summary(results)),
         *(
@@ -111,7 +146,6 @@ def support_page(results, compiled, quick):
             else "None.",
         ),
         *("## Ops that fall back to the CPU", table(["Op", "dtypes", "Entries"], fallback_rows)),
-        *("## Compiling for TPUs", textwrap.fill(on_tpus, 100)),
-        "\n".join(f"- `{problem.replace('`', '')}`" for problem in problems),
+        *("## Compiling for TPUs", *on_tpus(compiled)),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"

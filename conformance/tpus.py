@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from conformance.check import PADDED
 from conformance.workers import run_all
 from torchtpu._runtime import command
 
@@ -31,11 +32,13 @@ def save_programs(programs, folder, origin):
     folder.mkdir(parents=True, exist_ok=True)
     for program in programs:
         size = len(program.stablehlo)
-        better = [rule for rule in program.rules if size < _smallest.get((folder, rule), size + 1)]
+        rules = program.padded_rules if folder.name.endswith(PADDED) else program.rules
+        better = [rule for rule in rules if size < _smallest.get((folder, rule), size + 1)]
         _smallest.update({(folder, rule): size for rule in better})
         if better:
             name = hashlib.sha256(program.stablehlo.encode()).hexdigest()[:16]
-            (folder / f"{name}.json").write_text(json.dumps({"origin": origin, **vars(program)}))
+            saved = {"origin": origin, "stablehlo": program.stablehlo, "rules": rules}
+            (folder / f"{name}.json").write_text(json.dumps(saved))
 
 
 def covering_programs():

@@ -51,7 +51,7 @@ def test_a_sample_of_entries_passes_with_no_fallback(tmp_path):
 def test_a_fault_on_the_device_is_noticed(fault, reason):
     entry = copy.copy(next(op for op in op_db if op.full_name == "sin"))
     entry.op = lambda x, **out: fault(x.sin()) if x.is_tpu else x.sin()
-    result = check(entry, torch.float32)
+    result, _ = check(entry, "float32")
     assert (result.outcome, reason in result.reason) == ("wrong", True)
 
 

@@ -44,7 +44,8 @@ def attends_through_the_drawn_mask(sample, result):
     # A query of zeros gives equal scores, so no weight underflows.
     probe = (t.detach().tpu() for t in (torch.zeros_like(sample.input), *sample.args))
     kept = attention_weights(*probe, **sample.kwargs).cpu() != 0
-    query, key, value = (t.float() for t in (sample.input, *sample.args))
+    wide = torch.promote_types(result.dtype, torch.float32)
+    query, key, value = (t.to(wide) for t in (sample.input, *sample.args))
     undropped = attention_weights(query, key, value, **{**sample.kwargs, "dropout_p": 0.0})
     expected = (undropped * kept / (1 - dropout)) @ value
     # Five standard deviations of the share that is kept.

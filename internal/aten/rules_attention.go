@@ -76,6 +76,9 @@ func (a attention) backward(randomKey hlo.Value) (gradients []hlo.Value, toScore
 	// These two are equal but for rounding. The first is shorter, and the CPU takes the second with dropout.
 	expected := widened(grad).Mul(widened(a.split(c.Tensor("out")))).Sum(4)
 	if c.Has("dropout_p") && c.Branch() != 0 {
+		// The logarithm of a large sum is coarse, and the second needs weights that add up to one.
+		total := weights.Sum(4)
+		weights = weights.Div(total.Eq(0).Select(1, total).Unsqueeze(4))
 		expected = weights.Mul(toWeights).Sum(4)
 	}
 	toScores = weights.Mul(toWeights.Sub(expected.Unsqueeze(4)))
