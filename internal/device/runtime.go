@@ -82,7 +82,7 @@ func (r *Runtime) executable(launch *graph.Launch) (entry *cache.Entry, compiles
 		if r.stopping.Load() {
 			return nil, errStopping
 		}
-		text, err := program.Module()
+		text, err := program.Module(r.Platform)
 		if err != nil {
 			return nil, err
 		}

@@ -179,7 +179,7 @@ func (p *Program) numberWords() int {
 
 // Module renders the program, with the arguments and results that Launch describes. Every kernel's
 // arguments and every donation are checked on the way, since a plugin may abort on a bad program.
-func (p *Program) Module() (text string, err error) {
+func (p *Program) Module(platform string) (text string, err error) {
 	defer fault.Recover(&err)
 	var b hlo.Builder
 	inputs := make([]hlo.Value, len(p.Inputs))
@@ -210,5 +210,9 @@ func (p *Program) Module() (text string, err error) {
 	for _, d := range p.donations {
 		donated[d.input] = d.output
 	}
-	return b.Finish(results...).Module(donated)
+	f := b.Finish(results...)
+	if platform == "cpu" {
+		f = f.ForCPU()
+	}
+	return f.Module(donated)
 }

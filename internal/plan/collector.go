@@ -44,7 +44,7 @@ type Program struct {
 func (c *Collector) Programs() ([]Program, error) {
 	programs := make([]Program, len(c.programs))
 	for i, p := range c.programs {
-		text, err := p.Module()
+		text, err := p.Module("tpu")
 		if err != nil {
 			return nil, err
 		}

@@ -1,0 +1,74 @@
+package hlo
+
+// ForCPU returns the same function in the forms that XLA's CPU compiler runs best. It applies to
+// whole programs, where a product can see the transposes that other kernels put before it.
+func (f *Func) ForCPU() *Func {
+	var b Builder
+	values := make([]Value, len(f.instrs))
+	for id, in := range f.instrs {
+		operands := Pick(values, in.operands)
+		if in.prim == dotOp {
+			values[id] = plainProduct(in, operands)
+		}
+		if !values[id].Exists() {
+			values[id] = b.append(in, operands...)
+		}
+	}
+	b.f.params = nil
+	for _, id := range f.params {
+		b.f.params = append(b.f.params, values[id].id)
+	}
+	return b.Finish(Pick(values, f.results)...)
+}
+
+var barrierOp = &primitive{name: "stablehlo.optimization_barrier"}
+
+func (x Value) barrier() Value { return x.b.emit(instr{prim: barrierOp, typ: x.Type()}, x) }
+
+// plainProduct rewrites a product of two matrices, and returns the zero Value for any other. The
+// barriers keep XLA from fusing the operands back in: it would sum a vector's product one element at
+// a time, and read a transposed matrix several times slower than it can transpose it.
+func plainProduct(dot instr, operands []Value) Value {
+	if len(dot.ints[0]) > 0 || len(dot.ints[2]) != 1 || operands[0].Rank() > 2 || operands[1].Rank() > 2 {
+		return Value{}
+	}
+	x, y := factorOf(operands[0], dot.ints[2][0]), factorOf(operands[1], dot.ints[3][0])
+	multiply := func(left, right Value, along int, dims ...int) Value {
+		product := instr{prim: dotOp, typ: Type{dot.typ.DType, dims}, ints: [][]int{nil, nil, {along}, {0}}, text: dot.text}
+		return left.b.emit(product, left.barrier(), right.barrier())
+	}
+	if x.free == 1 {
+		x, y = y, x
+	}
+	if y.free == 1 {
+		return multiply(x.Value, y.Flatten(), x.summed, x.free).Reshape(dot.typ.Dims...)
+	}
+	if y.moves(1)+x.moves(0)+x.free*y.free < x.moves(1)+y.moves(0) {
+		return multiply(y.summing(1), x.summing(0), 1, y.free, x.free).barrier().Transpose(1, 0)
+	}
+	return multiply(x.summing(1), y.summing(0), 1, x.free, y.free)
+}
+
+// factor is an operand of a product as it lies in memory.
+type factor struct {
+	Value
+	summed, free int
+}
+
+func factorOf(x Value, summed int) factor {
+	if in := x.b.f.instrs[x.id]; in.prim == transposeOp {
+		return factorOf(Value{x.b, in.operands[0]}, 1-summed)
+	}
+	return factor{x, summed, x.Type().Elements() / x.Dim(summed)}
+}
+
+// summing returns the matrix with its summed dimension at the given place.
+func (f factor) summing(at int) Value { return f.MoveDim(f.summed, at) }
+
+// moves returns how many elements summing has to move.
+func (f factor) moves(at int) int {
+	if f.summed == at {
+		return 0
+	}
+	return f.Type().Elements()
+}
