@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv, given Python 3.11+, Go and a C++ compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python
+INSTALL := $(BIN)/python -m uv pip install --quiet --compile-bytecode --python $(BIN)/python
 STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
 CPP := $(wildcard csrc/*) internal/pjrt/binding.h
 # The Go tests take the CPU plugin by its path.

@@ -1,16 +1,18 @@
 """Time `tpu` against `cpu` and hand-written JAX, and print the tables of docs/performance.md."""
 
 import argparse
+import importlib.util
 import multiprocessing
 import os
 import re
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks import scaling
-from benchmarks.timing import Timing, measure
+from benchmarks import scaling, starts
+from benchmarks.timing import COMPILED, Timing, measure
 from benchmarks.workloads import GPT2, SMALL_GPT, WORKLOADS, Workload
 
 
@@ -38,15 +40,18 @@ def ratio(ours: Timing, theirs: Timing) -> str:
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
-def times(workloads: list[Workload], contenders: list[str]) -> None:
-    header("Workload", "Contender", "Time", "`tpu` over it", "First round", "Peak host memory")
+def times(workloads: list[Workload], rivals: list[str]) -> None:
+    header("Workload", "Contender", "Time", "`tpu` over it", "Compiled over it", "First round", "Peak")
     for workload in workloads:
-        timings = measure(workload, contenders)
+        ours = ["tpu", *[COMPILED] * workload.is_also_compiled]
+        timings = measure(workload, [*ours, *rivals])
         for contender, timing in timings.items():
-            is_ours = contender == "tpu"
             row(
-                *(workload.name if is_ours else "", contender, duration(timing.median)),
-                "" if is_ours else ratio(timings["tpu"], timing),
+                *(workload.name if contender == "tpu" else "", contender, duration(timing.median)),
+                *(
+                    ratio(timings[name], timing) if name in ours and contender in rivals else ""
+                    for name in ("tpu", COMPILED)
+                ),
                 *(f"{timing.first:.1f} s", f"{timing.peak_bytes / 1e6:.0f} MB"),
             )
 
@@ -77,10 +82,25 @@ def growth() -> None:
         row(f"{ops:,}", duration(seconds / ops), f"{added / 1e6:.1f} MB")
 
 
+def warm_starts() -> None:
+    header("First GPT step", "Cold", "Warm", "Warm over cold", "Compiles when warm")
+    for is_compiled in (False, True):
+        cold, warm, compiles = Timing(), Timing(), 0
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as folder:
+                first, second = (in_new_process(starts.first_step, folder, is_compiled) for _ in "12")
+            assert first[2] == second[2], "the cache changed the loss"
+            cold.rounds.append(first[0])
+            warm.rounds.append(second[0])
+            compiles += second[1]
+        name = "`torch.compile`" if is_compiled else "Eager"
+        row(name, f"{cold.median:.2f} s", f"{warm.median:.2f} s", ratio(warm, cold), compiles)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "-k", default="", help='a regular expression for workloads, "estimates" and "growth"'
+        "-k", default="", help='a regular expression for workloads, "starts", "growth" and "estimates"'
     )
     is_chosen = re.compile(parser.parse_args().k).search
     os.environ.update(TORCH_TPU_FALLBACK="error", TORCH_TPU_CACHE_DIR="off")
@@ -93,11 +113,16 @@ def main() -> None:
     # One process at a time may hold a TPU.
     rivals = {"cpu": ["JAX", "cpu"], "cuda": ["JAX", "cuda", "Inductor"], "tpu": ["cpu"]}[platform]
     if chosen := [workload for workload in workloads if is_chosen(workload.name)]:
-        times(chosen, ["tpu", *rivals])
-    if is_chosen("estimates"):
-        estimates_for_tpu()
+        times(chosen, rivals)
+    if is_chosen("starts"):
+        warm_starts()
     if is_chosen("growth"):
         growth()
+    if is_chosen("estimates"):
+        if importlib.util.find_spec("libtpu"):
+            estimates_for_tpu()
+        else:
+            print("\nThe estimates for a TPU were not made: run `make libtpu` first.")
 
 
 if __name__ == "__main__":

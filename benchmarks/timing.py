@@ -21,6 +21,9 @@ from benchmarks.workloads import Decoding, Workload
 
 # Idle threads spin for a while before they sleep, and would slow the next contender.
 PAUSE_SECONDS = 0.02
+COMPILED = "tpu, compiled"
+# The contenders that use torch.compile, and their devices.
+COMPILED_ON = {COMPILED: "tpu", "Inductor": "cuda"}
 
 
 @dataclass
@@ -47,11 +50,10 @@ def preparer(workload: Workload, contender: str) -> Callable[[], Callable[[], ob
     if contender == "JAX":
         run = importlib.import_module(f"benchmarks.twins.{workload.twin}").twin(workload)
         return run if isinstance(workload, Decoding) else lambda: run
-    run = (
-        workload.start("cuda", torch.compile)
-        if contender == "Inductor"
-        else workload.start(contender)
-    )
+    if contender in COMPILED_ON:
+        run = workload.start(COMPILED_ON[contender], torch.compile)
+    else:
+        run = workload.start(contender)
     return lambda: run
 
 

@@ -32,6 +32,7 @@ class Workload:
     # A round's time is reported for each of its units: steps, tokens or ops.
     units: int = 1
     tolerance: float = 1e-3
+    is_also_compiled: bool = True
 
     def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
         raise NotImplementedError
@@ -177,7 +178,8 @@ WORKLOADS = [
         name="SmolLM2 token, default `generate`",
         static_cache=False,
         prompt_lengths=(9, 16, 12, 10, 15, 11, 14, 13, 17, 8),
+        is_also_compiled=False,
         rounds=6,
     ),
-    Chain(name="Small op", units=1000, rounds=200),
+    Chain(name="Small op", units=1000, rounds=200, is_also_compiled=False),
 ]

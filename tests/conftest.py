@@ -6,6 +6,8 @@ import pytest
 # Set before the device starts: a test that needs a fallback says so, in a process of its own.
 os.environ["TORCH_TPU_FALLBACK"] = "error"
 os.environ["TORCH_TPU_CPU_DEVICES"] = "2"
+# Tests count compiles, and must not write to the user's cache.
+os.environ["TORCH_TPU_CACHE_DIR"] = "off"
 
 import torch
 

@@ -52,7 +52,7 @@ def run_script(script, **environment):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TPU_")}
     return subprocess.run(
         [sys.executable, "-c", textwrap.dedent(script)],
-        env={**inherited, **environment},
+        env={**inherited, "TORCH_TPU_CACHE_DIR": "off", **environment},
         capture_output=True,
         text=True,
         timeout=600,

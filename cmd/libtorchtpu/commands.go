@@ -6,6 +6,7 @@ import (
 
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/bucket"
+	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/dispatch"
 	"torchtpu-go/internal/fault"
@@ -23,6 +24,9 @@ type command struct {
 	Programs  []plan.Program `json:"programs"`
 	Padding   bucket.Mode    `json:"padding"`
 	Dry       bool           `json:"dry"`
+	Action    string         `json:"action"`
+	Key       string         `json:"key"`
+	Payload   []byte         `json:"payload"`
 }
 
 // answer returns {"result": ...} or {"error": "..."}.
@@ -49,7 +53,13 @@ func run(request []byte) (result any, err error) {
 		}
 		return engine.Describe(), nil
 	case "stop":
-		return nil, engine.Stop()
+		return engine.Stop()
+	case "cache":
+		return upkeep(c.Host, c.Action)
+	case "load_graph":
+		return engine.LoadGraph(c.Key), nil
+	case "store_graph":
+		engine.StoreGraph(c.Key, c.Payload)
 	case "end_step":
 		engine.EndStep()
 	case "stats":
@@ -80,4 +90,15 @@ func run(request []byte) (result any, err error) {
 		return nil, fmt.Errorf("unknown command %q", c.Name)
 	}
 	return nil, nil
+}
+
+// upkeep needs no backend.
+func upkeep(host device.Host, action string) (any, error) {
+	disk, err := host.Disk()
+	if disk == nil || err != nil {
+		return nil, err
+	}
+	return map[string]func() (cache.Summary, error){
+		"show": disk.Describe, "verify": disk.Verify, "prune": disk.Prune, "clear": disk.Clear,
+	}[action]()
 }

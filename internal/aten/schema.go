@@ -96,6 +96,9 @@ func (op *Op) Family() string {
 	return strings.TrimSuffix(op.Name, "_")
 }
 
+// IsGraph reports whether the op stands for a graph that torch.compile has captured.
+func (op *Op) IsGraph() bool { return op.Name == "torchtpu::graph" }
+
 // ReturnsList reports whether the op's one result is a list of tensors.
 func (op *Op) ReturnsList() bool { return len(op.Returns) == 1 && op.Returns[0] == "Tensor[]" }
 

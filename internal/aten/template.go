@@ -80,9 +80,18 @@ func (t *Template) AppendNumbers(numbers []uint64, args Args, nextKey func() uin
 	return numbers
 }
 
-// Traced returns the template of a fused trace, whose only numbers are random keys.
-func Traced(kernel *graph.Kernel, operands []Place, outputs []Output) *Template {
-	return &Template{Kernel: kernel, Operands: operands, Outputs: outputs, numbers: make([]func(Args) uint64, len(kernel.Roles)-len(operands))}
+// Traced returns the template of a fused trace, whose numbers are random keys or else the kept ones.
+func Traced(kernel *graph.Kernel, operands []Place, outputs []Output, kept []uint64) *Template {
+	t := &Template{Kernel: kernel, Operands: operands, Outputs: outputs}
+	for _, role := range kernel.Roles[len(operands):] {
+		var compute func(Args) uint64
+		if role == graph.Number {
+			number := kept[0]
+			compute, kept = func(Args) uint64 { return number }, kept[1:]
+		}
+		t.numbers = append(t.numbers, compute)
+	}
+	return t
 }
 
 // Lower runs the op's rule.

@@ -1,4 +1,4 @@
-// Package cache owns compiled executables, and the bounded table that other packages memoise in.
+// Package cache owns compiled executables, in memory and on disk, and the bounded table that other packages memoise in.
 package cache
 
 import (
@@ -14,16 +14,28 @@ type Programs struct {
 	entries Memo[*Entry]
 	// compilers has one slot for each compilation that may run at once.
 	compilers chan struct{}
+	// unfinished holds every entry whose build may not have finished.
+	unfinished []*Entry
+}
+
+// Built is the outcome of compiling or loading a program.
+type Built struct {
+	Executable *pjrt.Executable
+	Err        error
+	// CompileTime is zero for an executable that was loaded.
+	CompileTime time.Duration
+	// Finish, if set, runs once launches have been let go ahead.
+	Finish func()
 }
 
 // Entry is an executable that may still be compiling.
 type Entry struct {
-	// CompileTime is in nanoseconds, and zero until the compilation has ended.
+	// CompileTime is in nanoseconds. It is zero until the compilation has ended, or if there was none.
 	CompileTime atomic.Int64
 
-	ready      chan struct{}
-	executable *pjrt.Executable
-	err        error
+	ready, finished chan struct{}
+	executable      *pjrt.Executable
+	err             error
 	// holders counts the cache, the compilation, and the launches that use the entry.
 	holders atomic.Int32
 }
@@ -36,27 +48,47 @@ func NewPrograms(capacity int) *Programs {
 	}
 }
 
-// Get returns the entry for key, which the caller must release. On a miss it starts compile in the
+// Get returns the entry for key, which the caller must release. On a miss it starts build in the
 // background.
-func (c *Programs) Get(key []byte, compile func() (*pjrt.Executable, error)) (entry *Entry, hit bool) {
+func (c *Programs) Get(key []byte, build func() Built) (entry *Entry, hit bool) {
 	if entry, hit = c.entries.Get(key); hit {
 		entry.holders.Add(1)
 		return entry, true
 	}
-	entry = &Entry{ready: make(chan struct{})}
+	entry = &Entry{ready: make(chan struct{}), finished: make(chan struct{})}
 	entry.holders.Store(3)
 	c.entries.Put(key, entry)
+	c.unfinished = append(c.Unfinished(), entry)
 	go func() {
 		c.compilers <- struct{}{}
-		start := time.Now()
-		entry.executable, entry.err = compile()
-		entry.CompileTime.Store(int64(time.Since(start)))
+		built := build()
 		<-c.compilers
-		entry.Release()
+		entry.executable, entry.err = built.Executable, built.Err
+		entry.CompileTime.Store(int64(built.CompileTime))
 		close(entry.ready)
+		if built.Finish != nil {
+			built.Finish()
+		}
+		entry.Release()
+		close(entry.finished)
 	}()
 	return entry, false
 }
+
+// Unfinished returns the entries that are still being built or stored.
+func (c *Programs) Unfinished() (entries []*Entry) {
+	for _, entry := range c.unfinished {
+		select {
+		case <-entry.finished:
+		default:
+			entries = append(entries, entry)
+		}
+	}
+	return entries
+}
+
+// Finished is closed once nothing more will be done to build or store the entry.
+func (e *Entry) Finished() <-chan struct{} { return e.finished }
 
 // Wait blocks until the compilation has ended.
 func (e *Entry) Wait() (*pjrt.Executable, error) {

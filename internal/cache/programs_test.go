@@ -3,8 +3,6 @@ package cache
 import (
 	"errors"
 	"testing"
-
-	"torchtpu-go/internal/pjrt"
 )
 
 func TestProgramsDropTheLeastRecentlyUsed(t *testing.T) {
@@ -13,7 +11,7 @@ func TestProgramsDropTheLeastRecentlyUsed(t *testing.T) {
 		key string
 		hit bool
 	}{{"a", false}, {"b", false}, {"a", true}, {"c", false}, {"a", true}, {"b", false}} {
-		entry, hit := programs.Get([]byte(step.key), func() (*pjrt.Executable, error) { return nil, errors.New(step.key) })
+		entry, hit := programs.Get([]byte(step.key), func() Built { return Built{Err: errors.New(step.key)} })
 		if _, err := entry.Wait(); hit != step.hit || err.Error() != step.key {
 			t.Errorf("step %d: hit is %v, with the result of %v", i, hit, err)
 		}
@@ -22,9 +20,9 @@ func TestProgramsDropTheLeastRecentlyUsed(t *testing.T) {
 }
 
 func TestAnEntryInUseOutlivesItsEviction(t *testing.T) {
-	programs, compile := NewPrograms(1), func() (*pjrt.Executable, error) { return nil, nil }
+	programs, compile := NewPrograms(1), func() Built { return Built{} }
 	entry, _ := programs.Get([]byte("a"), compile)
-	_, _ = entry.Wait()
+	<-entry.Finished()
 	programs.Get([]byte("b"), compile)
 	if holders := entry.holders.Load(); holders != 1 {
 		t.Errorf("the evicted entry has %d holders, want the launch alone", holders)

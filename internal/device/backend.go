@@ -15,14 +15,19 @@ type Host struct {
 	Environment map[string]string `json:"environment"`
 	// Plugins maps "cpu", "tpu" and "cuda" to the library of each plugin that is installed.
 	Plugins map[string]string `json:"plugins"`
-	HasTPU  bool              `json:"has_tpu"`
-	HasGPU  bool              `json:"has_gpu"`
+	// CUDALibraries holds the libraries in NVIDIA's wheels, each after those that it needs.
+	CUDALibraries []string `json:"cuda_libraries"`
+	HasTPU        bool     `json:"has_tpu"`
+	HasGPU        bool     `json:"has_gpu"`
+	// Version is the package's, and DefaultCache the folder to use if no variable names one.
+	Version      string `json:"version"`
+	DefaultCache string `json:"default_cache"`
 }
 
 var requirements = map[string]string{
 	"cpu":  "run `pip install xla-cpu-pjrt`",
 	"tpu":  "install torchtpu-go with the extra [tpu]",
-	"cuda": "run `pip install jax-cuda13-pjrt`",
+	"cuda": "install torchtpu-go with the extra [cuda]",
 }
 
 // Keyword reads a variable that takes one of choices, the first of which is its default.
@@ -77,6 +82,12 @@ func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
 	if requirement, named := requirements[backend]; named {
 		path, remedy = h.Plugins[backend], requirement
 	}
+	if backend == "cuda" {
+		// The plugin finds NVIDIA's libraries by name alone. One that is missing may be the system's.
+		for _, library := range h.CUDALibraries {
+			pjrt.Preload(library)
+		}
+	}
 	if override := h.Environment["TPU_LIBRARY_PATH"]; backend == "tpu" && override != "" {
 		path, remedy = override, "correct or unset TPU_LIBRARY_PATH"
 	}
@@ -130,7 +141,7 @@ func (h Host) connect() (*pjrt.Client, error) {
 	}
 	client, err := plugin.NewClient(map[string]map[string]any{
 		"cpu":  {"cpu_device_count": count},
-		"cuda": {"preallocate": false},
+		"cuda": {"platform_name": "cuda", "allocator": "default", "preallocate": false},
 	}[backend])
 	if err != nil {
 		return nil, fmt.Errorf("the backend %s did not start (%w): set TORCH_TPU_BACKEND=cpu to run without it", backend, err)

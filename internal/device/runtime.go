@@ -5,16 +5,13 @@
 package device
 
 import (
-	"errors"
-	"fmt"
+	"sync"
 	"sync/atomic"
-	"time"
 
 	"torchtpu-go/internal/bucket"
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
-	"torchtpu-go/internal/pjrt"
 )
 
 // Each executable for the CPU takes many memory mappings, of which Linux allows a process 65,530.
@@ -30,8 +27,10 @@ type Runtime struct {
 	Observe func(Launched)
 	// IsDry makes launches compile and run nothing.
 	IsDry bool
+	// Warning waits here until a reply takes it to the user.
+	Warning atomic.Pointer[string]
 
-	client   *pjrt.Client
+	*compiler
 	programs *cache.Programs
 	stopping atomic.Bool
 }
@@ -45,13 +44,26 @@ type Launched struct {
 
 // Start connects to the backend that the host asks for.
 func Start(host Host) (*Runtime, error) {
+	disk, err := host.Disk()
+	if err != nil {
+		return nil, err
+	}
 	client, err := host.connect()
 	if err != nil {
 		return nil, err
 	}
 	r := &Runtime{
 		Platform: client.Platform, Shaper: bucket.NewShaper(), Observe: func(Launched) {},
-		client: client, programs: cache.NewPrograms(maxPrograms),
+		programs: cache.NewPrograms(maxPrograms),
+	}
+	r.compiler = &compiler{client: client, counters: &r.Counters, stopping: &r.stopping, warn: func(text string) { r.Warning.Store(&text) }}
+	if disk != nil {
+		if err := disk.Open(); err != nil {
+			r.diskFailed(err)
+		} else {
+			r.disk, r.identity = disk, sync.OnceValue(func() string { return host.identity(client) })
+			go r.identity()
+		}
 	}
 	for _, hardware := range client.Devices {
 		d := &Device{runtime: r, Hardware: hardware, queue: newQueue(hardware, &r.stopping)}
@@ -72,29 +84,12 @@ func (r *Runtime) Device(index int) (*Device, error) {
 // Stop makes the queues drop the work that has not begun.
 func (r *Runtime) Stop() { r.stopping.Store(true) }
 
-var errStopping = errors.New("the process is exiting")
+// Building returns the entries that are still being compiled, loaded or stored.
+func (r *Runtime) Building() []*cache.Entry { return r.programs.Unfinished() }
 
-// executable returns the cache's entry for a launch's program. Whether it compiles is decided and
-// counted here, in the order of recording, so the count never depends on timing.
-func (r *Runtime) executable(launch *graph.Launch) (entry *cache.Entry, compiles bool) {
+// executable returns the cache's entry for a launch's program, and whether it is yet to be built.
+func (r *Runtime) executable(launch *graph.Launch) (entry *cache.Entry, isNew bool) {
 	program, results := launch.Program, len(launch.Outputs)+min(len(launch.Checks), 1)
-	entry, hit := r.programs.Get(program.Key(), func() (*pjrt.Executable, error) {
-		if r.stopping.Load() {
-			return nil, errStopping
-		}
-		text, err := program.Module(r.Platform)
-		if err != nil {
-			return nil, err
-		}
-		defer func(start time.Time) { r.Counters.compileTime.Add(int64(time.Since(start))) }(time.Now())
-		executable, err := r.client.Compile(text, results, CompileOptions(r.Platform))
-		if err != nil {
-			return nil, fmt.Errorf("XLA could not compile a program: %w", err)
-		}
-		return executable, nil
-	})
-	if !hit {
-		r.Counters.compiles++
-	}
+	entry, hit := r.programs.Get(program.Key(), func() cache.Built { return r.build(program, results) })
 	return entry, !hit
 }

@@ -72,7 +72,14 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 	} else if counts, err := in.measure(args); counts != nil || err != nil {
 		return counts, err
 	} else if template := in.choose(args); template != nil && !in.needsProbe(template, args) && !in.needsResize(template, args) {
-		in.record(template, args)
+		// A large graph is a program of its own, so that it is compiled once whatever surrounds it.
+		standsAlone := in.op.IsGraph() && template.Kernel.IsLarge()
+		if standsAlone {
+			d.Flush()
+		}
+		if in.record(template, args); standsAlone {
+			d.Flush()
+		}
 	}
 	if reply.Status == Done && request.Trace == 0 {
 		e.runtime.Counters.Ops++

@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"torchtpu-go/internal/bucket"
+	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/plan"
@@ -29,12 +30,29 @@ func (e *Engine) Describe() Description {
 	return description
 }
 
+// finishBuilds waits until each launch so far has been counted as a compile or a load, and stored.
+func (e *Engine) finishBuilds() {
+	var entries []*cache.Entry
+	e.locked(func() { entries = e.runtime.Building() })
+	for _, entry := range entries {
+		<-entry.Finished()
+	}
+}
+
 func (e *Engine) Stats() (stats device.Stats) {
+	e.finishBuilds()
 	e.locked(func() { stats = e.runtime.Counters.Stats() })
 	return stats
 }
 
-func (e *Engine) ResetStats() { e.locked(e.runtime.Counters.Reset) }
+func (e *Engine) ResetStats() {
+	e.finishBuilds()
+	e.locked(e.runtime.Counters.Reset)
+}
+
+// LoadGraph and StoreGraph keep captured graphs in the cache on disk.
+func (e *Engine) LoadGraph(name string) []byte           { return e.runtime.LoadGraph(name) }
+func (e *Engine) StoreGraph(name string, payload []byte) { e.runtime.StoreGraph(name, payload) }
 
 // Flush launches the pending work of every device, and does not wait for it.
 func (e *Engine) Flush() {
@@ -80,12 +98,13 @@ func (e *Engine) Estimate(topology string, programs []plan.Program) (plan.Estima
 }
 
 // Stop drops the work that has not begun and waits for the rest, since a plugin crashes if the
-// process exits under it. It returns the failures that nobody has read.
-func (e *Engine) Stop() (unread error) {
+// process exits under it. It returns the warning and the failures that nobody has seen.
+func (e *Engine) Stop() (warning *string, unread error) {
 	e.runtime.Stop()
 	for _, d := range e.runtime.Devices {
 		_ = d.Idle().Wait(func() bool { return false })
 		unread = errors.Join(unread, d.TakeError())
 	}
-	return unread
+	e.finishBuilds()
+	return e.runtime.Warning.Swap(nil), unread
 }

@@ -6,7 +6,6 @@ package dispatch
 
 import (
 	"sync"
-	"sync/atomic"
 
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/cache"
@@ -26,8 +25,6 @@ type Engine struct {
 	host            device.Host
 	runtime         *device.Runtime
 	forbidsFallback bool
-	// warning leaves with the next reply.
-	warning atomic.Pointer[string]
 
 	lock       sync.Mutex
 	ops        []*op
@@ -85,8 +82,8 @@ func (e *Engine) Serve(request *Request, reply *Reply) {
 	if err := e.serve(request, reply); err != nil {
 		reply.Status, reply.Words = Failed, append(reply.Words[:0], int(fault.KindOf(err)))
 		reply.addText(err.Error())
-	} else if reply.Warning == nil && e.warning.Load() != nil {
-		reply.Warning = e.warning.Swap(nil)
+	} else if reply.Warning == nil && e.runtime.Warning.Load() != nil {
+		reply.Warning = e.runtime.Warning.Swap(nil)
 	}
 }
 

@@ -18,7 +18,7 @@ func (e *Engine) observe(event device.Launched) {
 		e.report(explain.Event{Kind: explain.Compile, Site: site, Cause: cause}, &event.Entry.CompileTime)
 	}
 	if warning := e.history.Add(event.Launch, event.Compiles, e.runtime.Shaper.Step()); warning != "" {
-		e.warning.Store(&warning)
+		e.runtime.Warning.Store(&warning)
 	}
 }
 
@@ -47,9 +47,9 @@ func (e *Engine) BeginReport() {
 	e.locked(func() { e.reports = append(e.reports, &explain.Report{}) })
 }
 
-// EndReport ends the innermost report. Compiles that are still running count as free, so the caller
-// synchronizes first.
+// EndReport ends the innermost report.
 func (e *Engine) EndReport() (events []explain.Event) {
+	e.finishBuilds()
 	e.locked(func() {
 		var report *explain.Report
 		e.reports, report = popped(e.reports)

@@ -11,6 +11,9 @@ import (
 // immutable, so any such call would work here. But PyTorch refuses many, op by op, and code that is
 // written here should run there. So its CPU kernel is asked, once for each signature.
 func (in *invocation) needsProbe(template *aten.Template, args aten.Args) bool {
+	if in.op.IsGraph() {
+		return false
+	}
 	var pattern []int
 	for i := range template.Outputs {
 		into := template.Outputs[i].Into

@@ -17,6 +17,8 @@ type trace struct {
 	op     *op
 	parent *trace
 	key    []byte
+	// isDynamic marks a captured graph whose sizes may change.
+	isDynamic bool
 	// operands are the arguments that have elements, and written the stand-ins that the op may change.
 	operands []aten.Place
 	written  []standIn
@@ -49,6 +51,7 @@ func (e *Engine) beginTrace(request *Request, reply *Reply) {
 	t := &trace{op: e.ops[request.Op], parent: e.traces[request.Trace]}
 	args := e.argsOf(request)
 	t.key = slices.Clone(e.signature(byTrace, t.op, args))
+	t.isDynamic = t.op.IsGraph() && args.Get("dynamic").Int != 0
 	e.lastTrace++
 	e.traces[e.lastTrace] = t
 	reply.add(e.lastTrace)
@@ -108,7 +111,7 @@ func (e *Engine) endTrace(request *Request, results []aten.Arg) {
 			add(aten.Output{Into: &s.place}, s.view)
 		}
 	}
-	kernel := t.Fuse(computed)
+	kernel, kept := t.Fuse(computed, t.isDynamic)
 	kernel.Name = t.op.Name
-	e.lowerings.Put(t.key, lowering{template: aten.Traced(kernel, t.operands, outputs)})
+	e.lowerings.Put(t.key, lowering{template: aten.Traced(kernel, t.operands, outputs, kept)})
 }

@@ -46,14 +46,18 @@ func (r *Report) Add(event Event, cost *Cost) {
 	r.costs[event] = append(r.costs[event], cost)
 }
 
-// Events returns the events, costliest first.
+// Events returns the events, costliest first. A compile that took no time was a load from disk.
 func (r *Report) Events() []Event {
-	events := make([]Event, len(r.events))
-	for i, event := range r.events {
-		for _, cost := range r.costs[r.events[i]] {
-			event.Count, event.Seconds = event.Count+1, event.Seconds+time.Duration(cost.Load()).Seconds()
+	events := []Event{}
+	for _, event := range r.events {
+		for _, cost := range r.costs[event] {
+			if took := time.Duration(cost.Load()); took > 0 || event.Kind != Compile {
+				event.Count, event.Seconds = event.Count+1, event.Seconds+took.Seconds()
+			}
 		}
-		events[i] = event
+		if event.Count > 0 {
+			events = append(events, event)
+		}
 	}
 	slices.SortStableFunc(events, func(a, b Event) int { return cmp.Compare(b.Seconds, a.Seconds) })
 	return events

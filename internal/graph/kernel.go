@@ -45,6 +45,8 @@ type Kernel struct {
 
 	id          hlo.Fingerprint
 	numberBytes []int
+	// fused counts the kernels of the trace that this one was made from, if any.
+	fused int
 	// appends says that the first output begins with the first operand, and so may take its memory.
 	appends bool
 	// structure and extents are found when they are first needed.
@@ -67,6 +69,9 @@ func newKernel(f *hlo.Func, roles []Role, checks []Check) *Kernel {
 
 // Equal reports whether two kernels compute the same.
 func (k *Kernel) Equal(other *Kernel) bool { return k.id == other.id }
+
+// IsLarge reports whether the kernel is a program's worth of work by itself.
+func (k *Kernel) IsLarge() bool { return k.fused >= minWeight }
 
 // Shapes returns the kernel's structure and extents. It needs the recording lock.
 func (k *Kernel) Shapes() (hlo.Fingerprint, *hlo.Extents) {

@@ -18,8 +18,9 @@ func (t *Trace) Input(typ hlo.Type) *Value {
 	return t.inputs[len(t.inputs)-1]
 }
 
-// Fuse ends the trace. Numbers become constants, but the kernel takes a parameter for each RandomKey.
-func (t *Trace) Fuse(outputs []*Value) *Kernel {
+// Fuse ends the trace. The kernel takes a parameter for each RandomKey. Numbers become constants,
+// unless it keepsNumbers, so that traces at other sizes can share a padded program: then kept holds them.
+func (t *Trace) Fuse(outputs []*Value, keepsNumbers bool) (kernel *Kernel, kept []uint64) {
 	for _, output := range outputs {
 		output.Retain()
 	}
@@ -42,16 +43,20 @@ func (t *Trace) Fuse(outputs []*Value) *Kernel {
 		inputs[i] = b.Input(Operand, typ)
 	}
 	results, failures := p.inline(&b.Builder, inputs, func(role Role, typ hlo.Type) hlo.Value {
-		bits := binary.LittleEndian.AppendUint64(nil, numbers[0])
-		if numbers = numbers[1:]; role == RandomKey {
+		number := numbers[0]
+		if numbers = numbers[1:]; role == Number && keepsNumbers {
+			kept = append(kept, number)
+		}
+		if role == RandomKey || keepsNumbers {
 			return b.Input(role, typ)
 		}
+		bits := binary.LittleEndian.AppendUint64(nil, number)
 		return b.Literal(typ, bits[:typ.Bytes()])
 	})
 	for i, check := range checks {
 		b.Check(check, failures[i])
 	}
-	kernel := b.Kernel(results...)
-	kernel.Rules = p.Rules(false)
-	return kernel
+	kernel = b.Kernel(results...)
+	kernel.Rules, kernel.fused = p.Rules(false), len(nodes)
+	return kernel, kept
 }

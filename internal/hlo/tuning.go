@@ -37,6 +37,9 @@ func plainProduct(dot instr, operands []Value) Value {
 		product := instr{prim: dotOp, typ: Type{dot.typ.DType, dims}, ints: [][]int{nil, nil, {along}, {0}}, text: dot.text}
 		return left.b.emit(product, left.barrier(), right.barrier())
 	}
+	if x.free == 1 && y.free == 1 {
+		return Value{}
+	}
 	if x.free == 1 {
 		x, y = y, x
 	}

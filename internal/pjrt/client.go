@@ -63,6 +63,9 @@ func (p *Plugin) NewClient(options map[string]any) (*Client, error) {
 	return c, nil
 }
 
+// PluginPath returns the file that the client's plugin was loaded from.
+func (c *Client) PluginPath() string { return c.plugin.path }
+
 func (p *Plugin) deviceKind(device *C.PJRT_Device) (string, error) {
 	describe := C.PJRT_Device_GetDescription_Args{struct_size: C.PJRT_Device_GetDescription_Args_STRUCT_SIZE, device: device}
 	if err := call(p, p.api.PJRT_Device_GetDescription, &describe); err != nil {

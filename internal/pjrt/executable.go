@@ -3,7 +3,11 @@ package pjrt
 // #include "binding.h"
 import "C"
 
-import "runtime"
+import (
+	"runtime"
+	"slices"
+	"unsafe"
+)
 
 // Executable is a compiled program that any of its client's devices can run.
 type Executable struct {
@@ -34,6 +38,41 @@ func (c *Client) Compile(text string, outputs int, options CompileOptions) (*Exe
 		return nil, err
 	}
 	return &Executable{c.plugin, args.executable, outputs}, nil
+}
+
+// Serialize returns bytes from which Deserialize rebuilds the executable.
+func (e *Executable) Serialize() ([]byte, error) {
+	p := e.plugin
+	inner := C.PJRT_LoadedExecutable_GetExecutable_Args{
+		struct_size: C.PJRT_LoadedExecutable_GetExecutable_Args_STRUCT_SIZE, loaded_executable: e.handle,
+	}
+	if err := call(p, p.api.PJRT_LoadedExecutable_GetExecutable, &inner); err != nil {
+		return nil, err
+	}
+	destroy := C.PJRT_Executable_Destroy_Args{struct_size: C.PJRT_Executable_Destroy_Args_STRUCT_SIZE, executable: inner.executable}
+	defer call(p, p.api.PJRT_Executable_Destroy, &destroy)
+	args := C.PJRT_Executable_Serialize_Args{struct_size: C.PJRT_Executable_Serialize_Args_STRUCT_SIZE, executable: inner.executable}
+	if err := call(p, p.api.PJRT_Executable_Serialize, &args); err != nil {
+		return nil, err
+	}
+	defer C.invoke_void(unsafe.Pointer(args.serialized_executable_deleter), unsafe.Pointer(args.serialized_executable))
+	return slices.Clone(unsafe.Slice((*byte)(unsafe.Pointer(args.serialized_bytes)), args.serialized_bytes_size)), nil
+}
+
+// Deserialize loads what Serialize returned. Damaged bytes may crash the plugin, or give wrong values.
+func (c *Client) Deserialize(data []byte, outputs int) (*Executable, error) {
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	args := C.PJRT_Executable_DeserializeAndLoad_Args{
+		struct_size:                C.PJRT_Executable_DeserializeAndLoad_Args_STRUCT_SIZE,
+		client:                     c.handle,
+		serialized_executable:      (*C.char)(pinned(&pins, data)),
+		serialized_executable_size: C.size_t(len(data)),
+	}
+	if err := call(c.plugin, c.plugin.api.PJRT_Executable_DeserializeAndLoad, &args); err != nil {
+		return nil, err
+	}
+	return &Executable{c.plugin, args.loaded_executable, outputs}, nil
 }
 
 // Execute starts the program and returns without waiting for it. Inputs that the program aliases to

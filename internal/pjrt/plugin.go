@@ -27,7 +27,8 @@ import (
 
 // Plugin is a loaded and initialised PJRT plugin. It stays loaded for the life of the process.
 type Plugin struct {
-	api *C.PJRT_Api
+	api  *C.PJRT_Api
+	path string
 }
 
 // Error is a status returned by a plugin.
@@ -64,13 +65,20 @@ func Load(path string) (*Plugin, error) {
 	if major := api.pjrt_api_version.major_version; major != C.PJRT_API_MAJOR {
 		return nil, fmt.Errorf("it speaks PJRT version %d, not %d", major, C.PJRT_API_MAJOR)
 	}
-	p := &Plugin{api}
+	p := &Plugin{api, path}
 	args := C.PJRT_Plugin_Initialize_Args{struct_size: C.PJRT_Plugin_Initialize_Args_STRUCT_SIZE}
 	if err := call(p, api.PJRT_Plugin_Initialize, &args); err != nil {
 		return nil, err
 	}
 	plugins[api] = p
 	return p, nil
+}
+
+// Preload opens a library that a plugin will ask for by name. It ignores a failure.
+func Preload(path string) {
+	name := C.CString(path)
+	defer C.free(unsafe.Pointer(name))
+	C.dlopen(name, C.RTLD_NOW|C.RTLD_LOCAL)
 }
 
 // call invokes one entry of the API table. Go memory that args points to must be pinned.

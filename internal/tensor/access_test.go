@@ -48,7 +48,8 @@ func TestAnyStridesReadAndWriteTheRightElements(t *testing.T) {
 		negated := trace.Record(b.Kernel(b.Input(graph.Operand, read.Type).Neg()), []*graph.Value{read}, nil)
 		accessor.Write(&view, &negated[0])
 		before := bt.Random(3, base.Sizes...)
-		got := bt.Compile(t, trace.Fuse([]*graph.Value{read, accessor.Read(&base)}).Func)(bt.Bytes(before.Values))
+		kernel, _ := trace.Fuse([]*graph.Value{read, accessor.Read(&base)}, false)
+		got := bt.Compile(t, kernel.Func)(bt.Bytes(before.Values))
 
 		seen, after := bt.Random(0, view.Sizes...), bt.Array{Dims: before.Dims, Values: slices.Clone(before.Values)}
 		elementsOf(&view, before.Values, func(i int, element *float32) { seen.Values[i] = *element })
@@ -75,7 +76,8 @@ func TestEverydayViewsNeedNoGather(t *testing.T) {
 		var trace graph.Trace
 		accessor := NewAccessor()
 		view.Storage, view.DType = whole(&trace, accessor, 4, 6, 12).Storage, hlo.Float32
-		text, err := trace.Fuse([]*graph.Value{accessor.Read(&view)}).Func.Module(nil)
+		kernel, _ := trace.Fuse([]*graph.Value{accessor.Read(&view)}, false)
+		text, err := kernel.Func.Module(nil)
 		if err != nil || strings.Contains(text, "gather") {
 			t.Errorf("%s gave %v and\n%s", name, err, text)
 		}

@@ -9,6 +9,9 @@ from torch._ops import OpOverload
 
 from torchtpu._shim import shim
 
+# The decompositions of our own ops. Their exceptions reach the caller.
+OWN: dict[OpOverload, Callable[..., Any]] = {}
+
 
 def _inputs(op: OpOverload) -> list[tuple[str, str]]:
     return [(a.name, str(a.type)) for a in op._schema.arguments if not a.is_out]
@@ -53,6 +56,8 @@ def _decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
 
 def trace(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Run the decomposition. If it fails, the CPU kernel serves the call, or says what is wrong."""
+    if op in OWN:
+        return OWN[op](*args, **kwargs)
     reason = ""
     if (decomposition := _decomposition_of(op)) is not None:
         try:

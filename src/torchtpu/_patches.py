@@ -1,8 +1,10 @@
 """Every change that we make to PyTorch itself. Each leaves other devices as they were."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 
 def _print_from_the_host() -> None:
@@ -19,5 +21,29 @@ def _print_from_the_host() -> None:
     torch._tensor_str._tensor_str = format_on_host
 
 
+def _uses_tpu(module: torch.fx.GraphModule) -> bool:
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return any(isinstance(value, torch.Tensor) and value.device.type == "tpu" for value in values)
+
+
+def _compile_for_tpu_by_default() -> None:
+    """Take from Inductor, which has no code for the device, each graph that uses `tpu`.
+
+    A default backend of our own would import Dynamo at load, and stand before other devices' graphs.
+    """
+    wrapper: Any = torch._TorchCompileInductorWrapper
+    with_inductor = wrapper.__call__
+
+    def compile_graph(self: Any, module: Any, inputs: Any, **options: Any) -> Any:
+        if not _uses_tpu(module):
+            return with_inductor(self, module, inputs, **options)
+        from torchtpu._compile import backend
+
+        return backend(module, inputs)
+
+    wrapper.__call__ = compile_graph
+
+
 def apply() -> None:
+    _compile_for_tpu_by_default()
     _print_from_the_host()

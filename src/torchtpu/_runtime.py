@@ -2,41 +2,23 @@
 
 import atexit
 import ctypes
-import importlib.util
 import json
 import os
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from _torchtpu_autoload import count_gpus, count_tpus
+from torchtpu._host import describe_host
 from torchtpu._shim import NATIVE, shim
-
-# Each plugin's top-level package, and its library in there. Importing one may import JAX.
-_PLUGINS = {
-    "cpu": ("xla_plugins", "xla_cpu_pjrt/xla_cpu_pjrt.so"),
-    "tpu": ("libtpu", "libtpu.so"),
-    "cuda": ("jax_plugins", "xla_cuda*/xla_cuda_plugin.so"),
-}
 
 _lock = threading.RLock()
 _core: ctypes.CDLL | None = None
 # The process that loaded Go. Any other is a forked child, in which Go does not work.
 _owner: int | None = None
 _description: dict[str, Any] | None = None
-
-
-def installed_plugins() -> dict[str, str]:
-    found = {}
-    for backend, (package, pattern) in _PLUGINS.items():
-        spec = importlib.util.find_spec(package)
-        for folder in (spec and spec.submodule_search_locations) or []:
-            for library in sorted(Path(folder).glob(pattern)):
-                found[backend] = str(library)
-    return found
 
 
 def is_started() -> bool:
@@ -71,6 +53,12 @@ def command(name: str, **arguments: object) -> Any:
     return _send(name, **arguments)
 
 
+def upkeep_cache(action: str) -> dict[str, Any] | None:
+    """Act on the cache on disk, without starting a backend. None means that it is off."""
+    summary: dict[str, Any] | None = _send("cache", host=describe_host(), action=action)
+    return summary
+
+
 def describe() -> dict[str, Any]:
     """Return the backend's platform and devices."""
     start()
@@ -89,13 +77,7 @@ def start() -> None:
         if _description is not None:
             return
         bridge = shim()
-        host = {
-            "environment": dict(os.environ),
-            "plugins": installed_plugins(),
-            "has_tpu": count_tpus() > 0,
-            "has_gpu": count_gpus() > 0,
-        }
-        description = _send("start", host=host)
+        description = _send("start", host=describe_host())
         core = _load_core()
         bridge.torchtpu_attach(core.torchtpu_exchange, core.torchtpu_release)
         bridge.torchtpu_mark_started(len(description["devices"]))
@@ -111,13 +93,14 @@ def start() -> None:
 
 def _end_step(*_: object) -> None:
     """Cut after an optimizer step, so that every step of a loop yields the same programs."""
-    if is_started():
+    if not torch.compiler.is_compiling() and is_started():
         _send("end_step")
 
 
 def _stop() -> None:
     if is_started():
         try:
-            _send("stop")
+            if warning := _send("stop"):
+                print(f"torchtpu: {warning}", file=sys.stderr)
         except RuntimeError as error:
             print(f"torchtpu: work whose result was never read failed: {error}", file=sys.stderr)

@@ -14,12 +14,16 @@ from torchtpu._shim_build import ShimError, compile_library, library_name
 NATIVE = Path(__file__).parent / "_native"
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchtpu"
+
+
 def _library_path() -> Path:
     """Return the wheel's shim if it suits this torch, or else one built once and cached."""
     name = library_name()
     if (NATIVE / name).exists():
         return NATIVE / name
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchtpu" / "shim"
+    folder = cache_home() / "shim"
     if not (folder / name).exists():
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(folder / f"{name}.lock"):

@@ -1,0 +1,82 @@
+package device
+
+import (
+	"cmp"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"math"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+
+	"torchtpu-go/internal/cache"
+	"torchtpu-go/internal/pjrt"
+)
+
+const defaultCacheLimit = "4 GiB"
+
+// Disk returns the cache that the host asks for, without touching it, or nil if it is off.
+func (h Host) Disk() (*cache.Disk, error) {
+	setting := func(name string) string { return strings.TrimSpace(h.Environment[name]) }
+	folder := cmp.Or(setting("TORCH_TPU_CACHE_DIR"), setting("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT"), h.DefaultCache)
+	if folder == "" || strings.EqualFold(folder, "off") {
+		return nil, nil
+	}
+	if rest, isInHome := strings.CutPrefix(folder, "~/"); isInHome {
+		folder = filepath.Join(h.Environment["HOME"], rest)
+	}
+	// The script may change its working folder.
+	folder, err := filepath.Abs(folder)
+	if err != nil {
+		return nil, err
+	}
+	const limitName = "TORCH_TPU_CACHE_LIMIT"
+	limit, err := humanize.ParseBytes(cmp.Or(setting(limitName), defaultCacheLimit))
+	if err != nil {
+		return nil, fmt.Errorf("%s=%q is not understood: set it to a size such as 512MiB or 16 GB", limitName, setting(limitName))
+	}
+	shared, err := h.Keyword("TORCH_TPU_CACHE_SHARED", "no", "yes")
+	return &cache.Disk{Folder: folder, Limit: int64(min(limit, math.MaxInt64)), IsShared: shared == "yes"}, err
+}
+
+var cpuDescription = regexp.MustCompile(`(?m)^(?:model name|flags|Features|CPU part)\s*:.*$`)
+
+// identity describes all that an executable depends on, other than its program.
+func (h Host) identity(client *pjrt.Client) string {
+	parts := []any{h.Version, checksumOf(client.PluginPath()), client.Platform, CompileOptions(client.Platform)}
+	for _, name := range []string{"XLA_FLAGS", "LIBTPU_INIT_ARGS"} {
+		parts = append(parts, flagsThatMatter(h.Environment[name]))
+	}
+	parts = append(parts, client.Devices[0].Kind, len(client.Devices))
+	if client.Platform == "cpu" {
+		// The CPU compiler uses every instruction that this processor has.
+		text, _ := os.ReadFile("/proc/cpuinfo")
+		parts = append(parts, slices.Compact(slices.Sorted(slices.Values(cpuDescription.FindAllString(string(text), -1)))))
+	}
+	return fmt.Sprintln(parts...)
+}
+
+func flagsThatMatter(flags string) []string {
+	// XLA reads a value with no leading dash as the name of a file of flags.
+	if text, err := os.ReadFile(flags); err == nil {
+		flags = string(text)
+	}
+	return slices.DeleteFunc(strings.Fields(flags), func(flag string) bool { return strings.HasPrefix(flag, "--xla_dump_") })
+}
+
+// checksumOf tells builds of a plugin apart, wherever and whenever they were installed.
+func checksumOf(path string) string {
+	file, err := os.Open(path)
+	if err != nil {
+		return path
+	}
+	defer file.Close()
+	hash := crc32.New(crc32.MakeTable(crc32.Castagnoli))
+	size, _ := io.Copy(hash, file)
+	return fmt.Sprint(size, hash.Sum32())
+}

@@ -1,0 +1,144 @@
+"""A captured graph as plain data, which can be pickled and needs no fake tensors."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OperatorBase, OpOverload
+from torch.utils._pytree import tree_leaves
+
+from torchtpu._compile import random
+
+_aten = torch.ops.aten
+# These see a tensor's whole storage, which a stand-in does not have.
+_ON_STORAGES = ("as_strided", "set", "resize", "sym_storage_offset", "sym_stride")
+_RESHAPES = (_aten.view.default, _aten._unsafe_view.default)
+
+
+@dataclass(frozen=True)
+class Ref:
+    """The value of the input or node at a position. Inputs come first."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+
+
+@dataclass(frozen=True)
+class Node:
+    target: Operator | Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    device: torch.device | None = None
+    """Set if the node may be recorded as part of one program for that device."""
+    is_view: bool = False
+    writes: bool = False
+    """Whether it changes, and returns, its first argument."""
+    is_pure: bool = False
+    """Whether it may run before earlier nodes that it takes nothing from."""
+
+    def refs(self) -> Iterator[int]:
+        return refs_in([self.args, self.kwargs])
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: int
+    nodes: list[Node]
+    outputs: Any
+    is_dynamic: bool
+
+
+def refs_in(arguments: Any) -> Iterator[int]:
+    return (leaf.index for leaf in tree_leaves(arguments) if isinstance(leaf, Ref))
+
+
+@functools.cache
+def resolve(name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = operator.attrgetter(name)(torch.ops)
+    return function
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _name_of(op: OperatorBase) -> str:
+    return str(op) if isinstance(op, OpOverload) else f"higher_order.{op.name()}"
+
+
+def _tensors(nodes: list[fx.Node]) -> list[torch.Tensor]:
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _device_of(node: fx.Node) -> torch.device | None:
+    """A CPU tensor with no dimensions is a number, and may take part."""
+    op, results = node.target, _tensors([node])
+    if op is operator.getitem:
+        return _device_of(node.all_input_nodes[0])
+    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
+        return None
+    if op._opname.startswith(_ON_STORAGES) or (op._schema.returns and not results):
+        return None
+    operands = [t for t in _tensors(node.all_input_nodes) if not t.is_cpu or t.dim() > 0]
+    tensors = results + operands
+    devices = {tensor.device for tensor in tensors}
+    is_plain = all(t.layout == torch.strided and t.dtype != torch.complex32 for t in tensors)
+    return devices.pop() if is_plain and [d.type for d in devices] == ["tpu"] else None
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.all_input_nodes[0])
+    return isinstance(node.target, OpOverload) and (node.target.is_view or node.target in _RESHAPES)
+
+
+def _is_pure(op: Any) -> bool:
+    if not isinstance(op, OpOverload):
+        return not isinstance(op, OperatorBase)
+    draws = torch.Tag.nondeterministic_seeded in op.tags
+    return op.namespace in ("aten", "prims") and not op._schema.is_mutable and not draws
+
+
+def from_fx(module: fx.GraphModule) -> Graph:
+    inputs = module.graph.find_nodes(op="placeholder")
+    *others, output = (node for node in module.graph.nodes if node.op != "placeholder")
+    refs = {node: Ref(index) for index, node in enumerate([*inputs, *others])}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(plain, value))
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, fx.GraphModule):
+            return from_fx(value)
+        if isinstance(value, OperatorBase):
+            return random.STAND_INS.get(_name_of(value), Operator(_name_of(value)))
+        return refs[value] if isinstance(value, fx.Node) else value
+
+    def converted(node: fx.Node) -> Node:
+        if node.op == "get_attr":
+            constant = plain(operator.attrgetter(str(node.target))(module))
+            return Node(_same, (constant,), {}, is_pure=True)
+        op = node.target
+        return Node(
+            # PyTorch's guess at a result's strides may not be the one that the rule gives.
+            plain(_aten.reshape.default if op in _RESHAPES else op),
+            plain(node.args),
+            plain(node.kwargs),
+            _device_of(node),
+            is_view=_is_view(node),
+            writes=op is _aten.copy_.default,
+            is_pure=_is_pure(op),
+        )
+
+    is_dynamic = any(not isinstance(node.meta.get("val"), torch.Tensor) for node in inputs)
+    return Graph(len(inputs), list(map(converted, others)), plain(output.args[0]), is_dynamic)
