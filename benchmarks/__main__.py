@@ -41,7 +41,9 @@ def ratio(ours: Timing, theirs: Timing) -> str:
 
 
 def times(workloads: list[Workload], rivals: list[str]) -> None:
-    header("Workload", "Contender", "Time", "`tpu` over it", "Compiled over it", "First round", "Peak")
+    header(
+        "Workload", "Contender", "Time", "`tpu` over it", "Compiled over it", "First round", "Peak"
+    )
     for workload in workloads:
         ours = ["tpu", *[COMPILED] * workload.is_also_compiled]
         timings = measure(workload, [*ours, *rivals])
@@ -88,7 +90,9 @@ def warm_starts() -> None:
         cold, warm, compiles = Timing(), Timing(), 0
         for _ in range(3):
             with tempfile.TemporaryDirectory() as folder:
-                first, second = (in_new_process(starts.first_step, folder, is_compiled) for _ in "12")
+                first, second = (
+                    in_new_process(starts.first_step, folder, is_compiled) for _ in "12"
+                )
             assert first[2] == second[2], "the cache changed the loss"
             cold.rounds.append(first[0])
             warm.rounds.append(second[0])
@@ -100,7 +104,9 @@ def warm_starts() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "-k", default="", help='a regular expression for workloads, "starts", "growth" and "estimates"'
+        "-k",
+        default="",
+        help='a regular expression for workloads, "starts", "growth" and "estimates"',
     )
     is_chosen = re.compile(parser.parse_args().k).search
     os.environ.update(TORCH_TPU_FALLBACK="error", TORCH_TPU_CACHE_DIR="off")

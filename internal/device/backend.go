@@ -152,12 +152,14 @@ func (h Host) connect() (*pjrt.Client, error) {
 // CompileOptions returns the options for a platform, as its plugin names it.
 func CompileOptions(platform string) pjrt.CompileOptions {
 	// PyTorch rounds after every op. By default XLA skips a round trip through a narrow float.
-	flags := map[string]bool{"xla_allow_excess_precision": false}
+	flags := map[string]any{"xla_allow_excess_precision": false}
 	if platform == "cpu" {
 		// With XNNPACK, some launches of a matrix product give wrong values.
 		flags["xla_cpu_use_xnnpack"] = false
 		// The fast maximum and minimum lose NaN.
 		flags["xla_cpu_enable_fast_min_max"] = false
+		// A matrix times a vector reads memory faster with AVX-512, where there is one.
+		flags["xla_cpu_prefer_vector_width"] = 512
 	}
 	return pjrt.CompileOptions{Flags: flags}
 }

@@ -45,7 +45,7 @@ func TestFailuresAreErrors(t *testing.T) {
 		t.Error("bad text compiled")
 	}
 	// This also shows that the flags reach the compiler.
-	_, err := client.Compile(doubleInPlace, 1, pjrt.CompileOptions{Flags: map[string]bool{"xla_no_such_flag": true}})
+	_, err := client.Compile(doubleInPlace, 1, pjrt.CompileOptions{Flags: map[string]any{"xla_no_such_flag": true}})
 	if err == nil || !strings.Contains(err.Error(), "xla_no_such_flag") {
 		t.Errorf("an unknown flag gave %v", err)
 	}

@@ -29,7 +29,7 @@ def _uses_tpu(module: torch.fx.GraphModule) -> bool:
 def _compile_for_tpu_by_default() -> None:
     """Take from Inductor, which has no code for the device, each graph that uses `tpu`.
 
-    A default backend of our own would import Dynamo at load, and stand before other devices' graphs.
+    A default backend of our own would import Dynamo at load, and come between it and Inductor.
     """
     wrapper: Any = torch._TorchCompileInductorWrapper
     with_inductor = wrapper.__call__

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
@@ -23,7 +22,6 @@ def backend(
 ) -> Callable[..., Any]:
     if mode not in _MODES:
         raise RuntimeError(f"mode={mode!r} is not understood: use one of {', '.join(_MODES)}")
-    torch.tpu.init()  # type: ignore[attr-defined]
     capture = aot_autograd(
         fw_compiler=SerializableAOTDispatchCompiler(CompiledGraph, CompiledGraph),
         bw_compiler=SerializableAOTDispatchCompiler(CompiledGraph, CompiledGraph),

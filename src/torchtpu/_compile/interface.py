@@ -6,12 +6,12 @@ from torchtpu import tpu
 
 
 class Interface(device_interface.DeviceInterface):
-    device = tpu.device  # type: ignore[assignment]
+    device = tpu.device
     current_device = staticmethod(tpu.current_device)
-    set_device = staticmethod(tpu.set_device)  # type: ignore[assignment]
+    set_device = staticmethod(tpu.set_device)
     device_count = staticmethod(tpu.device_count)
     is_available = staticmethod(tpu.is_available)
-    synchronize = staticmethod(tpu.synchronize)  # type: ignore[assignment]
+    synchronize = staticmethod(tpu.synchronize)
     is_bf16_supported = staticmethod(tpu.is_bf16_supported)
 
     class Worker:

@@ -75,7 +75,9 @@ class _Segment:
         taken = dict.fromkeys(ref for node in nodes.values() for ref in node.refs())
         self.inputs = [ref for ref in taken if ref not in nodes and ref not in self.written]
         # A program returns new tensors, so views that are needed later are taken again from those.
-        wanted, self.outputs, self.views = set(needed), [], []
+        wanted = set(needed)
+        self.outputs: list[int] = []
+        self.views: list[Step] = []
         for index, node in reversed(nodes.items()):
             if index in wanted and node.writes:
                 self.views.insert(0, _in_python(index, Node(lambda x: x, node.args[:1], {})))

@@ -35,7 +35,7 @@ class CompiledGraph(OutputCode):
     def prepare_for_serialization(self) -> None:
         self.plan = None
 
-    def post_compile(self, *_: Any) -> None:  # type: ignore[override]
+    def post_compile(self, *_: Any) -> None:
         """A loaded graph is ready as it is."""
 
 
@@ -69,7 +69,8 @@ def caching_on_disk() -> Iterator[None]:
                 AOTAutogradCache, _get_tmp_dir_for_key=folder_of, _write_to_local_cache=_store
             )
         )
-        # PyTorch would hash all of its own source, which takes longer than the rest of a warm start.
+        # Keys would hash all of PyTorch's source and Triton's library, for half of a warm start.
         build = f"{torch.__version__} {torch.version.git_version}".encode()
-        stack.enter_context(mock.patch.object(codecache, "torch_key", lambda: build))
+        stack.enter_context(mock.patch.object(codecache, "torch_key", return_value=build))
+        stack.enter_context(mock.patch.object(codecache.CacheBase, "get_system", dict))
         yield
