@@ -207,6 +207,22 @@ def test_dynamic_lengths_share_a_bucket():
     assert sum(compiles[3:]) == 0
 
 
+def test_a_cache_that_grows_compiles_for_each_bucket_alone():
+    @torch.compile(dynamic=True)
+    def grown(keys, values, x):
+        keys, values = torch.cat([keys, x.sin()], 1), torch.cat([values, x.cos()], 1)
+        return keys, values, F.scaled_dot_product_attention(x, keys, values)
+
+    state = [torch.randn(2, size, 5) for size in (17, 17, 1)]
+    on_tpu = [tensor.to("tpu") for tensor in state]
+    for step in range(14):
+        if step == 4:
+            torch.tpu.reset_stats()
+        state, on_tpu = grown.__wrapped__(*state), grown(*on_tpu)
+        torch.testing.assert_close(on_tpu[2].cpu(), state[2])
+    assert torch.tpu.stats()["compiles"] == 0
+
+
 @pytest.mark.parametrize("foreach", [True, False])
 def test_a_compiled_optimizer_follows_the_cpu_and_settles(foreach):
     model, x = nn.Linear(4, 3), torch.randn(5, 4)

@@ -61,12 +61,12 @@ func (in *instance) eachStoredSize(visit func(extent, stored int)) {
 	})
 }
 
-// eachAppend visits the sizes before and after each step that joins more on to its first operand.
+// eachAppend visits the sizes before and after each join of more on to an operand.
 func (in *instance) eachAppend(visit func(before, after int)) {
 	for step, kernel := range in.program.Steps {
-		if dim, ok := kernel.Func.Appends(); ok {
+		for _, a := range kernel.Appends {
 			extents, start := in.extentsOf(step), in.starts[step]
-			visit(start+kernel.Func.ParamExtent(extents, 0, dim), start+kernel.Func.ResultExtent(extents, 0, dim))
+			visit(start+kernel.Func.ParamExtent(extents, a.Param, a.Dim), start+kernel.Func.ResultExtent(extents, a.Result, a.Dim))
 		}
 	}
 }

@@ -42,13 +42,13 @@ type Kernel struct {
 	Name   string
 	Rules  []string
 	Params []hlo.Type
+	// Appends lists the outputs that begin with an operand, and so may take its memory.
+	Appends []hlo.Append
 
 	id          hlo.Fingerprint
 	numberBytes []int
 	// fused counts the kernels of the trace that this one was made from, if any.
 	fused int
-	// appends says that the first output begins with the first operand, and so may take its memory.
-	appends bool
 	// structure and extents are found when they are first needed.
 	structure hlo.Fingerprint
 	extents   *hlo.Extents
@@ -57,8 +57,8 @@ type Kernel struct {
 func newKernel(f *hlo.Func, roles []Role, checks []Check) *Kernel {
 	results := f.Results()
 	k := &Kernel{Func: f, Roles: roles, Outputs: results[:len(results)-len(checks)], Checks: checks, Name: "a view", Params: f.Params(), id: f.Fingerprint()}
-	_, k.appends = f.Appends()
-	k.appends = k.appends && roles[0] == Operand
+	// Only where operands come first is a parameter's place also that of its operand.
+	k.Appends = slices.DeleteFunc(f.Appends(), func(a hlo.Append) bool { return slices.Max(roles[:a.Param+1]) != Operand })
 	for i, role := range roles {
 		if role == Number || role == RandomKey {
 			k.numberBytes = append(k.numberBytes, k.Params[i].Bytes())

@@ -71,8 +71,8 @@ func (r *Recorder) Record(kernel *Kernel, operands []*Value, numbers []uint64) [
 	for i := range outputs {
 		outputs[i].Type, outputs[i].IsWeight = kernel.Outputs[i], isWeight
 	}
-	if kernel.appends {
-		outputs[0].replaces = operands[0]
+	for _, a := range kernel.Appends {
+		outputs[a.Result].replaces = operands[a.Param]
 	}
 	r.nodes = append(r.nodes, node{
 		kernel: kernel, operands: r.operands.clone(operands), numbers: r.numbers.clone(numbers), outputs: outputs, site: int32(r.Site),

@@ -96,15 +96,18 @@ func (f *Func) Extents() Extents {
 // ParamExtent returns the place among f's extents of one dimension of a parameter.
 func (f *Func) ParamExtent(e *Extents, param, dim int) int { return e.starts[f.params[param]] + dim }
 
-// Appends reports whether f's first result is its first parameter, with more joined on along dim.
-func (f *Func) Appends() (dim int, ok bool) {
-	if len(f.results) == 0 || len(f.params) == 0 {
-		return 0, false
+// Append says that a result is a parameter, with more joined on along a dimension.
+type Append struct{ Param, Result, Dim int }
+
+func (f *Func) Appends() (appends []Append) {
+	for result, id := range f.results {
+		if in := &f.instrs[id]; in.prim == concatOp {
+			if param := slices.Index(f.params, in.operands[0]); param >= 0 {
+				appends = append(appends, Append{param, result, in.ints[0][0]})
+			}
+		}
 	}
-	if in := &f.instrs[f.results[0]]; in.prim == concatOp && in.operands[0] == f.params[0] {
-		return in.ints[0][0], true
-	}
-	return 0, false
+	return appends
 }
 
 // ResultExtent is ParamExtent for a result.
