@@ -238,7 +238,6 @@ def test_a_compiled_optimizer_follows_the_cpu_and_settles(foreach):
             optimizer.zero_grad()
             model(x.to(model.bias.device)).square().sum().backward()
             step()
-        torch.tpu.synchronize()
         assert torch.tpu.stats()["compiles"] == 0
         return [parameter.detach().cpu() for parameter in model.parameters()]
 

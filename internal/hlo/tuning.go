@@ -1,5 +1,7 @@
 package hlo
 
+import "slices"
+
 // ForCPU returns the same function in the forms that XLA's CPU compiler runs best. It applies to
 // whole programs, where a product can see the transposes that other kernels put before it.
 func (f *Func) ForCPU() *Func {
@@ -7,7 +9,9 @@ func (f *Func) ForCPU() *Func {
 	values := make([]Value, len(f.instrs))
 	for id, in := range f.instrs {
 		operands := Pick(values, in.operands)
-		if in.prim == dotOp {
+		if in.prim == dotOp && len(in.ints[0]) > 0 {
+			values[id] = groupedProduct(in, operands[0], operands[1])
+		} else if in.prim == dotOp {
 			values[id] = plainProduct(in, operands)
 		}
 		if !values[id].Exists() {
@@ -29,7 +33,7 @@ func (x Value) barrier() Value { return x.b.emit(instr{prim: barrierOp, typ: x.T
 // barriers keep XLA from fusing the operands back in: it would sum a vector's product one element at
 // a time, and read a transposed matrix several times slower than it can transpose it.
 func plainProduct(dot instr, operands []Value) Value {
-	if len(dot.ints[0]) > 0 || len(dot.ints[2]) != 1 || operands[0].Rank() > 2 || operands[1].Rank() > 2 {
+	if len(dot.ints[2]) != 1 || operands[0].Rank() > 2 || operands[1].Rank() > 2 {
 		return Value{}
 	}
 	x, y := factorOf(operands[0], dot.ints[2][0]), factorOf(operands[1], dot.ints[3][0])
@@ -74,4 +78,32 @@ func (f factor) moves(at int) int {
 		return 0
 	}
 	return f.Type().Elements()
+}
+
+// groupedProduct rewrites a batched product in which each matrix of y is repeated along the last
+// batch dimension, as shared keys are for each query head. The repeats are then never made. It
+// returns the zero Value for any other.
+func groupedProduct(dot instr, x, y Value) Value {
+	b, batch := x.b, len(dot.ints[0])
+	in := b.f.instrs[y.id]
+	for in.prim == reshapeOp {
+		in = b.f.instrs[in.operands[0]]
+	}
+	spread, leading := in.typ.Dims, Range(0, batch)
+	if in.prim != broadcastOp || len(spread) != y.Rank()+1 || !slices.Equal(dot.ints[0], leading) || !slices.Equal(dot.ints[1], leading) {
+		return Value{}
+	}
+	source := Value{b, in.operands[0]}
+	if !slices.Equal(source.Dims(), With(spread, batch, 1)) ||
+		!slices.Equal(spread[:batch-1], y.Dims()[:batch-1]) || !slices.Equal(spread[batch+1:], y.Dims()[batch:]) {
+		return Value{}
+	}
+	// The repeats become the first free dimension of x.
+	grouped := func(dims []int) []int { return slices.Concat(spread[:batch+1], dims[batch:]) }
+	result, summed := dot.typ.Dims, slices.Clone(dot.ints[2])
+	for i := range summed {
+		summed[i]++
+	}
+	dot.typ.Dims, dot.ints = grouped(result), [][]int{leading, leading, summed, dot.ints[3]}
+	return b.emit(dot, x.Reshape(grouped(x.Dims())...), source.Squeeze(batch)).Reshape(result...)
 }
