@@ -79,8 +79,10 @@ def growth() -> None:
     for layers in (4, 24):
         row(layers, f"{in_new_process(scaling.compile_seconds, layers):.1f} s")
     header("Ops with no read", "Time for each", "Host memory added")
-    for ops in (10_000, 100_000, 1_000_000):
-        seconds, added = in_new_process(scaling.recording, ops)
+    counts = (10_000, 100_000, 1_000_000)
+    for ops, (seconds, added) in zip(
+        counts, in_new_process(scaling.recording, counts), strict=True
+    ):
         row(f"{ops:,}", duration(seconds / ops), f"{added / 1e6:.1f} MB")
 
 
@@ -88,7 +90,7 @@ def warm_starts() -> None:
     header("First GPT step", "Cold", "Warm", "Warm over cold", "Compiles when warm")
     for is_compiled in (False, True):
         cold, warm, compiles = Timing(), Timing(), 0
-        for _ in range(3):
+        for _ in range(5):
             with tempfile.TemporaryDirectory() as folder:
                 first, second = (
                     in_new_process(starts.first_step, folder, is_compiled) for _ in "12"

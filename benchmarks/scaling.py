@@ -1,7 +1,7 @@
 """How compiling grows with depth, and recording with the ops in a step."""
 
 import dataclasses
-import time
+import timeit
 
 import torch
 
@@ -17,13 +17,20 @@ def compile_seconds(layers: int) -> float:
     return torch.tpu.stats()["compile_seconds"]
 
 
-def recording(ops: int) -> tuple[float, int]:
-    """Return the best time for a chain of ops with no read, and the host memory that it adds."""
+def recording(counts: tuple[int, ...]) -> list[tuple[float, int]]:
+    """Return the best time for chains of ops with no read, and the host memory that each adds."""
     Chain(name="", units=1000, rounds=0).start("tpu")()
-    chain, seconds = Chain(name="", units=ops, rounds=0).start("tpu"), []
-    before = resident_bytes("VmRSS")
-    for _ in range(5):
-        started = time.perf_counter()
+    chains = [Chain(name="", units=ops, rounds=0).start("tpu") for ops in counts]
+    before, added = resident_bytes("VmRSS"), []
+    for chain in chains:
         chain()
-        seconds.append(time.perf_counter() - started)
-    return min(seconds), resident_bytes("VmHWM") - before
+        added.append(resident_bytes("VmHWM") - before)
+    # The chains take turns of equally many ops, so that the machine's load hits them all alike.
+    turns = [
+        [
+            timeit.timeit(chain, number=max(counts) // ops) * ops / max(counts)
+            for chain, ops in zip(chains, counts, strict=True)
+        ]
+        for _ in range(3)
+    ]
+    return list(zip(map(min, *turns), added, strict=True))

@@ -35,7 +35,7 @@ def answer(device: str, question: str, tokens: int) -> None:
         return_dict=True,
         return_tensors="pt",
     )
-    print(f"Asking SmolLM2, which compiles once for each length: {question}")
+    print(f"Asking SmolLM2: {question}")
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     model.generate(**prompt.to(device), max_new_tokens=tokens, streamer=streamer)
 
