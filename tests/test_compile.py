@@ -159,6 +159,32 @@ def test_outputs_alias_as_they_do_eagerly():
     assert (x.tolist(), y.tolist()) == ([[0, 0, 0], [5, 5, 5]], [[1, 1, 7], [1, 1, 7]])
 
 
+def test_an_output_may_be_changed_in_place_before_the_backward_pass():
+    linear = compiled_on_tpu(lambda x, w: F.linear(x, w).view(-1))
+    inputs = torch.randn(2, 3, 4), torch.randn(5, 4)
+    assert_matches_cpu(lambda x, w: linear(x, w).relu_(), *inputs, gradients=True)
+
+
+@torch.library.custom_op("tests::halved", mutates_args=())
+def halved(x: torch.Tensor) -> torch.Tensor:
+    halved.calls += 1
+    return x / 2
+
+
+halved.register_fake(torch.empty_like)
+halved.register_autograd(lambda _, grad: halved(grad))
+
+
+def test_a_custom_op_runs_at_every_call_between_compiled_parts():
+    def function(x, w):
+        return F.layer_norm(halved(F.layer_norm(x, [4], w).max(0).values * x), [4], halved(w))
+
+    halved.calls, function = 0, compiled_on_tpu(function)
+    for _ in range(2):
+        assert_matches_cpu(function, torch.randn(3, 4), torch.randn(4), gradients=True)
+    assert halved.calls == 2 * 2 * 4
+
+
 def test_a_mutated_input_is_donated():
     x = torch.zeros(8, 3).to("tpu")
     with torch.tpu.capture_programs() as programs:

@@ -16,7 +16,18 @@ from torchtpu._compile import random
 _aten = torch.ops.aten
 # These see a tensor's whole storage, which a stand-in does not have.
 _ON_STORAGES = ("as_strided", "set", "resize", "sym_storage_offset", "sym_stride")
-_RESHAPES = (_aten.view.default, _aten._unsafe_view.default)
+
+
+def _untracked_reshape(tensor: torch.Tensor, sizes: list[int]) -> Any:
+    """Autograd must not see a view, or it would forbid changing the graph's output in place."""
+    return _aten._unsafe_view.default(tensor.reshape(sizes), sizes)
+
+
+# A view may not be possible, where PyTorch's guess at some strides is not what the rule gives.
+_RESHAPES: dict[object, object] = {
+    _aten.view.default: _aten.reshape.default,
+    _aten._unsafe_view.default: _untracked_reshape,
+}
 
 
 @dataclass(frozen=True)
@@ -88,6 +99,9 @@ def _device_of(node: fx.Node) -> torch.device | None:
         return None
     if op._opname.startswith(_ON_STORAGES) or (op._schema.returns and not results):
         return None
+    writes_input = op is _aten.copy_.default and node.all_input_nodes[0].op == "placeholder"
+    if op._schema.is_mutable and not writes_input:
+        return None
     operands = [t for t in _tensors(node.all_input_nodes) if not t.is_cpu or t.dim() > 0]
     tensors = results + operands
     devices = {tensor.device for tensor in tensors}
@@ -108,9 +122,18 @@ def _is_pure(op: Any) -> bool:
     return op.namespace in ("aten", "prims") and not op._schema.is_mutable and not draws
 
 
+def _with_items(node: fx.Node) -> Iterator[fx.Node]:
+    """A node's results are picked right after it, so that no segment ends in between."""
+    yield node
+    for user in node.users:
+        if user.target is operator.getitem and user.all_input_nodes == [node]:
+            yield from _with_items(user)
+
+
 def from_fx(module: fx.GraphModule) -> Graph:
     inputs = module.graph.find_nodes(op="placeholder")
-    *others, output = (node for node in module.graph.nodes if node.op != "placeholder")
+    *body, output = (node for node in module.graph.nodes if node.op != "placeholder")
+    others = list(dict.fromkeys(item for node in body for item in _with_items(node)))
     refs = {node: Ref(index) for index, node in enumerate([*inputs, *others])}
 
     def plain(value: Any) -> Any:
@@ -130,8 +153,7 @@ def from_fx(module: fx.GraphModule) -> Graph:
             return Node(_same, (constant,), {}, is_pure=True)
         op = node.target
         return Node(
-            # PyTorch's guess at a result's strides may not be the one that the rule gives.
-            plain(_aten.reshape.default if op in _RESHAPES else op),
+            plain(_RESHAPES.get(op, op)),
             plain(node.args),
             plain(node.kwargs),
             _device_of(node),

@@ -114,6 +114,9 @@ class _Segment:
             view(values)
 
     def prepare(self, inputs: list[Any]) -> None:
+        for index, value in zip(self.inputs, inputs, strict=True):
+            if not isinstance(value, torch.Tensor | int | float | complex):
+                raise _UntraceableError(next(n for n in self.nodes.values() if index in n.refs()))
         self.operands = [i for i, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
         self.numbers = [i for i, value in enumerate(inputs) if not isinstance(value, torch.Tensor)]
         self.on_host = [place for place, i in enumerate(self.operands) if inputs[i].is_cpu]
@@ -127,6 +130,11 @@ class _Segment:
                 step(values)
             except Exception as error:
                 raise _UntraceableError(node) from error
+        for index in self.outputs:
+            if not isinstance(values[index], torch.Tensor):
+                while self.nodes[index].target is operator.getitem:
+                    index = next(self.nodes[index].refs())
+                raise _UntraceableError(self.nodes[index])
         return [values[index] for index in self.outputs]
 
 
