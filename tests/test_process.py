@@ -62,7 +62,7 @@ def test_bad_settings_get_one_sentence_and_can_be_corrected():
         print(torch.ones(1, device="tpu").item())
         """
     )
-    remedies = ["auto, tpu, cuda, cpu", "pip install", "unset it", "set TORCH_TPU_BACKEND"]
+    remedies = ["auto, tpu, cuda, cpu", "the extra [cuda]", "unset it", "set TORCH_TPU_BACKEND"]
     remedies += ["warn, error", "whole number", "1.0"]
     for line, remedy in zip(result.stdout.splitlines(), remedies, strict=True):
         assert remedy in line
