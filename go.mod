@@ -10,3 +10,5 @@ require (
 require golang.org/x/sync v0.17.0
 
 require github.com/dustin/go-humanize v1.1.0
+
+require github.com/agnivade/levenshtein v1.2.2

@@ -60,8 +60,17 @@ def build_shim() -> None:
         shim["compile_library"](library)
 
 
+def copy_suites() -> None:
+    """`torchtpu doctor --full` runs these, on machines that have no checkout."""
+    shutil.rmtree(NATIVE / "suites", ignore_errors=True)
+    for name in ("benchmarks", "conformance", "examples"):
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / name, NATIVE / "suites" / name, ignore=ignore)
+
+
 def build() -> None:
     NATIVE.mkdir(exist_ok=True)
+    copy_suites()
     with ThreadPoolExecutor() as pool:
         for part in [pool.submit(build_core), pool.submit(build_shim)]:
             part.result()

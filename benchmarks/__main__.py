@@ -120,6 +120,7 @@ def main() -> None:
     workloads = WORKLOADS if platform == "cpu" else [GPT2, *WORKLOADS]
     # One process at a time may hold a TPU.
     rivals = {"cpu": ["JAX", "cpu"], "cuda": ["JAX", "cuda", "Inductor"], "tpu": ["cpu"]}[platform]
+    rivals = [rival for rival in rivals if rival != "JAX" or importlib.util.find_spec("jax")]
     if chosen := [workload for workload in workloads if is_chosen(workload.name)]:
         times(chosen, rivals)
     if is_chosen("starts"):

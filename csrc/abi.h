@@ -22,7 +22,22 @@ enum {
   TT_END_FALL_BACK,  // the reason's text, the nanoseconds that it took
   TT_DRAW_KEY,       // nothing -> the next key of the generator
   TT_MEMORY_STATS,   // whether to reset the peak -> allocated, its peak, reserved, its peak, limit
+  TT_EVENT,          // an action, the event's handle -> what the action gives
+  TT_JOIN,           // rank, timeout in ms, the job's ranks -> group id, whether it uses the host
+  TT_LEAVE,          // group id
+  TT_COLLECT,        // group id, the call's name, ReduceOp, peer, width, values: inputs, outputs
+  TT_CENSUS,         // whether a step ends, values: parameters, gradients, optimizer state
   TT_VERB_COUNT
+};
+
+// The actions on an event. Handle zero stands for all work so far.
+enum {
+  TT_RECORD_EVENT,  // -> a new handle, in place of the given one
+  TT_QUERY_EVENT,   // -> whether it has been reached
+  TT_AWAIT_EVENT,
+  TT_TIME_EVENT,  // -> when it was reached, in nanoseconds
+  TT_DROP_EVENT,
+  TT_EVENT_ACTION_COUNT
 };
 
 // How a request was answered, with the words of the reply.
@@ -45,6 +60,7 @@ enum {
   TT_NOT_IMPLEMENTED,
   TT_OUT_OF_MEMORY,
   TT_LINALG_ERROR,
+  TT_DISTRIBUTED_ERROR,
   TT_INTERRUPTED
 };
 
@@ -73,13 +89,40 @@ typedef struct {
   uint64_t seed, offset;
 } tt_generator;
 
+// The ways in which the ranks of a group exchange host memory.
+enum {
+  TT_ALL_REDUCE,
+  TT_ALL_GATHER,
+  TT_REDUCE_SCATTER,
+  TT_ALL_TO_ALL,
+  TT_BROADCAST,
+  TT_SEND,
+  TT_RECEIVE,
+  TT_PRIMITIVE_COUNT
+};
+
+typedef struct {
+  // `argument` is the ReduceOp, the root or the peer. `input` and `output` may be the same memory.
+  int64_t primitive, argument, dtype;
+  void *input, *output;
+  int64_t input_bytes, output_bytes;
+} tt_transfer;
+
+// Go calls these from its own threads. Each returns null, or a failure's text for Go to free.
+typedef char* (*tt_peers)(void* group, const tt_transfer* transfer);
+// With a value, this sets a key of torch's store. Without, it gets one for Go to free, if it is
+// set.
+typedef char* (*tt_store)(const char* key, char** value, int64_t* size);
+
 // One message and its answer. Go grows `reply` with realloc, and the shim frees it and `warning`.
 typedef struct {
   int64_t verb, op, device, trace, in_backward, probed, default_dtype, site;
   tt_generator* generator;
   const int64_t* words;
   int64_t word_count;
+  // Host memory, or for TT_JOIN the first argument of `peers`.
   void* data;
+  tt_peers peers;
   // Polled on the calling thread during a wait. Not zero ends the wait with TT_INTERRUPTED.
   int (*interrupted)(void);
 

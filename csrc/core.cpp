@@ -47,6 +47,7 @@ int poll_signals() {
   TORCH_CHECK_NOT_IMPLEMENTED(kind != TT_NOT_IMPLEMENTED, message);
   TORCH_CHECK_WITH(OutOfMemoryError, kind != TT_OUT_OF_MEMORY, message);
   TORCH_CHECK_LINALG(kind != TT_LINALG_ERROR, message);
+  TORCH_CHECK_WITH(DistBackendError, kind != TT_DISTRIBUTED_ERROR, message);
   TORCH_CHECK(false, message);
 }
 
@@ -66,13 +67,19 @@ TORCHTPU_EXPORT void torchtpu_attach(void (*exchange)(tt_exchange*), void (*rele
   core_exchange = exchange;
 }
 
+bool is_forked() { return forked; }
+
+void start_runtime() {
+  // In a forked child, this raises.
+  if (forked || !core_exchange) call_python("torchtpu::start");
+}
+
 void release_storage(int64_t handle) noexcept {
   if (!forked) core_release(handle);
 }
 
 Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
-  // In a forked child, this raises.
-  if (forked || !core_exchange) call_python("torchtpu::start");
+  start_runtime();
   if (open_reports && verb != TT_ALLOCATE) raw.site = call_python("torchtpu::call_site")[0].toInt();
   raw.verb = verb;
   raw.op = op;

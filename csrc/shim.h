@@ -70,11 +70,19 @@ class Exchange {
 
 // The trace that this thread is recording into, or zero.
 extern thread_local int64_t current_trace;
+bool is_forked();
+void start_runtime();
 void release_storage(int64_t handle) noexcept;
 
 // device.cpp
 
+// Gives the index of the device that a name stands for.
 c10::DeviceIndex resolve(c10::Device device);
+
+// pinned.cpp
+
+c10::Allocator* pinned_allocator();
+bool is_pinned(const void* data);
 
 // storage.cpp
 

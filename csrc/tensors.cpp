@@ -98,6 +98,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("set_", TORCH_FN(set_nothing));
   library.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
   library.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
+  // Memory is reused only after the work of every stream.
+  library.impl("record_stream", [](at::Tensor&, c10::Stream) {});
   // PyTorch's own kernels for these never touch the data.
   library.impl("set_.source_Storage", TORCH_FN(at::native::set_));
   library.impl("set_.source_Tensor", TORCH_FN(at::native::set_tensor_));

@@ -12,12 +12,14 @@ _GOOGLE = "0x1ae0"
 _TPU_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
-def count_tpus(pci_devices: Path = Path("/sys/bus/pci/devices")) -> int:
-    return sum(
-        vendor.read_text().strip() == _GOOGLE
-        and vendor.with_name("device").read_text().strip() in _TPU_IDS
+def find_tpus(pci_devices: Path = Path("/sys/bus/pci/devices")) -> list[str]:
+    """Return the PCI device id of each chip."""
+    ids = (
+        vendor.with_name("device").read_text().strip()
         for vendor in pci_devices.glob("*/vendor")
+        if vendor.read_text().strip() == _GOOGLE
     )
+    return [found for found in ids if found in _TPU_IDS]
 
 
 def count_gpus() -> int:
@@ -31,5 +33,5 @@ def autoload() -> None:
     """Register `tpu`, unless that would take PyTorch's one accelerator slot from a GPU unasked."""
     asked = os.environ.get("TORCH_TPU_BACKEND", "").strip()
     # If the package is what is importing torch, it registers the device once that returns.
-    if "torchtpu" not in sys.modules and (asked or count_tpus() or not count_gpus()):
+    if "torchtpu" not in sys.modules and (asked or find_tpus() or not count_gpus()):
         import torchtpu  # noqa: F401

@@ -1,4 +1,5 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,21 @@ os.environ["TORCH_TPU_CACHE_DIR"] = "off"
 import torch
 
 from conformance.tpus import save_programs
+from torchtpu._host import describe_host
 
 
 def pytest_addoption(parser):
     parser.addoption("--save-programs", type=Path, help="keep programs, to compile them for TPUs")
+
+
+@pytest.fixture(scope="session")
+def stand_in_plugin(tmp_path_factory):
+    cpu = Path(describe_host()["plugins"]["cpu"])
+    library = tmp_path_factory.mktemp("plugin") / "stand_in.so"
+    source = Path(__file__).with_name("stand_in_plugin.c")
+    options = ["-shared", "-fPIC", f'-DCPU_PLUGIN="{cpu}"', f"-I{cpu.parent / 'include'}"]
+    subprocess.run(["cc", *options, source, "-o", library], check=True)
+    return str(library)
 
 
 @pytest.fixture(autouse=True)

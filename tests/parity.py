@@ -47,13 +47,24 @@ def assert_raises_as_cpu(function, *inputs):
     assert "TORCH_TPU_FALLBACK" not in str(actual.value)
 
 
-def run_script(script, **environment):
-    """Run a script in a new process, with none of this one's settings for the device."""
+def run_python(*arguments, cwd=None, timeout=900, **environment):
+    """Run Python in a new process, with none of this one's settings for the device."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TPU_")}
     return subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(script)],
-        env={**inherited, "TORCH_TPU_CACHE_DIR": "off", **environment},
+        [sys.executable, *map(str, arguments)],
+        env={**inherited, "TORCH_TPU_CACHE_DIR": "off", "GLOO_SOCKET_IFNAME": "lo", **environment},
+        cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=timeout,
     )
+
+
+def run_script(script, **environment):
+    return run_python("-c", textwrap.dedent(script), **environment)
+
+
+def torchrun(count, *arguments, **environment):
+    on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={count}", *on_loopback]
+    return run_python(*launcher, *arguments, TORCH_TPU_FALLBACK="error", **environment)

@@ -7,7 +7,7 @@ from parity import assert_matches_cpu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from _torchtpu_autoload import count_tpus
+from _torchtpu_autoload import find_tpus
 
 
 def test_tensors_move_by_every_name():
@@ -51,7 +51,7 @@ def test_tpus_are_told_from_googles_other_devices(tmp_path):
         (tmp_path / str(slot)).mkdir()
         (tmp_path / str(slot) / "vendor").write_text(f"{vendor:#06x}\n")
         (tmp_path / str(slot) / "device").write_text(f"{device:#06x}\n")
-    assert count_tpus(tmp_path) == 1
+    assert len(find_tpus(tmp_path)) == 1
 
 
 def draw(generator=None):

@@ -33,6 +33,7 @@ def loaded():
     return "libtorchtpu" in maps, "xla_cpu_pjrt" in maps
 torch.accelerator.synchronize()
 torch.accelerator.empty_cache()
+assert torch.accelerator.device_count() == 1
 print(torch.tpu.is_available(), loaded())
 print(torch.ones(2, device="tpu").sum().item(), loaded())
 unread = torch.ones(2, device="tpu") + 1

@@ -12,21 +12,32 @@ import (
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/plan"
+	"torchtpu-go/internal/tpus"
 )
 
 // command is a call from Python. None of them is on the path of an op.
 type command struct {
-	Name      string         `json:"name"`
-	Host      device.Host    `json:"host"`
-	Precision hlo.Precision  `json:"precision"`
-	Topology  string         `json:"topology"`
-	Module    string         `json:"module"`
-	Programs  []plan.Program `json:"programs"`
-	Padding   bucket.Mode    `json:"padding"`
-	Dry       bool           `json:"dry"`
-	Action    string         `json:"action"`
-	Key       string         `json:"key"`
-	Payload   []byte         `json:"payload"`
+	Name      string             `json:"name"`
+	Host      device.Host        `json:"host"`
+	Precision hlo.Precision      `json:"precision"`
+	Topology  string             `json:"topology"`
+	TPU       string             `json:"tpu"`
+	Script    plan.Script        `json:"script"`
+	Programs  []plan.Program     `json:"programs"`
+	Padding   bucket.Mode        `json:"padding"`
+	Dry       bool               `json:"dry"`
+	Action    string             `json:"action"`
+	Key       string             `json:"key"`
+	Payload   []byte             `json:"payload"`
+	On        bool               `json:"on"`
+	Device    int                `json:"device"`
+	EagerMode dispatch.EagerMode `json:"eager_mode"`
+	Options   map[string]string  `json:"options"`
+	Scope     string             `json:"scope"`
+	Nodes     int                `json:"nodes"`
+	PerNode   int                `json:"per_node"`
+	Places    [][]int            `json:"places"`
+	Shape     []int              `json:"shape"`
 }
 
 // answer returns {"result": ...} or {"error": "..."}.
@@ -47,7 +58,46 @@ func run(request []byte) (result any, err error) {
 		return nil, err
 	}
 	switch c.Name {
+	case "choose_backend":
+		backend, err := c.Host.ChooseBackend()
+		return map[string]string{"name": backend, "reason": c.Host.ReasonFor(backend)}, err
+	case "prepare_plan":
+		slice, err := tpus.Parse(c.TPU)
+		if err == nil {
+			_, err = c.Host.LoadPlugin("tpu")
+		}
+		if err != nil {
+			return nil, err
+		}
+		return slice.Ranks(), nil
+	case "begin_plan":
+		engine.BeginPlan()
+	case "end_plan":
+		slice, err := tpus.Parse(c.TPU)
+		if err == nil {
+			engine.EndPlan(slice, c.Script)
+		}
+		return nil, err
+	case "poll_plan":
+		return engine.PollPlan()
+	case "job_environment":
+		return c.Host.JobEnvironment(c.Nodes, c.PerNode)
+	case "arrange_mesh":
+		return tpus.Arrange(c.Places, c.Shape)
+	case "mark_region":
+		return nil, engine.MarkRegion(c.Device, c.On)
+	case "eager_mode":
+		return engine.EagerMode(), nil
+	case "swap_eager_mode":
+		return engine.SwapEagerMode(c.EagerMode), nil
+	case "swap_options":
+		return engine.SwapOptions(c.Options), nil
+	case "swap_scope":
+		return engine.SwapScope(c.Scope), nil
+	case "swap_timeline":
+		return engine.SwapTimeline(c.On), nil
 	case "start":
+		c.Host.World.Store = store
 		if engine, err = dispatch.Start(c.Host); err != nil {
 			return nil, err
 		}
@@ -85,7 +135,7 @@ func run(request []byte) (result any, err error) {
 	case "rules":
 		return aten.RuleNames(), nil
 	case "compile_for":
-		return engine.CompileFor(c.Topology, c.Module)
+		return engine.CompileFor(c.Topology, c.Programs[0])
 	default:
 		return nil, fmt.Errorf("unknown command %q", c.Name)
 	}

@@ -16,6 +16,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"torchtpu-go/internal/collective"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/dispatch"
 	"torchtpu-go/internal/fault"
@@ -27,6 +28,8 @@ var (
 	_ = [1]int{}[C.TT_STATUS_COUNT-dispatch.StatusCount]
 	_ = [1]int{}[C.TT_TAG_COUNT-dispatch.TagCount]
 	_ = [1]int{}[C.TT_INTERRUPTED-fault.Interrupted]
+	_ = [1]int{}[C.TT_EVENT_ACTION_COUNT-dispatch.EventActionCount]
+	_ = [1]int{}[C.TT_PRIMITIVE_COUNT-collective.PrimitiveCount]
 )
 
 // engine is set by the command "start", before the shim sends anything.
@@ -55,6 +58,9 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 	r.InBackward, r.Probed, r.DefaultDType = exchange.in_backward != 0, exchange.probed != 0, int(exchange.default_dtype)
 	r.Site, r.Generator = int(exchange.site), (*device.Generator)(unsafe.Pointer(exchange.generator))
 	r.Words = unsafe.Slice((*int)(unsafe.Pointer(exchange.words)), exchange.word_count)
+	if r.Peers = nil; exchange.peers != nil {
+		r.Peers = shimPeers{exchange.peers, exchange.data}
+	}
 	engine.Serve(r, &f.reply)
 
 	count := C.int64_t(len(f.reply.Words))

@@ -1,6 +1,10 @@
 package aten
 
-import "torchtpu-go/internal/hlo"
+import (
+	"strings"
+
+	"torchtpu-go/internal/hlo"
+)
 
 // scalarTypes is indexed by c10::ScalarType.
 var scalarTypes = [...]hlo.DType{
@@ -101,3 +105,8 @@ func resultType(defaultFloat hlo.DType, args ...*Arg) hlo.DType {
 	}
 	return result
 }
+
+var spellings = strings.NewReplacer("complex<f32>", "complex64", "complex<f64>", "complex128", "bf", "bfloat", "f", "float", "ui", "uint", "i", "int")
+
+// NameOf returns PyTorch's name for a dtype that has products.
+func NameOf(dtype hlo.DType) string { return spellings.Replace(dtype.String()) }

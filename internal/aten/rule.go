@@ -22,6 +22,7 @@ type Rule struct {
 	names   []string
 	build   func(c *Call) []hlo.Value
 	measure func(c *Call) hlo.Value
+	bound   func(c *Call) []int
 	branch  func(Args) int
 	// varying and fixed name the exceptions to the default: floats and Scalars vary, and ints do not.
 	varying, fixed []string
@@ -76,6 +77,13 @@ func (r *Rule) Measuring(measure func(c *Call) hlo.Value) *Rule {
 	return r
 }
 
+// AtMost gives the largest that each measured size can be, which a dry run takes in its place.
+// Without it, a dry run measures zeros.
+func (r *Rule) AtMost(bound func(c *Call) []int) *Rule {
+	r.bound = bound
+	return r
+}
+
 // Foreach lets the rule serve the op's _foreach_ forms. Their arguments have other names, so the
 // rule must take all but self by position.
 func (r *Rule) Foreach() *Rule {
@@ -101,7 +109,10 @@ func (op *Op) bindRule() {
 		r = rules[element]
 	}
 	op.Kind = graph.NewOpKind(op.Name, r != nil && r.heavy, strings.HasPrefix(name, foreachPrefix))
-	if r == nil || !isAten {
+	if !isAten {
+		r = ownRules[op.Name]
+	}
+	if r == nil {
 		return
 	}
 	op.Rule, op.Foreach = r, strings.HasPrefix(name, foreachPrefix)

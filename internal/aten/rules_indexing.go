@@ -16,7 +16,7 @@ func init() {
 		s := subscriptOf(c, x)
 		c.strides[0] = func(sizes []int) []int { return s.strides(c.View("self"), sizes) }
 		return x.Gather(s.dims, s.indices...).Transpose(s.order...)
-	}).Measuring(maskCounts)
+	}).Measuring(maskCounts).AtMost(maskSizes)
 
 	rule("index_put _index_put_impl _unsafe_index_put", func(c *Call) hlo.Value {
 		x := c.Tensor("self")
@@ -35,7 +35,7 @@ func init() {
 			return hlo.Value{}
 		}
 		return maskCounts(c)
-	})
+	}).AtMost(maskSizes)
 
 	rule("nonzero", func(c *Call) hlo.Value {
 		x, count := c.Tensor("self"), c.Measured()[0]
@@ -44,7 +44,8 @@ func init() {
 		}
 		c.Order(0, []int{1, 0})
 		return hlo.Stack(1, coordinates(x.Ne(0), count)...).Convert(hlo.Int64)
-	}).Measuring(func(c *Call) hlo.Value { return countTrue(c.Tensor("self").Ne(0)) })
+	}).Measuring(func(c *Call) hlo.Value { return countTrue(c.Tensor("self").Ne(0)) }).
+		AtMost(func(c *Call) []int { return []int{c.View("self").Type().Elements()} })
 	rule("nonzero_static", func(c *Call) hlo.Value {
 		mask, size := c.Tensor("self").Ne(0), c.Int("size")
 		if mask.Rank() == 0 {
@@ -60,6 +61,9 @@ func init() {
 	}).Measuring(func(c *Call) hlo.Value {
 		_, mask := maskedOperands(c)
 		return countTrue(mask)
+	}).AtMost(func(c *Call) []int {
+		_, mask := maskedOperands(c)
+		return []int{mask.Type().Elements()}
 	})
 	rule("masked_scatter", func(c *Call) hlo.Value {
 		x, mask := maskedOperands(c)
@@ -105,6 +109,15 @@ func maskCounts(c *Call) hlo.Value {
 		return hlo.Value{}
 	}
 	return hlo.Stack(0, counts...)
+}
+
+func maskSizes(c *Call) (sizes []int) {
+	for _, index := range c.Tensors("indices") {
+		if isMask(index) {
+			sizes = append(sizes, index.Type().Elements())
+		}
+	}
+	return sizes
 }
 
 // soleMask recognises x[mask] = one value, which needs no count. at holds the mask's dimensions in x.

@@ -11,7 +11,8 @@ import (
 func init() {
 	for names, sorts := range map[string]bool{"_unique _unique2 unique_dim": true, "unique_consecutive unique_dim_consecutive": false} {
 		ruleN(names, func(c *Call) []hlo.Value { return unique(c, runsOf(c, sorts))[:len(c.args.Op.Returns)] }).
-			Measuring(func(c *Call) hlo.Value { return countTrue(runsOf(c, sorts).opens) })
+			Measuring(func(c *Call) hlo.Value { return countTrue(runsOf(c, sorts).opens) }).
+			AtMost(func(c *Call) []int { return []int{runsOf(c, sorts).opens.Type().Elements()} })
 	}
 
 	rule("repeat_interleave", func(c *Call) hlo.Value {

@@ -17,6 +17,8 @@ type Template struct {
 	Outputs  []Output
 	// Pointwise says that each element of the result depends only on those at its own position.
 	Pointwise bool
+	// Bounds, in the template of a measuring step, holds the most that it can find.
+	Bounds []int
 	// numbers computes the kernel's other parameters. Nil stands for a random key.
 	numbers []func(Args) uint64
 	guards  []guard
@@ -57,6 +59,16 @@ func reject(format string, args ...any) {
 
 // decline passes a valid call on to the next tier.
 func decline(format string, args ...any) { panic(&Refusal{Reason: fmt.Sprintf(format, args...)}) }
+
+// NewBytes returns the size of the tensors that a call makes.
+func (t *Template) NewBytes() (bytes int) {
+	for i := range t.Outputs {
+		if t.Outputs[i].Into == nil {
+			bytes += t.Outputs[i].Type.Bytes()
+		}
+	}
+	return bytes
+}
 
 // Admit runs the checks that depend on varying arguments.
 func (t *Template) Admit(args Args) *Refusal {
@@ -104,6 +116,9 @@ func LowerMeasure(args Args) (*Template, *Refusal) {
 	return lower(args, func(c *Call) {
 		if counts := args.Op.Rule.measure(c); counts.Exists() {
 			c.template.Kernel = c.Kernel(counts.Convert(hlo.Int64))
+			if c.template.Bounds = make([]int, counts.Type().Elements()); args.Op.Rule.bound != nil {
+				c.template.Bounds = args.Op.Rule.bound(c)
+			}
 		}
 	})
 }

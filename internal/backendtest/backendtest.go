@@ -42,7 +42,7 @@ func Client(t testing.TB) *pjrt.Client {
 	shared.Do(func() {
 		plugin, err := Host(t).LoadPlugin("cpu")
 		Must(t, err)
-		shared.client, err = plugin.NewClient(nil)
+		shared.client, err = plugin.NewClient(nil, nil)
 		Must(t, err)
 	})
 	return shared.client
@@ -110,7 +110,7 @@ func Compile(t testing.TB, f *hlo.Func) func(args ...[]byte) []Array {
 	client := Client(t)
 	text, err := f.Module(nil)
 	Must(t, err)
-	executable, err := client.Compile(text, len(f.Results()), device.CompileOptions("cpu"))
+	executable, err := client.Compile(text, len(f.Results()), device.CompileOptions("cpu", nil, nil))
 	Must(t, err)
 	t.Cleanup(executable.Destroy)
 	return func(args ...[]byte) (results []Array) {

@@ -2,6 +2,7 @@ package device
 
 import (
 	"fmt"
+	"maps"
 	"os"
 	"slices"
 	"strconv"
@@ -17,8 +18,10 @@ type Host struct {
 	Plugins map[string]string `json:"plugins"`
 	// CUDALibraries holds the libraries in NVIDIA's wheels, each after those that it needs.
 	CUDALibraries []string `json:"cuda_libraries"`
-	HasTPU        bool     `json:"has_tpu"`
-	HasGPU        bool     `json:"has_gpu"`
+	// TPUs holds the PCI id of each chip.
+	TPUs  []string `json:"tpus"`
+	GPUs  int      `json:"gpus"`
+	World World    `json:"world"`
 	// Version is the package's, and DefaultCache the folder to use if no variable names one.
 	Version      string `json:"version"`
 	DefaultCache string `json:"default_cache"`
@@ -42,6 +45,15 @@ func (h Host) Keyword(name string, choices ...string) (string, error) {
 	return value, nil
 }
 
+// Switch reads a variable that is on or off.
+func (h Host) Switch(name string, fallback bool) (bool, error) {
+	if h.setting(name) == "" {
+		return fallback, nil
+	}
+	value, err := h.Keyword(name, "1", "true", "0", "false")
+	return value == "1" || value == "true", err
+}
+
 func (h Host) cpuDevices() (int, error) {
 	const name, most = "TORCH_TPU_CPU_DEVICES", 64
 	text := strings.TrimSpace(h.Environment[name])
@@ -55,8 +67,8 @@ func (h Host) cpuDevices() (int, error) {
 	return count, nil
 }
 
-// chooseBackend returns "cpu", "tpu", "cuda", or the path of some other plugin.
-func (h Host) chooseBackend() (string, error) {
+// ChooseBackend returns "cpu", "tpu", "cuda", or the path of some other plugin.
+func (h Host) ChooseBackend() (string, error) {
 	const name = "TORCH_TPU_BACKEND"
 	backend, err := h.Keyword(name, "auto", "tpu", "cuda", "cpu")
 	switch path := strings.TrimSpace(h.Environment[name]); {
@@ -64,19 +76,34 @@ func (h Host) chooseBackend() (string, error) {
 		return "", fmt.Errorf("%w, or to the path of a PJRT plugin", err)
 	case err != nil:
 		return path, nil
-	case backend == "tpu" && !h.HasTPU:
+	case backend == "tpu" && len(h.TPUs) == 0:
 		return "", fmt.Errorf("%s=tpu, but this machine has no TPU: unset it to run on the CPU backend", name)
 	case backend != "auto":
 		return backend, nil
-	case h.HasTPU:
+	case len(h.TPUs) > 0:
 		return "tpu", nil
-	case h.HasGPU && h.Plugins["cuda"] != "":
+	case h.GPUs > 0 && h.Plugins["cuda"] != "":
 		return "cuda", nil
 	}
 	return "cpu", nil
 }
 
-// LoadPlugin loads the plugin of a backend that chooseBackend could return.
+// ReasonFor says why ChooseBackend returned a backend.
+func (h Host) ReasonFor(backend string) string {
+	switch named, _ := h.Keyword("TORCH_TPU_BACKEND", "auto"); {
+	case named != "auto":
+		return "TORCH_TPU_BACKEND names it"
+	case backend == "tpu":
+		return "this machine has a TPU"
+	case backend == "cuda":
+		return "this machine has a GPU and its plugin, and no TPU"
+	case h.GPUs > 0:
+		return "this machine has no TPU; to use its GPU, " + requirements["cuda"]
+	}
+	return "this machine has no TPU and no GPU"
+}
+
+// LoadPlugin loads the plugin of a backend that ChooseBackend could return.
 func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
 	path, remedy := backend, "set TORCH_TPU_BACKEND to auto, tpu, cuda, cpu or the path of a PJRT plugin"
 	if requirement, named := requirements[backend]; named {
@@ -95,7 +122,7 @@ func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
 		return nil, fmt.Errorf("the PJRT plugin for %s is not installed: %s", backend, remedy)
 	}
 	// A path may name libtpu too.
-	if !h.HasTPU && backend != "cpu" && backend != "cuda" {
+	if len(h.TPUs) == 0 && backend != "cpu" && backend != "cuda" {
 		prepareLibtpuWithoutChip()
 	}
 	// XLA logs its start-up to stderr unless told to keep to warnings.
@@ -127,7 +154,7 @@ func setDefault(name, value string) {
 
 // connect starts the backend that the host asks for.
 func (h Host) connect() (*pjrt.Client, error) {
-	backend, err := h.chooseBackend()
+	backend, err := h.ChooseBackend()
 	if err != nil {
 		return nil, err
 	}
@@ -135,22 +162,28 @@ func (h Host) connect() (*pjrt.Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	joining, err := h.join(backend)
+	if err != nil {
+		return nil, err
+	}
 	plugin, err := h.LoadPlugin(backend)
 	if err != nil {
 		return nil, err
 	}
-	client, err := plugin.NewClient(map[string]map[string]any{
+	options := map[string]map[string]any{
 		"cpu":  {"cpu_device_count": count},
 		"cuda": {"platform_name": "cuda", "allocator": "default", "preallocate": false},
-	}[backend])
+	}[backend]
+	maps.Copy(options, joining)
+	client, err := plugin.NewClient(options, h.World.Store)
 	if err != nil {
 		return nil, fmt.Errorf("the backend %s did not start (%w): set TORCH_TPU_BACKEND=cpu to run without it", backend, err)
 	}
 	return client, nil
 }
 
-// CompileOptions returns the options for a platform, as its plugin names it.
-func CompileOptions(platform string) pjrt.CompileOptions {
+// CompileOptions returns the options for a platform, as its plugin names it, with the user's on top.
+func CompileOptions(platform string, users map[string]string, devices []int) pjrt.CompileOptions {
 	// PyTorch rounds after every op. By default XLA skips a round trip through a narrow float.
 	flags := map[string]any{"xla_allow_excess_precision": false}
 	if platform == "cpu" {
@@ -161,5 +194,8 @@ func CompileOptions(platform string) pjrt.CompileOptions {
 		// A matrix times a vector reads memory faster with AVX-512, where there is one.
 		flags["xla_cpu_prefer_vector_width"] = 512
 	}
-	return pjrt.CompileOptions{Flags: flags}
+	for name, value := range users {
+		flags[name] = value
+	}
+	return pjrt.CompileOptions{Flags: flags, Devices: devices}
 }

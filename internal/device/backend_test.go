@@ -13,17 +13,17 @@ func TestChooseBackend(t *testing.T) {
 		want, refusal string
 	}{
 		{"", Host{}, "cpu", ""},
-		{"", Host{HasTPU: true, HasGPU: true, Plugins: cuda}, "tpu", ""},
-		{"auto", Host{HasGPU: true, Plugins: cuda}, "cuda", ""},
-		{"", Host{HasGPU: true}, "cpu", ""},
+		{"", Host{TPUs: []string{"0x006f"}, GPUs: 1, Plugins: cuda}, "tpu", ""},
+		{"auto", Host{GPUs: 1, Plugins: cuda}, "cuda", ""},
+		{"", Host{GPUs: 1}, "cpu", ""},
 		{"", Host{Plugins: cuda}, "cpu", ""},
-		{" CPU\t", Host{HasTPU: true}, "cpu", ""},
+		{" CPU\t", Host{TPUs: []string{"0x006f"}}, "cpu", ""},
 		{" /My/Plugin.so ", Host{}, "/My/Plugin.so", ""},
 		{"tpu", Host{}, "", "no TPU"},
 		{"gpu", Host{}, "", "auto, tpu, cuda, cpu"},
 	} {
 		c.host.Environment = map[string]string{"TORCH_TPU_BACKEND": c.setting}
-		got, err := c.host.chooseBackend()
+		got, err := c.host.ChooseBackend()
 		if got != c.want || (err == nil) != (c.refusal == "") || err != nil && !strings.Contains(err.Error(), c.refusal) {
 			t.Errorf("%q on %+v gave %q and %v", c.setting, c.host, got, err)
 		}
@@ -31,7 +31,7 @@ func TestChooseBackend(t *testing.T) {
 }
 
 func TestATPUWithoutLibtpuIsAnError(t *testing.T) {
-	_, err := Start(Host{HasTPU: true, Plugins: map[string]string{"cpu": "plugin.so"}})
+	_, err := Start(Host{TPUs: []string{"0x006f"}, Plugins: map[string]string{"cpu": "plugin.so"}})
 	if err == nil || !strings.Contains(err.Error(), "[tpu]") {
 		t.Errorf("got %v", err)
 	}

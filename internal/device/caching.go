@@ -5,25 +5,21 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
-	"math"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
 
-	"github.com/dustin/go-humanize"
-
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/pjrt"
 )
 
-const defaultCacheLimit = "4 GiB"
+const defaultCacheLimit = 4 << 30
 
 // Disk returns the cache that the host asks for, without touching it, or nil if it is off.
 func (h Host) Disk() (*cache.Disk, error) {
-	setting := func(name string) string { return strings.TrimSpace(h.Environment[name]) }
-	folder := cmp.Or(setting("TORCH_TPU_CACHE_DIR"), setting("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT"), h.DefaultCache)
+	folder := cmp.Or(h.setting("TORCH_TPU_CACHE_DIR"), h.setting("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT"), h.DefaultCache)
 	if folder == "" || strings.EqualFold(folder, "off") {
 		return nil, nil
 	}
@@ -35,20 +31,19 @@ func (h Host) Disk() (*cache.Disk, error) {
 	if err != nil {
 		return nil, err
 	}
-	const limitName = "TORCH_TPU_CACHE_LIMIT"
-	limit, err := humanize.ParseBytes(cmp.Or(setting(limitName), defaultCacheLimit))
+	limit, err := h.size("TORCH_TPU_CACHE_LIMIT", defaultCacheLimit)
 	if err != nil {
-		return nil, fmt.Errorf("%s=%q is not understood: set it to a size such as 512MiB or 16 GB", limitName, setting(limitName))
+		return nil, err
 	}
 	shared, err := h.Keyword("TORCH_TPU_CACHE_SHARED", "no", "yes")
-	return &cache.Disk{Folder: folder, Limit: int64(min(limit, math.MaxInt64)), IsShared: shared == "yes"}, err
+	return &cache.Disk{Folder: folder, Limit: int64(limit), IsShared: shared == "yes"}, err
 }
 
 var cpuDescription = regexp.MustCompile(`(?m)^(?:model name|flags|Features|CPU part)\s*:.*$`)
 
 // identity describes all that an executable depends on, other than its program.
 func (h Host) identity(client *pjrt.Client) string {
-	parts := []any{h.Version, checksumOf(client.PluginPath()), client.Platform, CompileOptions(client.Platform)}
+	parts := []any{h.Version, checksumOf(client.PluginPath()), client.Platform}
 	for _, name := range []string{"XLA_FLAGS", "LIBTPU_INIT_ARGS"} {
 		parts = append(parts, flagsThatMatter(h.Environment[name]))
 	}

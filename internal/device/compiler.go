@@ -16,7 +16,9 @@ import (
 // compiler turns programs into executables, by way of the cache on disk. It needs no lock.
 type compiler struct {
 	client   *pjrt.Client
+	target   graph.Target
 	counters *Counters
+	timeline *Timeline
 	stopping *atomic.Bool
 	// disk is nil if the cache is off. identity stands for all but the program that a key covers.
 	disk     *cache.Disk
@@ -39,14 +41,23 @@ func (c *compiler) build(program *graph.Program, results int) (built cache.Built
 	if c.stopping.Load() {
 		return cache.Built{Err: errStopping}
 	}
-	text, err := program.Module(c.client.Platform)
+	defer func(start time.Time) {
+		if built.CompileTime > 0 {
+			c.timeline.add("compile", program, start)
+		} else {
+			c.timeline.add("load", program, start)
+		}
+	}(time.Now())
+	text, err := program.Module(c.target)
 	if err != nil {
 		return cache.Built{Err: err}
 	}
-	if c.disk == nil {
-		return c.compile(text, results)
+	options := CompileOptions(c.client.Platform, program.Options, program.Devices())
+	// An executable is bound to its devices, and each process of a job would load it for its own.
+	if c.disk == nil || options.Devices != nil {
+		return c.compile(text, results, options)
 	}
-	key := cache.NewKey("executable", c.identity(), text)
+	key := cache.NewKey("executable", c.identity(), fmt.Sprint(options), text)
 	if executable := c.load(key, results); executable != nil {
 		return cache.Built{Executable: executable}
 	}
@@ -54,7 +65,7 @@ func (c *compiler) build(program *graph.Program, results int) (built cache.Built
 	if executable := c.load(key, results); executable != nil {
 		return cache.Built{Executable: executable, Finish: release}
 	}
-	built = c.compile(text, results)
+	built = c.compile(text, results, options)
 	executable := built.Executable
 	built.Finish = func() {
 		defer release()
@@ -65,12 +76,12 @@ func (c *compiler) build(program *graph.Program, results int) (built cache.Built
 	return built
 }
 
-func (c *compiler) compile(text string, results int) cache.Built {
+func (c *compiler) compile(text string, results int, options pjrt.CompileOptions) cache.Built {
 	if c.stopping.Load() {
 		return cache.Built{Err: errStopping}
 	}
 	start := time.Now()
-	executable, err := c.client.Compile(text, results, CompileOptions(c.client.Platform))
+	executable, err := c.client.Compile(text, results, options)
 	if err != nil {
 		err = fmt.Errorf("XLA could not compile a program: %w", err)
 	}

@@ -2,7 +2,6 @@ package device
 
 import (
 	"errors"
-	"syscall"
 
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
@@ -13,17 +12,20 @@ import (
 type Device struct {
 	Hardware pjrt.Device
 	graph.Recorder
-	runtime *Runtime
-	queue   *queue
+	// Limit is the most that its storages may hold, in bytes.
+	Limit     int
+	limitNote string
+	runtime   *Runtime
+	queue     *queue
 }
 
 var errNotRun = errors.New("this tensor has no values: it was computed or updated in a dry run")
 
 func (d *Device) submit(launch *graph.Launch) {
-	r, event := d.runtime, Launched{Launch: launch}
+	r, event := d.runtime, Launched{Launch: launch, Clock: d.Memory.Launches}
 	if launch.Program != nil {
 		r.Counters.launches++
-		if !r.IsDry {
+		if onHost := launch.Collective != nil && launch.Collective.RunsOnHost(); !r.IsDry && !onHost {
 			event.Entry, event.Compiles = r.executable(launch)
 		}
 		r.Observe(event)
@@ -38,6 +40,14 @@ func (d *Device) submit(launch *graph.Launch) {
 // Idle returns the fence after everything that has been launched.
 func (d *Device) Idle() Fence { return d.queue.fence(0) }
 
+// Mark is Idle, with the time at which it is reached.
+func (d *Device) Mark() *Mark { return d.queue.markAfter(func(*job) bool { return true }) }
+
+// AfterCollectives returns the fence after every launch that other ranks take part in.
+func (d *Device) AfterCollectives() Fence {
+	return d.queue.markAfter(func(j *job) bool { return j.Collective != nil }).Fence
+}
+
 // Room returns the fence after which the queue is short enough for recording to go on.
 func (d *Device) Room() Fence { return d.queue.fence(maxQueued) }
 
@@ -48,6 +58,19 @@ func (d *Device) TakeError() error { return d.queue.takeError() }
 func (d *Device) Upload(t hlo.Type, data []byte) (pjrt.Buffer, error) {
 	buffer, err := d.Hardware.Upload(data, t.DType.String(), t.Dims)
 	return buffer, classify(err)
+}
+
+// A dry run leaves out uploads from this size, so that it needs no memory for a model.
+const dryUploadBytes = 1 << 20
+
+// Placeholder returns a value with no content, if a dry run is to skip an upload of this type.
+func (d *Device) Placeholder(t hlo.Type) *graph.Value {
+	if !d.runtime.IsDry || t.Bytes() < dryUploadBytes {
+		return nil
+	}
+	value := d.Adopt(t)
+	value.Cell().Err = errNotRun
+	return value
 }
 
 // Read is a copy to the host that is yet to be made.
@@ -69,9 +92,12 @@ func (d *Device) BeginRead(v *graph.Value) *Read {
 	return &Read{v.Type, v, v.Cell().Hold(), d.runtime.IsDry}
 }
 
+// IsPlaceholder reports whether a dry run gives zeros for the value. It needs the same fence as CopyTo.
+func (r *Read) IsPlaceholder() bool { return r.isDry && errors.Is(r.cell.Err, errNotRun) }
+
 // CopyTo fills data. It needs no lock, but a fence after BeginRead must have been passed.
 func (r *Read) CopyTo(data []byte) error {
-	if r.isDry && errors.Is(r.cell.Err, errNotRun) {
+	if r.IsPlaceholder() {
 		clear(data)
 		return nil
 	}
@@ -81,14 +107,4 @@ func (r *Read) CopyTo(data []byte) error {
 func (r *Read) End() {
 	r.cell.Release()
 	r.value.Release()
-}
-
-// MemoryLimit returns the device's memory in bytes, which is the host's if the plugin does not say.
-func (d *Device) MemoryLimit() int {
-	if limit := d.Hardware.MemoryStats().Limit; limit > 0 {
-		return limit
-	}
-	var host syscall.Sysinfo_t
-	_ = syscall.Sysinfo(&host)
-	return int(host.Totalram) * int(host.Unit)
 }

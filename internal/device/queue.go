@@ -1,7 +1,6 @@
 package device
 
 import (
-	"encoding/binary"
 	"errors"
 	"slices"
 	"sync"
@@ -11,7 +10,6 @@ import (
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
-	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/pjrt"
 )
 
@@ -45,20 +43,37 @@ func (f Fence) Wait(interrupted func() bool) error {
 	}
 }
 
-type job struct {
-	*graph.Launch
-	program *cache.Entry
-	done    chan struct{}
-	// Issuing sets either err, or running and, if the launch has checks, verdict.
-	err     error
-	running pjrt.Event
-	verdict pjrt.Buffer
+// Mark is a fence that knows when it was passed.
+type Mark struct {
+	Fence
+	after *job
+	made  time.Time
+}
+
+func (m *Mark) IsPassed() bool {
+	select {
+	case <-m.Fence:
+		return true
+	default:
+		return m.Fence == nil
+	}
+}
+
+// Time may be called once the mark is passed.
+func (m *Mark) Time() time.Time {
+	if m.after == nil {
+		return m.made
+	}
+	return m.after.ended
 }
 
 // queue runs launches in order. One goroutine issues them, and another sees each to its end.
 type queue struct {
 	hardware pjrt.Device
 	stopping *atomic.Bool
+	timeline *Timeline
+	// stuck is the failure of a collective that never ended.
+	stuck atomic.Pointer[error]
 
 	lock sync.Mutex
 	// jobs holds the launches that have not ended. The first issued of them have been taken up.
@@ -66,10 +81,11 @@ type queue struct {
 	issued   int
 	changed  sync.Cond
 	firstErr error
+	lastEnd  time.Time
 }
 
-func newQueue(hardware pjrt.Device, stopping *atomic.Bool) *queue {
-	q := &queue{hardware: hardware, stopping: stopping}
+func newQueue(hardware pjrt.Device, stopping *atomic.Bool, timeline *Timeline) *queue {
+	q := &queue{hardware: hardware, stopping: stopping, timeline: timeline}
 	q.changed.L = &q.lock
 	running := make(chan *job, maxIssued)
 	go func() {
@@ -82,7 +98,7 @@ func newQueue(hardware pjrt.Device, stopping *atomic.Bool) *queue {
 	}()
 	go func() {
 		for j := range running {
-			q.retire(j, j.await())
+			q.retire(j, q.await(j))
 		}
 	}()
 	return q
@@ -105,6 +121,18 @@ func (q *queue) fence(remaining int) Fence {
 	return q.jobs[len(q.jobs)-1-remaining].done
 }
 
+// markAfter returns the point after the last of the present jobs that matches.
+func (q *queue) markAfter(matches func(*job) bool) *Mark {
+	q.lock.Lock()
+	defer q.lock.Unlock()
+	for _, j := range slices.Backward(q.jobs) {
+		if matches(j) {
+			return &Mark{Fence: j.done, after: j}
+		}
+	}
+	return &Mark{made: time.Now()}
+}
+
 func (q *queue) takeError() (err error) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
@@ -115,85 +143,12 @@ func (q *queue) takeError() (err error) {
 func (q *queue) next() *job {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	for q.issued >= min(len(q.jobs), maxIssued) {
+	// The plugin does not order a job on the host after the launches that use its memory.
+	for q.issued >= min(len(q.jobs), maxIssued) || q.issued > 0 && q.jobs[q.issued].program == nil {
 		q.changed.Wait()
 	}
 	q.issued++
 	return q.jobs[q.issued-1]
-}
-
-func (q *queue) issue(j *job) (err error) {
-	defer fault.Recover(&err)
-	if j.Program == nil {
-		return repad(q.hardware, j.Inputs[0], j.Outputs[0])
-	}
-	executable, err := j.program.Wait()
-	if q.stopping.Load() {
-		return errStopping
-	}
-	args := make([]pjrt.Buffer, len(j.Inputs), len(j.Inputs)+1)
-	for i, input := range j.Inputs {
-		if input.Err != nil {
-			return input.Err
-		}
-		args[i] = input.Buffer
-	}
-	if err != nil {
-		return classify(err)
-	}
-	if len(j.Numbers) > 0 {
-		numbers, err := q.hardware.Upload(j.Numbers, hlo.Uint32.String(), []int{len(j.Numbers) / 4})
-		if err != nil {
-			return classify(err)
-		}
-		defer numbers.Destroy()
-		args = append(args, numbers)
-	}
-	results, running, err := executable.Execute(q.hardware, args)
-	if err != nil {
-		return classify(err)
-	}
-	for i, output := range j.Outputs {
-		output.Buffer = results[i]
-	}
-	if j.running = running; len(j.Checks) > 0 {
-		j.verdict = results[len(j.Outputs)]
-	}
-	return nil
-}
-
-// settleCells ends the job's holds. If it was not issued, its outputs carry the reason to every use.
-func (j *job) settleCells() {
-	for _, output := range j.Outputs {
-		output.Err = j.err
-		output.Release()
-	}
-	for _, input := range j.Inputs {
-		input.Release()
-	}
-}
-
-func (j *job) await() (err error) {
-	defer fault.Recover(&err)
-	if j.Program == nil {
-		return j.err
-	}
-	defer j.program.Release()
-	defer j.verdict.Destroy()
-	if j.err != nil {
-		return j.err
-	}
-	if err := j.running.Await(); err != nil || len(j.Checks) == 0 {
-		return classify(err)
-	}
-	verdict := make([]byte, 4)
-	if err := j.verdict.Download(verdict, 0); err != nil {
-		return classify(err)
-	}
-	if failed := int32(binary.LittleEndian.Uint32(verdict)); failed >= 0 {
-		return &j.Checks[failed]
-	}
-	return nil
 }
 
 func (q *queue) retire(j *job, err error) {
@@ -202,16 +157,13 @@ func (q *queue) retire(j *job, err error) {
 	if q.firstErr == nil && !errors.Is(err, errStopping) {
 		q.firstErr = err
 	}
+	if j.began.Before(q.lastEnd) {
+		j.began = q.lastEnd
+	}
+	q.timeline.add("launch", j.Program, j.began)
+	j.ended = time.Now()
+	q.lastEnd, j.Launch = j.ended, nil
 	q.jobs, q.issued = slices.Delete(q.jobs, 0, 1), q.issued-1
 	q.changed.Signal()
 	close(j.done)
-}
-
-// classify gives a plugin's error its Python exception type.
-func classify(err error) error {
-	var status *pjrt.Error
-	if errors.As(err, &status) && status.OutOfMemory {
-		return fault.New(fault.OutOfMemory, "tpu is out of memory: %v", err)
-	}
-	return err
 }

@@ -5,6 +5,7 @@
 package device
 
 import (
+	"math"
 	"sync"
 	"sync/atomic"
 
@@ -22,13 +23,14 @@ type Runtime struct {
 	Platform string
 	Devices  []*Device
 	Counters Counters
+	Timeline Timeline
 	Shaper   *bucket.Shaper
 	// Observe sees each launch of a program.
 	Observe func(Launched)
 	// IsDry makes launches compile and run nothing.
 	IsDry bool
-	// Warning waits here until a reply takes it to the user.
-	Warning atomic.Pointer[string]
+	// Warnings wait here until replies take them to the user. Each kind is given once.
+	Warnings chan string
 
 	*compiler
 	programs *cache.Programs
@@ -40,11 +42,21 @@ type Launched struct {
 	*graph.Launch
 	Entry    *cache.Entry
 	Compiles bool
+	// Clock is the number of launches that the device had before.
+	Clock int
 }
 
 // Start connects to the backend that the host asks for.
 func Start(host Host) (*Runtime, error) {
 	disk, err := host.Disk()
+	if err != nil {
+		return nil, err
+	}
+	numerics, err := host.Keyword("TORCH_TPU_NUMERICS", "native", "tpu")
+	if err != nil {
+		return nil, err
+	}
+	limit, err := host.size(limitVariable, math.MaxInt)
 	if err != nil {
 		return nil, err
 	}
@@ -54,9 +66,12 @@ func Start(host Host) (*Runtime, error) {
 	}
 	r := &Runtime{
 		Platform: client.Platform, Shaper: bucket.NewShaper(), Observe: func(Launched) {},
-		programs: cache.NewPrograms(maxPrograms),
+		programs: cache.NewPrograms(maxPrograms), Warnings: make(chan string, 4),
 	}
-	r.compiler = &compiler{client: client, counters: &r.Counters, stopping: &r.stopping, warn: func(text string) { r.Warning.Store(&text) }}
+	r.compiler = &compiler{
+		client: client, target: graph.Target{Platform: client.Platform, RoundsAsTPU: numerics == "tpu"},
+		counters: &r.Counters, timeline: &r.Timeline, stopping: &r.stopping, warn: func(text string) { r.Warnings <- text },
+	}
 	if disk != nil {
 		if err := disk.Open(); err != nil {
 			r.diskFailed(err)
@@ -66,7 +81,10 @@ func Start(host Host) (*Runtime, error) {
 		}
 	}
 	for _, hardware := range client.Devices {
-		d := &Device{runtime: r, Hardware: hardware, queue: newQueue(hardware, &r.stopping)}
+		d := &Device{runtime: r, Hardware: hardware, Limit: capacity(hardware), queue: newQueue(hardware, &r.stopping, &r.Timeline)}
+		if limit < d.Limit {
+			d.Limit, d.limitNote = limit, " That limit is set by "+limitVariable+"."
+		}
 		d.Shaper, d.Submit = r.Shaper, d.submit
 		r.Devices = append(r.Devices, d)
 	}
@@ -79,6 +97,17 @@ func (r *Runtime) Device(index int) (*Device, error) {
 		return nil, fault.New(fault.Runtime, "there is no device tpu:%d: the backend has %d", index, len(r.Devices))
 	}
 	return r.Devices[index], nil
+}
+
+// TakeWarning returns the oldest warning that the user has not seen, or nil.
+func (r *Runtime) TakeWarning() *string {
+	select {
+	case warning := <-r.Warnings:
+		text := warning
+		return &text
+	default:
+		return nil
+	}
 }
 
 // Stop makes the queues drop the work that has not begun.

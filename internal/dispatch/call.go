@@ -28,19 +28,36 @@ func (e *Engine) call(request *Request, d *device.Device, reply *Reply) error {
 		return err
 	}
 	counts, err := e.attempt(request, d, reply, nil)
-	if counts == nil || err != nil {
-		return err
+	if counts != nil && err == nil {
+		var measured []int
+		if measured, err = e.fetchCounts(request, d, counts); err == nil {
+			_, err = e.attempt(request, d, reply, measured)
+		}
 	}
+	if err == nil && reply.Status == Done && request.Trace == 0 && e.EagerMode() == Blocking {
+		if err = settle(request, d); err != nil {
+			e.releaseResults(reply)
+		}
+	}
+	return err
+}
+
+func (e *Engine) fetchCounts(request *Request, d *device.Device, counts *read) (measured []int, err error) {
 	data := make([]byte, counts.Type.Bytes())
-	if err := e.fetch(request, d, counts, data); err != nil {
-		return err
+	if err := e.fetch(request, d, counts, data); err != nil || counts.IsPlaceholder() {
+		return counts.bounds, err
 	}
-	var measured []int
 	for word := range slices.Chunk(data, 8) {
 		measured = append(measured, int(binary.LittleEndian.Uint64(word)))
 	}
-	_, err = e.attempt(request, d, reply, measured)
-	return err
+	return measured, nil
+}
+
+// releaseResults frees the new tensors of a reply that the shim will never see.
+func (e *Engine) releaseResults(reply *Reply) {
+	for _, handle := range reply.handles {
+		_ = e.Release(handle)
+	}
 }
 
 // attempt answers a call, unless the sizes of its results depend on data that has not been measured.
@@ -72,6 +89,7 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 	} else if counts, err := in.measure(args); counts != nil || err != nil {
 		return counts, err
 	} else if template := in.choose(args); template != nil && !in.needsProbe(template, args) && !in.needsResize(template, args) {
+		reserve(request, d, template.NewBytes())
 		// A large graph is a program of its own, so that it is compiled once whatever surrounds it.
 		standsAlone := in.op.IsGraph() && template.Kernel.IsLarge()
 		if standsAlone {
@@ -83,7 +101,9 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 	}
 	if reply.Status == Done && request.Trace == 0 {
 		e.runtime.Counters.Ops++
-		d.EndOp(in.op.Kind)
+		if d.EndOp(in.op.Kind); e.EagerMode() != DeferAndFuse {
+			d.Flush()
+		}
 	}
 	return nil, nil
 }
@@ -129,7 +149,9 @@ func (in *invocation) measure(args aten.Args) (*read, error) {
 	if in.Trace != 0 {
 		return nil, errUntraceable
 	}
-	return in.beginRead(in.Request, in.device, &in.recordKernel(template, args)[0], in.op), nil
+	counts := in.beginRead(in.Request, in.device, &in.recordKernel(template, args)[0], in.op)
+	counts.bounds = template.Bounds
+	return counts, nil
 }
 
 // needsResize asks the shim to resize the first out= argument that does not fit its result.

@@ -1,12 +1,11 @@
 package dispatch
 
 import (
+	"cmp"
 	"errors"
 
-	"torchtpu-go/internal/bucket"
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/device"
-	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/plan"
 )
 
@@ -20,12 +19,13 @@ type Description struct {
 type Properties struct {
 	Name        string `json:"name"`
 	TotalMemory int    `json:"total_memory"`
+	Place       []int  `json:"place"`
 }
 
 func (e *Engine) Describe() Description {
 	description := Description{Platform: e.runtime.Platform}
 	for _, d := range e.runtime.Devices {
-		description.Devices = append(description.Devices, Properties{d.Hardware.Kind, d.MemoryLimit()})
+		description.Devices = append(description.Devices, Properties{d.Hardware.Kind, d.Limit, d.Hardware.Place})
 	}
 	return description
 }
@@ -64,32 +64,22 @@ func (e *Engine) Flush() {
 // EndStep is Flush for the end of an optimizer step.
 func (e *Engine) EndStep() {
 	e.Flush()
+	e.placeholderReads.Store(0)
 	e.locked(e.runtime.Shaper.EndStep)
 }
 
-// SwapPrecision sets the precision of the products recorded from now on, and returns the last one.
-func (e *Engine) SwapPrecision(precision hlo.Precision) (last hlo.Precision) {
-	e.locked(func() { last, e.precision = e.precision, min(precision, hlo.Highest) })
-	return last
-}
-
-// SwapPadding sets when programs are padded from now on, and returns the last mode.
-func (e *Engine) SwapPadding(mode bucket.Mode) (last bucket.Mode) {
+// SwapTimeline starts or ends the collecting of spans, and returns those of the work so far.
+func (e *Engine) SwapTimeline(on bool) []device.Span {
 	e.Flush()
-	e.locked(func() { last = e.runtime.Shaper.SwapMode(mode) })
-	return last
+	for _, d := range e.runtime.Devices {
+		_ = d.Idle().Wait(never)
+	}
+	return e.runtime.Timeline.Swap(on)
 }
 
-// SwapDry starts or ends a dry run, and returns whether one was under way.
-func (e *Engine) SwapDry(isDry bool) (wasDry bool) {
-	e.Flush()
-	e.locked(func() { wasDry, e.runtime.IsDry = e.runtime.IsDry, isDry })
-	return wasDry
-}
-
-// CompileFor compiles a captured module for a TPU topology.
-func (e *Engine) CompileFor(topology, module string) (plan.Cost, error) {
-	return plan.Compile(e.host, topology, module)
+// CompileFor compiles a captured program for a TPU topology.
+func (e *Engine) CompileFor(topology string, program plan.Program) (plan.Cost, error) {
+	return plan.Compile(e.host, topology, program)
 }
 
 // Estimate says what the launches of captured programs would cost on a TPU.
@@ -100,11 +90,12 @@ func (e *Engine) Estimate(topology string, programs []plan.Program) (plan.Estima
 // Stop drops the work that has not begun and waits for the rest, since a plugin crashes if the
 // process exits under it. It returns the warning and the failures that nobody has seen.
 func (e *Engine) Stop() (warning *string, unread error) {
+	ofGroups := e.drainGroups()
 	e.runtime.Stop()
 	for _, d := range e.runtime.Devices {
-		_ = d.Idle().Wait(func() bool { return false })
+		_ = d.Idle().Wait(never)
 		unread = errors.Join(unread, d.TakeError())
 	}
 	e.finishBuilds()
-	return e.runtime.Warning.Swap(nil), unread
+	return e.runtime.TakeWarning(), cmp.Or(unread, ofGroups)
 }

@@ -6,9 +6,12 @@ package dispatch
 
 import (
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/cache"
+	"torchtpu-go/internal/collective"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/fault"
@@ -25,6 +28,11 @@ type Engine struct {
 	host            device.Host
 	runtime         *device.Runtime
 	forbidsFallback bool
+	started         time.Time
+	eagerMode       atomic.Int32
+	// placeholderReads counts those of a dry run since the last optimizer step.
+	placeholderReads atomic.Int32
+	planning         *planning
 
 	lock       sync.Mutex
 	ops        []*op
@@ -35,12 +43,19 @@ type Engine struct {
 	traces     map[int]*trace
 	lastTrace  int
 	collectors []*plan.Collector
+	run        *plan.Run
 	reports    []*explain.Report
 	history    *explain.History
 	precision  hlo.Precision
 	warned     map[string]bool
 	// inBackward says, for each device, whether its last op came from a backward pass.
 	inBackward []bool
+	regions    []region
+	groups     map[int]*collective.Group
+	exchanges  cache.Memo[collective.Lowered]
+	events     map[int]*device.Mark
+	// lastHandle numbers groups and events.
+	lastHandle int
 
 	// These are reused from call to call.
 	decoder  decoder
@@ -62,6 +77,10 @@ func Start(host device.Host) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
+	mode, err := eagerModeOf(host)
+	if err != nil {
+		return nil, err
+	}
 	runtime, err := device.Start(host)
 	if err != nil {
 		return nil, err
@@ -70,7 +89,10 @@ func Start(host device.Host) (*Engine, error) {
 		host: host, runtime: runtime, forbidsFallback: fallback == "error",
 		lowerings: cache.NewMemo[lowering](maxSignatures, nil), accessor: tensor.NewAccessor(),
 		opIDs: map[string]int{}, traces: map[int]*trace{}, warned: map[string]bool{}, inBackward: make([]bool, len(runtime.Devices)),
+		regions: make([]region, len(runtime.Devices)), groups: map[int]*collective.Group{},
+		exchanges: cache.NewMemo[collective.Lowered](maxSignatures, nil), events: map[int]*device.Mark{}, started: time.Now(),
 	}
+	e.eagerMode.Store(int32(mode))
 	e.decoder.storages = &e.storages
 	e.history, runtime.Observe = explain.NewHistory(), e.observe
 	return e, nil
@@ -78,12 +100,12 @@ func Start(host device.Host) (*Engine, error) {
 
 // Serve answers a request. It never panics.
 func (e *Engine) Serve(request *Request, reply *Reply) {
-	reply.Status, reply.Words, reply.Warning = Done, reply.Words[:0], nil
+	*reply = Reply{Words: reply.Words[:0], handles: reply.handles[:0]}
 	if err := e.serve(request, reply); err != nil {
 		reply.Status, reply.Words = Failed, append(reply.Words[:0], int(fault.KindOf(err)))
 		reply.addText(err.Error())
-	} else if reply.Warning == nil && e.runtime.Warning.Load() != nil {
-		reply.Warning = e.runtime.Warning.Swap(nil)
+	} else if reply.Warning == nil {
+		reply.Warning = e.runtime.TakeWarning()
 	}
 }
 
@@ -102,6 +124,14 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		return e.download(request, d)
 	case Synchronize:
 		return e.synchronize(request, d)
+	case Event:
+		return e.event(request, d, reply)
+	case Join:
+		return e.join(request, d, reply)
+	case Leave:
+		return e.leave(request, d)
+	case Collect:
+		return e.collect(request, d)
 	}
 	e.lock.Lock()
 	defer e.lock.Unlock()
@@ -110,9 +140,13 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 	case Define:
 		return e.define(words.text(), reply)
 	case Allocate:
-		reply.add(e.storages.add(tensor.NewStorage(e.recorder(request, d), words.int())))
+		bytes := words.int()
+		reserve(request, d, bytes)
+		reply.add(e.storages.add(tensor.NewStorage(e.recorder(request, d), bytes)))
 	case Resize:
-		e.storages.get(words.int()).Resize(words.int())
+		storage, bytes := e.storages.get(words.int()), words.int()
+		reserve(request, d, bytes-storage.Bytes())
+		storage.Resize(bytes)
 	case BeginTrace:
 		e.beginTrace(request, reply)
 	case EndTrace:
@@ -125,6 +159,8 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		return e.fallBack(request, words.text(), reply)
 	case EndFallBack:
 		e.endFallBack(request, words.text(), words.int())
+	case Census:
+		e.census(d, words.int() != 0, words)
 	case MemoryStats:
 		memoryStats(d, words.int() != 0, reply)
 	}

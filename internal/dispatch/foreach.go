@@ -38,6 +38,11 @@ func (in *invocation) recordEach(args aten.Args) {
 		in.reply.Status = NeedsComposite
 		return
 	}
+	bytes := 0
+	for _, template := range templates {
+		bytes += template.NewBytes()
+	}
+	reserve(in.Request, in.device, bytes)
 	for i, template := range templates {
 		in.record(template, at(i))
 	}

@@ -13,12 +13,15 @@ func (e *Engine) observe(event device.Launched) {
 	for _, collector := range e.collectors {
 		collector.Add(event.Launch)
 	}
+	if e.run != nil {
+		e.run.Add(event.Launch, event.Clock)
+	}
 	if event.Compiles && len(e.reports) > 0 {
 		site, cause := e.history.Cause(event.Launch)
 		e.report(explain.Event{Kind: explain.Compile, Site: site, Cause: cause}, &event.Entry.CompileTime)
 	}
 	if warning := e.history.Add(event.Launch, event.Compiles, e.runtime.Shaper.Step()); warning != "" {
-		e.runtime.Warning.Store(&warning)
+		e.runtime.Warnings <- warning
 	}
 }
 

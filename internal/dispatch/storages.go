@@ -38,6 +38,13 @@ func (t *storageTable) get(handle int) *tensor.Storage {
 	return t.slots[handle-1]
 }
 
+// reserve panics unless new storages fit on the device. Those of a trace are only stand-ins.
+func reserve(request *Request, d *device.Device, bytes int) {
+	if request.Trace == 0 {
+		d.Reserve(bytes)
+	}
+}
+
 // Release frees a storage, when PyTorch does.
 func (e *Engine) Release(handle int) (err error) {
 	defer fault.Recover(&err)
@@ -55,5 +62,5 @@ func memoryStats(d *device.Device, resetsPeak bool, reply *Reply) {
 		d.Memory.Peak = d.Memory.Held
 	}
 	plugin := d.Hardware.MemoryStats()
-	reply.add(d.Memory.Held, d.Memory.Peak, max(plugin.Reserved, d.Memory.Held), max(plugin.PeakReserved, d.Memory.Peak), d.MemoryLimit())
+	reply.add(d.Memory.Held, d.Memory.Peak, max(plugin.Reserved, d.Memory.Held), max(plugin.PeakReserved, d.Memory.Peak), d.Limit)
 }

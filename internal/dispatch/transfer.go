@@ -5,9 +5,12 @@ import (
 
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/explain"
+	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/tensor"
 )
+
+const maxPlaceholderReads = 2048
 
 var uploadKind = graph.NewOpKind("upload", false, false)
 
@@ -36,6 +39,20 @@ func (e *Engine) upload(request *Request, d *device.Device) error {
 	if err := d.Room().Wait(request.Interrupted); err != nil {
 		return err
 	}
+	store := func(value *graph.Value) {
+		e.accessor.Write(&view, value)
+		d.EndOp(uploadKind)
+	}
+	isSkipped := false
+	e.locked(func() {
+		if value := d.Placeholder(view.Type()); value != nil {
+			isSkipped = true
+			store(value)
+		}
+	})
+	if isSkipped {
+		return nil
+	}
 	buffer, err := d.Upload(view.Type(), data)
 	if err != nil {
 		return err
@@ -43,8 +60,7 @@ func (e *Engine) upload(request *Request, d *device.Device) error {
 	e.locked(func() {
 		value := e.recorder(request, d).Adopt(view.Type())
 		value.Cell().Buffer = buffer
-		e.accessor.Write(&view, value)
-		d.EndOp(uploadKind)
+		store(value)
 	})
 	return nil
 }
@@ -88,6 +104,8 @@ func (e *Engine) download(request *Request, d *device.Device) error {
 type read struct {
 	*device.Read
 	cost explain.Cost
+	// bounds stands for a measure that a dry run has not computed.
+	bounds []int
 }
 
 // beginRead needs the lock. sizing is the op whose results' sizes are being read, if any.
@@ -111,6 +129,11 @@ func (e *Engine) fetch(request *Request, d *device.Device, r *read, data []byte)
 	defer e.locked(r.End)
 	if err := settle(request, d); err != nil {
 		return err
+	}
+	if r.IsPlaceholder() && e.placeholderReads.Add(1) > maxPlaceholderReads {
+		e.placeholderReads.Store(0)
+		return fault.New(fault.Runtime, "a dry run has read %d values with no optimizer step between them. Its reads give zeros, "+
+			"so a loop that waits for a value, as generate does, would never end: run it without the dry mode", maxPlaceholderReads)
 	}
 	return r.CopyTo(data)
 }

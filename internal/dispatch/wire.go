@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/collective"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/tensor"
@@ -29,6 +30,11 @@ const (
 	EndFallBack
 	DrawKey
 	MemoryStats
+	Event
+	Join
+	Leave
+	Collect
+	Census
 	VerbCount
 )
 
@@ -82,6 +88,8 @@ type Request struct {
 	Words        []int
 	// Data returns the host memory of an Upload or a Download.
 	Data func(bytes int) []byte
+	// Peers belongs to a Join. It is nil for a group whose other ranks are imagined.
+	Peers collective.Peers
 	// Interrupted is polled during waits.
 	Interrupted func() bool
 }
@@ -91,6 +99,8 @@ type Reply struct {
 	Status  Status
 	Words   []int
 	Warning *string
+	// handles lists the storages that the words hand over.
+	handles []int
 }
 
 func (r *Reply) add(words ...int) { r.Words = append(r.Words, words...) }
@@ -105,6 +115,7 @@ func (r *Reply) addText(text string) {
 }
 
 func (r *Reply) addTensor(handle int, v *tensor.View) {
+	r.handles = append(r.handles, handle)
 	r.add(TagTensor, handle, v.Storage.Bytes(), aten.CodeOf(v.DType))
 	r.addInts(v.Sizes)
 	r.addInts(v.Strides)

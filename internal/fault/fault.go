@@ -16,6 +16,7 @@ const (
 	NotImplemented
 	OutOfMemory
 	LinAlg
+	Distributed
 	// Interrupted means that a signal handler raised during a wait. The host holds that exception.
 	Interrupted
 )

@@ -44,6 +44,8 @@ type Kernel struct {
 	Params []hlo.Type
 	// Appends lists the outputs that begin with an operand, and so may take its memory.
 	Appends []hlo.Append
+	// Collective is set if other ranks run the kernel too.
+	Collective Collective
 
 	id          hlo.Fingerprint
 	numberBytes []int
@@ -54,9 +56,11 @@ type Kernel struct {
 	extents   *hlo.Extents
 }
 
+const viewName = "a view"
+
 func newKernel(f *hlo.Func, roles []Role, checks []Check) *Kernel {
 	results := f.Results()
-	k := &Kernel{Func: f, Roles: roles, Outputs: results[:len(results)-len(checks)], Checks: checks, Name: "a view", Params: f.Params(), id: f.Fingerprint()}
+	k := &Kernel{Func: f, Roles: roles, Outputs: results[:len(results)-len(checks)], Checks: checks, Name: viewName, Params: f.Params(), id: f.Fingerprint()}
 	// Only where operands come first is a parameter's place also that of its operand.
 	k.Appends = slices.DeleteFunc(f.Appends(), func(a hlo.Append) bool { return slices.Max(roles[:a.Param+1]) != Operand })
 	for i, role := range roles {

@@ -22,6 +22,8 @@ type Launch struct {
 	Checks []Check
 	// OtherBytes is the device memory that is held meanwhile by values other than the inputs.
 	OtherBytes int
+	// Collective is set if other ranks launch the program too.
+	Collective Collective
 }
 
 // Shaper chooses the sizes at which each program runs.
@@ -43,7 +45,7 @@ type Shape struct {
 
 // launch turns live nodes into a program, and gives their live outputs cells.
 func (r *Recorder) launch(nodes []node) {
-	exact := &Program{}
+	exact := &Program{Options: r.Options}
 	inputs := exact.addSteps(nodes, nil)
 	addUsers(nodes, -1)
 	var outputs []*Value
@@ -54,7 +56,8 @@ func (r *Recorder) launch(nodes []node) {
 	})
 	exact.seal()
 	var shape Shape
-	if r.Shaper != nil {
+	collective := exact.Collective()
+	if r.Shaper != nil && collective == nil {
 		shape = r.Shaper.Shape(exact, inputs)
 	}
 	if shape.Splits != nil {
@@ -68,10 +71,14 @@ func (r *Recorder) launch(nodes []node) {
 		return
 	}
 
-	launch := &Launch{Program: exact, Exact: exact, Note: shape.Note, Inputs: make([]*Cell, len(inputs)), Outputs: make([]*Cell, len(outputs))}
+	launch := &Launch{
+		Program: exact, Exact: exact, Note: shape.Note, Collective: collective,
+		Inputs: make([]*Cell, len(inputs)), Outputs: make([]*Cell, len(outputs)),
+	}
 	if shape.Padded != nil {
 		// Donations are no part of a shape, so each launch has a copy of its own.
 		padded := *shape.Padded
+		padded.scopes, padded.Options = exact.scopes, exact.Options
 		launch.Program = &padded
 	}
 	launch.addNumbers(nodes, shape.Sizes)
@@ -79,6 +86,7 @@ func (r *Recorder) launch(nodes []node) {
 	clearRefs(nodes, inputs)
 	eachOutput(nodes, func(v *Value) { v.replaces = nil })
 	r.Submit(launch)
+	r.Memory.Launches++
 }
 
 // bind hands the launch its inputs, padded as its program needs them, and new cells for its outputs.
@@ -95,11 +103,11 @@ func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
 	donatedBytes := 0
 	for i, v := range outputs {
 		t := p.results[i]
-		if donor := v.donor(); donor != nil && donor.cell.Type.Equal(t) {
-			p.donations, donatedBytes = append(p.donations, donation{donor.ref.input(), i}), donatedBytes+t.Bytes()
-			donor.ref = 0
-		}
 		launch.Outputs[i] = r.Memory.newCell(t).Hold()
+		if donor := v.donor(); donor != nil && donor.cell.Type.Equal(t) && launch.mayDonate() {
+			p.donations, donatedBytes = append(p.donations, donation{donor.ref.input(), i}), donatedBytes+t.Bytes()
+			donor.ref, launch.Outputs[i].Born = 0, donor.cell.Born
+		}
 	}
 	r.Memory.Peak = max(r.Memory.Peak, r.Memory.Held-donatedBytes)
 	for i, v := range outputs {

@@ -3,6 +3,7 @@ package graph
 import (
 	"crypto/sha256"
 	"encoding/binary"
+	"fmt"
 	"slices"
 
 	"torchtpu-go/internal/fault"
@@ -19,6 +20,10 @@ func (r ref) input() int    { return int(-r - 1) }
 type Program struct {
 	Inputs []hlo.Type
 	Steps  []*Kernel
+	// Options are the user's, for XLA.
+	Options map[string]string
+	// scopes holds the scope of each step, or is nil if none has one.
+	scopes []string
 	// operands lists the operands of every step, in order.
 	operands  []ref
 	outputs   []ref
@@ -52,7 +57,12 @@ func (p *Program) addSteps(nodes []node, inputs []*Value) []*Value {
 			last++
 			n.outputs[j].ref = last
 		}
-		p.Steps[i] = n.kernel
+		if p.Steps[i] = n.kernel; n.scope != "" {
+			if p.scopes == nil {
+				p.scopes = make([]string, len(nodes))
+			}
+			p.scopes[i] = n.scope + "/"
+		}
 	}
 	p.Inputs = make([]hlo.Type, len(inputs))
 	for i, input := range inputs {
@@ -129,13 +139,54 @@ func (p *Program) Rules(onlyPadded bool) []string {
 // Digest is equal for programs that differ at most in their donations. Kernels fix the inputs' types.
 func (p *Program) Digest() hlo.Fingerprint { return p.digest }
 
-// Key is equal for programs that render to the same module.
+// Ops returns the names of the ops behind the kernels, each once, in order.
+func (p *Program) Ops() (names []string) {
+	for _, kernel := range p.Steps {
+		if !slices.Contains(names, kernel.Name) && kernel.Name != viewName {
+			names = append(names, kernel.Name)
+		}
+	}
+	return names
+}
+
+// Bytes returns the size of the inputs, of the outputs, and of the outputs that take an input's memory.
+func (p *Program) Bytes() (inputs, outputs, donated int) {
+	for _, t := range p.Inputs {
+		inputs += t.Bytes()
+	}
+	for _, t := range p.results {
+		outputs += t.Bytes()
+	}
+	for _, d := range p.donations {
+		donated += p.Inputs[d.input].Bytes()
+	}
+	return inputs, outputs, donated
+}
+
+// Donates reports whether any input gives its memory to an output.
+func (p *Program) Donates() bool { return len(p.donations) > 0 }
+
+// Key is equal for programs that can share an executable.
 func (p *Program) Key() []byte {
 	key := append(make([]byte, 0, len(p.digest)+2*len(p.donations)), p.digest[:]...)
 	for _, d := range p.donations {
 		key = binary.AppendUvarint(binary.AppendUvarint(key, uint64(d.input)), uint64(d.output))
 	}
+	if devices := p.Devices(); devices != nil {
+		key = fmt.Append(key, devices)
+	}
+	if p.scopes != nil || len(p.Options) > 0 {
+		key = fmt.Appendf(key, "%q%q", p.scopes, p.Options)
+	}
 	return key
+}
+
+// SharedKey is what the ranks of a collective must agree on. If they run it on the host, that is only its kernel.
+func (p *Program) SharedKey(isCompiled bool) []byte {
+	if isCompiled {
+		return p.Key()
+	}
+	return p.digest[:]
 }
 
 // inline builds the steps. number supplies each parameter that is not an operand, in order.
@@ -148,7 +199,10 @@ func (p *Program) inline(b *hlo.Builder, inputs []hlo.Value, number func(Role, h
 		return computed[r]
 	}
 	operands := p.operands
-	for _, kernel := range p.Steps {
+	for step, kernel := range p.Steps {
+		if b.Op = kernel.Name; p.scopes != nil {
+			b.Scope = p.scopes[step]
+		}
 		args := make([]hlo.Value, len(kernel.Roles))
 		for i, role := range kernel.Roles {
 			if role == Operand {
@@ -161,6 +215,7 @@ func (p *Program) inline(b *hlo.Builder, inputs []hlo.Value, number func(Role, h
 		computed = append(computed, results[:len(kernel.Outputs)]...)
 		failures = append(failures, results[len(kernel.Outputs):]...)
 	}
+	b.Scope, b.Op = "", ""
 	for _, r := range p.outputs {
 		outputs = append(outputs, value(r))
 	}
@@ -177,9 +232,16 @@ func (p *Program) numberWords() int {
 	return words
 }
 
+// Target is what a program is rendered for.
+type Target struct {
+	Platform string
+	// RoundsAsTPU has another platform's products round as a TPU's do.
+	RoundsAsTPU bool
+}
+
 // Module renders the program, with the arguments and results that Launch describes. Every kernel's
 // arguments and every donation are checked on the way, since a plugin may abort on a bad program.
-func (p *Program) Module(platform string) (text string, err error) {
+func (p *Program) Module(target Target) (text string, err error) {
 	defer fault.Recover(&err)
 	var b hlo.Builder
 	inputs := make([]hlo.Value, len(p.Inputs))
@@ -211,7 +273,10 @@ func (p *Program) Module(platform string) (text string, err error) {
 		donated[d.input] = d.output
 	}
 	f := b.Finish(results...)
-	if platform == "cpu" {
+	if target.RoundsAsTPU && target.Platform != "tpu" {
+		f = f.RoundedAsTPU()
+	}
+	if target.Platform == "cpu" {
 		f = f.ForCPU()
 	}
 	return f.Module(donated)

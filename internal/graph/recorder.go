@@ -18,6 +18,7 @@ type node struct {
 	operands []*Value
 	numbers  []uint64
 	outputs  []Value
+	scope    string
 	site     int32
 	dead     bool
 	// inList marks the work of a foreach op.
@@ -31,8 +32,11 @@ type Recorder struct {
 	// Submit takes each launch, in the order in which they must run.
 	Submit func(*Launch)
 	// Site is the caller's name for the line of the script that is being run, or zero.
-	Site   int
-	Memory Memory
+	Site int
+	// Scope goes before the names of the ops recorded from now on, and Options to the compiler.
+	Scope   string
+	Options map[string]string
+	Memory  Memory
 
 	nodes  []node
 	cutter cutter
@@ -75,7 +79,8 @@ func (r *Recorder) Record(kernel *Kernel, operands []*Value, numbers []uint64) [
 		outputs[a.Result].replaces = operands[a.Param]
 	}
 	r.nodes = append(r.nodes, node{
-		kernel: kernel, operands: r.operands.clone(operands), numbers: r.numbers.clone(numbers), outputs: outputs, site: int32(r.Site),
+		kernel: kernel, operands: r.operands.clone(operands), numbers: r.numbers.clone(numbers), outputs: outputs,
+		scope: r.Scope, site: int32(r.Site),
 	})
 	return outputs
 }

@@ -28,6 +28,9 @@ func (v *Value) Cell() *Cell { return v.cell }
 // Retain keeps the value from being dropped or donated.
 func (v *Value) Retain() { v.users++ }
 
+// MayReplace lets a pending value take the memory of another that nothing else needs by then.
+func (v *Value) MayReplace(old *Value) { v.replaces = old }
+
 // Release undoes Retain. The last release frees the device memory.
 func (v *Value) Release() {
 	if v.users--; v.users == 0 && v.cell != nil {
@@ -37,7 +40,13 @@ func (v *Value) Release() {
 
 // Memory counts the bytes in the cells of one device's values. It follows the order of recording,
 // so it never depends on timing.
-type Memory struct{ Held, Peak int }
+type Memory struct {
+	Held, Peak int
+	// InStorages is what PyTorch has allocated, whether or not it has been computed.
+	InStorages int
+	// Launches is the clock by which cells are dated.
+	Launches int
+}
 
 // Cell is a buffer that a queued launch may have yet to produce. Buffer and Err may be read once
 // that launch has been issued.
@@ -47,6 +56,8 @@ type Cell struct {
 	Buffer pjrt.Buffer
 	// Err is the failure that kept the buffer from being computed.
 	Err error
+	// Born is the number of launches before the one that first filled this memory.
+	Born int
 	// holders counts the Value, and the launches and reads that use the cell.
 	holders atomic.Int32
 	memory  *Memory
@@ -54,7 +65,7 @@ type Cell struct {
 
 // newCell returns a cell that is held once, for its value.
 func (m *Memory) newCell(t hlo.Type) *Cell {
-	c := &Cell{Type: t, memory: m}
+	c := &Cell{Type: t, Born: m.Launches, memory: m}
 	m.Held += t.Bytes()
 	return c.Hold()
 }

@@ -6,6 +6,7 @@
 package hlo
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 )
@@ -43,6 +44,8 @@ type instr struct {
 	ints    [][]int
 	text    string
 	regions []*Func
+	// origin names the op that the instruction came from, for profilers. It is no part of a fingerprint.
+	origin string
 }
 
 var (
@@ -95,6 +98,8 @@ func (p Precision) String() string { return [...]string{"DEFAULT", "HIGH", "HIGH
 type Builder struct {
 	// Precision applies to the products and convolutions built from now on.
 	Precision Precision
+	// Scope and Op name the origin of the instructions built from now on. Inlined ones keep their own op.
+	Scope, Op string
 	f         Func
 }
 
@@ -141,6 +146,7 @@ func (b *Builder) append(in instr, operands ...Value) Value {
 	}
 	// XLA aborts when a size in bytes overflows.
 	require(elements < 1<<56, "%s has too many elements", in.prim.name)
+	in.origin = b.Scope + cmp.Or(in.origin, b.Op)
 	in.operands = make([]int, len(operands))
 	for i, x := range operands {
 		require(x.b == b, "operand %d of %s is absent or from another function", i, in.prim.name)
@@ -207,7 +213,22 @@ func (b *Builder) Finish(results ...Value) *Func {
 }
 
 // Inline copies f's body into the function being built, and returns its results.
-func (b *Builder) Inline(f *Func, args ...Value) []Value {
+func (b *Builder) Inline(f *Func, args ...Value) []Value { return b.inlineWith(f, args, nil) }
+
+// rewrite returns what is to stand for an instruction, or the zero Value to keep it.
+type rewrite func(in instr, operands []Value) Value
+
+// rewritten returns f with a rewrite applied to each instruction, within loops too.
+func (f *Func) rewritten(replace rewrite) *Func {
+	b := &Builder{}
+	params := make([]Value, len(f.params))
+	for i, t := range f.Params() {
+		params[i] = b.Parameter(t)
+	}
+	return b.Finish(b.inlineWith(f, params, replace)...)
+}
+
+func (b *Builder) inlineWith(f *Func, args []Value, replace rewrite) []Value {
 	require(len(args) == len(f.params), "a function of %d parameters got %d arguments", len(f.params), len(args))
 	values := make([]Value, len(f.instrs))
 	for i, id := range f.params {
@@ -217,8 +238,18 @@ func (b *Builder) Inline(f *Func, args ...Value) []Value {
 		values[id] = args[i]
 	}
 	for id, in := range f.instrs {
-		if in.prim != parameterOp {
-			values[id] = b.append(in, Pick(values, in.operands)...)
+		if in.prim == parameterOp {
+			continue
+		}
+		operands := Pick(values, in.operands)
+		if replace != nil {
+			if b.Op = in.origin; in.prim == whileOp {
+				in.regions = []*Func{in.regions[0], in.regions[1].rewritten(replace)}
+			}
+			values[id] = replace(in, operands)
+		}
+		if !values[id].Exists() {
+			values[id] = b.append(in, operands...)
 		}
 	}
 	return Pick(values, f.results)

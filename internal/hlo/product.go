@@ -133,3 +133,13 @@ func padConvolution(p *padder, in *instr, operands []Value) []Value {
 	rebuilt.ints[4] = w.High
 	return []Value{p.b.emit(rebuilt, x, kernel)}
 }
+
+// ProductDTypes returns the dtype of the operands of each product and convolution.
+func (f *Func) ProductDTypes() (dtypes []DType) {
+	for _, in := range f.instrs {
+		if in.prim == dotOp || in.prim == convolutionOp {
+			dtypes = append(dtypes, f.instrs[in.operands[0]].typ.DType)
+		}
+	}
+	return dtypes
+}

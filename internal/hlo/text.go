@@ -33,6 +33,8 @@ func (f *Func) Module(donated map[int]int) (string, error) {
 	return w.String(), nil
 }
 
+var stringEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`, "\r", `\0D`, "\v", `\0B`, "\f", `\0C`, "\x00", `\00`)
+
 func (f *Func) names(prefix string) []string {
 	names := make([]string, len(f.instrs))
 	for id := range names {
@@ -59,7 +61,11 @@ func (f *Func) writeBody(w *strings.Builder, names []string, terminator string) 
 		if in.prim.attributes != nil {
 			fmt.Fprintf(w, " {%s}", in.prim.attributes(f, in))
 		}
-		fmt.Fprintf(w, " : (%s) -> (%s)\n", join(f.types(operands), Type.String), join(f.types(results), Type.String))
+		fmt.Fprintf(w, " : (%s) -> (%s)", join(f.types(operands), Type.String), join(f.types(results), Type.String))
+		if in.origin != "" {
+			w.WriteString(` loc("` + stringEscapes.Replace(in.origin) + `")`)
+		}
+		w.WriteString("\n")
 	}
 	fmt.Fprintf(w, "  %q(%s) : (%s) -> ()\n", terminator, list(f.results), join(f.Results(), Type.String))
 }

@@ -5,29 +5,29 @@ import "slices"
 // ForCPU returns the same function in the forms that XLA's CPU compiler runs best. It applies to
 // whole programs, where a product can see the transposes that other kernels put before it.
 func (f *Func) ForCPU() *Func {
-	var b Builder
-	values := make([]Value, len(f.instrs))
-	for id, in := range f.instrs {
-		operands := Pick(values, in.operands)
-		if in.prim == dotOp && len(in.ints[0]) > 0 {
-			values[id] = groupedProduct(in, operands[0], operands[1])
-		} else if in.prim == dotOp {
-			values[id] = plainProduct(in, operands)
+	return f.rewritten(func(in instr, operands []Value) Value {
+		switch {
+		case in.prim != dotOp:
+			return Value{}
+		case len(in.ints[0]) > 0:
+			return groupedProduct(in, operands[0], operands[1])
 		}
-		if !values[id].Exists() {
-			values[id] = b.append(in, operands...)
-		}
-	}
-	b.f.params = nil
-	for _, id := range f.params {
-		b.f.params = append(b.f.params, values[id].id)
-	}
-	return b.Finish(Pick(values, f.results)...)
+		return plainProduct(in, operands)
+	})
 }
 
-var barrierOp = &primitive{name: "stablehlo.optimization_barrier"}
+var barrierOp = &primitive{name: "stablehlo.optimization_barrier", pad: padAlike}
 
-func (x Value) barrier() Value { return x.b.emit(instr{prim: barrierOp, typ: x.Type()}, x) }
+// Barrier returns its operands, and keeps XLA from moving or fusing work across them.
+func Barrier(values ...Value) []Value {
+	types := make([]Type, len(values))
+	for i, x := range values {
+		types[i] = x.Type()
+	}
+	return values[0].b.emitMany(instr{prim: barrierOp}, types, values...)
+}
+
+func (x Value) barrier() Value { return Barrier(x)[0] }
 
 // plainProduct rewrites a product of two matrices, and returns the zero Value for any other. The
 // barriers keep XLA from fusing the operands back in: it would sum a vector's product one element at

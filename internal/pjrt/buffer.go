@@ -68,6 +68,40 @@ func (d Device) Upload(data []byte, elementType string, dims []int) (Buffer, err
 	return buffer, nil
 }
 
+// Allocate returns a buffer that holds anything.
+func (d Device) Allocate(elementType string, dims []int) (Buffer, error) {
+	p := d.client.plugin
+	var pins runtime.Pinner
+	defer pins.Unpin()
+	args := C.PJRT_Client_CreateUninitializedBuffer_Args{
+		struct_size:        C.PJRT_Client_CreateUninitializedBuffer_Args_STRUCT_SIZE,
+		client:             d.client.handle,
+		shape_dims:         (*C.int64_t)(pinned(&pins, dims)),
+		shape_num_dims:     C.size_t(len(dims)),
+		shape_element_type: elementTypes[elementType],
+		device:             d.handle,
+	}
+	err := call(p, p.api.PJRT_Client_CreateUninitializedBuffer, &args)
+	return Buffer{p, args.buffer}, err
+}
+
+// HostMemory waits for a buffer of the CPU plugin, and returns its own bytes, which are in row-major order.
+func (b Buffer) HostMemory(bytes int) ([]byte, error) {
+	p := b.plugin
+	ready := C.PJRT_Buffer_ReadyEvent_Args{struct_size: C.PJRT_Buffer_ReadyEvent_Args_STRUCT_SIZE, buffer: b.handle}
+	if err := call(p, p.api.PJRT_Buffer_ReadyEvent, &ready); err != nil {
+		return nil, err
+	}
+	if err := (Event{p, ready.event}).Await(); err != nil {
+		return nil, err
+	}
+	args := C.PJRT_Buffer_OpaqueDeviceMemoryDataPointer_Args{struct_size: C.PJRT_Buffer_OpaqueDeviceMemoryDataPointer_Args_STRUCT_SIZE, buffer: b.handle}
+	if err := call(p, p.api.PJRT_Buffer_OpaqueDeviceMemoryDataPointer, &args); err != nil {
+		return nil, err
+	}
+	return unsafe.Slice((*byte)(args.device_memory_ptr), bytes), nil
+}
+
 // Download waits for a buffer of the given rank, and copies it to data in row-major order.
 func (b Buffer) Download(data []byte, rank int) error {
 	var pins runtime.Pinner

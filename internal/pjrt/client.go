@@ -4,8 +4,10 @@ package pjrt
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"unsafe"
 )
 
@@ -24,16 +26,24 @@ type Device struct {
 	handle *C.PJRT_Device
 	// Kind names the hardware, such as "TPU v6 lite".
 	Kind string
+	// ID is the same in every process of a job.
+	ID int
+	// Place holds a TPU's coordinates in its slice, and then its core on the chip.
+	Place []int
 }
 
-// NewClient starts the plugin's devices. Option values are ints, bools or strings.
-func (p *Plugin) NewClient(options map[string]any) (*Client, error) {
+// NewClient starts the plugin's devices. Option values are ints, lists of ints, bools or strings.
+// With a store, the clients of several processes join.
+func (p *Plugin) NewClient(options map[string]any, store Store) (*Client, error) {
 	var pins runtime.Pinner
 	defer pins.Unpin()
 	create := C.PJRT_Client_Create_Args{
 		struct_size:    C.PJRT_Client_Create_Args_STRUCT_SIZE,
 		create_options: (*C.PJRT_NamedValue)(pinned(&pins, namedValues(&pins, options))),
 		num_options:    C.size_t(len(options)),
+	}
+	if store != nil {
+		useStore(&create, store)
 	}
 	if err := call(p, p.api.PJRT_Client_Create, &create); err != nil {
 		return nil, err
@@ -54,11 +64,11 @@ func (p *Plugin) NewClient(options map[string]any) (*Client, error) {
 		return nil, err
 	}
 	for _, handle := range unsafe.Slice(list.addressable_devices, list.num_addressable_devices) {
-		kind, err := p.deviceKind(handle)
-		if err != nil {
+		d := Device{client: c, handle: handle}
+		if err := d.describe(); err != nil {
 			return nil, err
 		}
-		c.Devices = append(c.Devices, Device{c, handle, kind})
+		c.Devices = append(c.Devices, d)
 	}
 	return c, nil
 }
@@ -66,17 +76,31 @@ func (p *Plugin) NewClient(options map[string]any) (*Client, error) {
 // PluginPath returns the file that the client's plugin was loaded from.
 func (c *Client) PluginPath() string { return c.plugin.path }
 
-func (p *Plugin) deviceKind(device *C.PJRT_Device) (string, error) {
-	describe := C.PJRT_Device_GetDescription_Args{struct_size: C.PJRT_Device_GetDescription_Args_STRUCT_SIZE, device: device}
-	if err := call(p, p.api.PJRT_Device_GetDescription, &describe); err != nil {
-		return "", err
+func (d *Device) describe() error {
+	p := d.client.plugin
+	get := C.PJRT_Device_GetDescription_Args{struct_size: C.PJRT_Device_GetDescription_Args_STRUCT_SIZE, device: d.handle}
+	if err := call(p, p.api.PJRT_Device_GetDescription, &get); err != nil {
+		return err
 	}
-	kind := C.PJRT_DeviceDescription_Kind_Args{
-		struct_size:        C.PJRT_DeviceDescription_Kind_Args_STRUCT_SIZE,
-		device_description: describe.device_description,
+	kind := C.PJRT_DeviceDescription_Kind_Args{struct_size: C.PJRT_DeviceDescription_Kind_Args_STRUCT_SIZE, device_description: get.device_description}
+	id := C.PJRT_DeviceDescription_Id_Args{struct_size: C.PJRT_DeviceDescription_Id_Args_STRUCT_SIZE, device_description: get.device_description}
+	list := C.PJRT_DeviceDescription_Attributes_Args{
+		struct_size: C.PJRT_DeviceDescription_Attributes_Args_STRUCT_SIZE, device_description: get.device_description,
 	}
-	err := call(p, p.api.PJRT_DeviceDescription_Kind, &kind)
-	return goString(kind.device_kind, kind.device_kind_size), err
+	err := errors.Join(call(p, p.api.PJRT_DeviceDescription_Kind, &kind), call(p, p.api.PJRT_DeviceDescription_Id, &id),
+		call(p, p.api.PJRT_DeviceDescription_Attributes, &list))
+	d.Kind, d.ID = goString(kind.device_kind, kind.device_kind_size), int(id.id)
+	var coordinates, core []int
+	for _, attribute := range unsafe.Slice(list.attributes, list.num_attributes) {
+		switch name, union := goString(attribute.name, attribute.name_size), unsafe.Pointer(&attribute.anon0); {
+		case name == "coords" && attribute._type == C.PJRT_NamedValue_kInt64List:
+			coordinates = unsafe.Slice(*(**int)(union), attribute.value_size)
+		case name == "core_on_chip" && attribute._type == C.PJRT_NamedValue_kInt64:
+			core = []int{*(*int)(union)}
+		}
+	}
+	d.Place = slices.Concat(coordinates, core)
+	return err
 }
 
 // MemoryStats is the plugin's account of a device's memory, in bytes. What it does not know is zero.
@@ -116,6 +140,9 @@ func namedValues(pins *runtime.Pinner, options map[string]any) []C.PJRT_NamedVal
 			// The union is plain bytes to Go, so the address is stored as a number.
 			value._type, value.value_size = C.PJRT_NamedValue_kString, C.size_t(len(option))
 			*(*uintptr)(union) = uintptr(pinned(pins, []byte(option)))
+		case []int:
+			value._type, value.value_size = C.PJRT_NamedValue_kInt64List, C.size_t(len(option))
+			*(*uintptr)(union) = uintptr(pinned(pins, option))
 		default:
 			panic(fmt.Sprintf("pjrt: client option %s has type %T", name, option))
 		}

@@ -1,4 +1,4 @@
-// Package plan compiles programs for a TPU that is not there.
+// Package plan compiles programs for a TPU that is not there, and says what a script would need of it.
 package plan
 
 import "torchtpu-go/internal/graph"
@@ -14,10 +14,18 @@ type collected struct {
 	launches int
 	// otherBytes is the most memory that was held, during a launch, by values other than its inputs.
 	otherBytes int
+
+	// A Run notes where the program came from, and what the compiler made of it.
+	firstStep, site int
+	sites           []int
+	cause           string
+	cost            Cost
+	err             error
+	isTooLarge      bool
 }
 
 // Add notes one launch of a program.
-func (c *Collector) Add(launch *graph.Launch) {
+func (c *Collector) Add(launch *graph.Launch) *collected {
 	key := string(launch.Program.Key())
 	if c.byKey == nil {
 		c.byKey = map[string]*collected{}
@@ -28,6 +36,7 @@ func (c *Collector) Add(launch *graph.Launch) {
 		c.byKey[key], c.programs = p, append(c.programs, p)
 	}
 	p.launches, p.otherBytes = p.launches+1, max(p.otherBytes, launch.OtherBytes)
+	return p
 }
 
 // Program is a program as users see it.
@@ -38,17 +47,26 @@ type Program struct {
 	PaddedRules []string `json:"padded_rules"`
 	Launches    int      `json:"launches"`
 	OtherBytes  int      `json:"other_bytes"`
+	// Devices is set for a program with collectives, and Options for one with the user's.
+	Devices []int             `json:"devices"`
+	Options map[string]string `json:"options"`
+}
+
+func (p *collected) render() (Program, error) {
+	text, err := p.Module(graph.Target{Platform: "tpu"})
+	return Program{text, p.Rules(false), p.Rules(true), p.launches, p.otherBytes, p.Devices(), p.Options}, err
 }
 
 // Programs renders what has been collected.
-func (c *Collector) Programs() ([]Program, error) {
-	programs := make([]Program, len(c.programs))
+func (c *Collector) Programs() (programs []Program, err error) {
+	programs = make([]Program, len(c.programs))
 	for i, p := range c.programs {
-		text, err := p.Module("tpu")
-		if err != nil {
+		if programs[i], err = p.render(); err != nil {
 			return nil, err
 		}
-		programs[i] = Program{text, p.Rules(false), p.Rules(true), p.launches, p.otherBytes}
 	}
 	return programs, nil
 }
+
+// Len returns the number of distinct programs.
+func (c *Collector) Len() int { return len(c.programs) }

@@ -1,13 +1,19 @@
 package plan
 
 import (
+	"errors"
 	"fmt"
+	"regexp"
 	"runtime"
+	"sync/atomic"
 
+	"github.com/dustin/go-humanize"
 	"golang.org/x/sync/errgroup"
 
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/tpus"
 )
 
 // Cost is the TPU compiler's account of one launch of a program.
@@ -20,8 +26,12 @@ type Cost struct {
 	Cycles      int `json:"cycles"`
 }
 
-// Compile compiles a module with libtpu for a topology such as "v6e:1x1". It needs no chip.
-func Compile(host device.Host, topologyName, module string) (Cost, error) {
+// bytes returns the memory that a launch needs for itself, without its code.
+func (c Cost) bytes() int { return c.Arguments + c.Outputs - c.Aliased + c.Temporaries }
+
+// Compile compiles a program with libtpu for a topology such as "v6e:1x1". It needs no chip.
+func Compile(host device.Host, topologyName string, program Program) (_ Cost, err error) {
+	defer fault.Recover(&err)
 	plugin, err := host.LoadPlugin("tpu")
 	if err != nil {
 		return Cost{}, err
@@ -31,12 +41,22 @@ func Compile(host device.Host, topologyName, module string) (Cost, error) {
 		return Cost{}, fmt.Errorf("libtpu does not know the topology %q (%w): name one such as v6e:1x1 or v5p:2x2x1", topologyName, err)
 	}
 	defer topology.Destroy()
-	compiled, err := topology.Compile(module, device.CompileOptions("tpu"))
+	compiled, err := topology.Compile(program.StableHLO, device.CompileOptions("tpu", program.Options, program.Devices))
 	if err != nil {
 		return Cost{}, fmt.Errorf("libtpu could not compile a program for %s: %w", topologyName, err)
 	}
 	cycles, err := estimatedCycles(compiled.Optimized)
 	return Cost{compiled.Code, compiled.Arguments, compiled.Outputs, compiled.Aliased, compiled.Temporaries, cycles}, err
+}
+
+// inParallel runs a compilation for each index below count, on every core.
+func inParallel(count int, compile func(i int) error) error {
+	var compilers errgroup.Group
+	compilers.SetLimit(runtime.GOMAXPROCS(0))
+	for i := range count {
+		compilers.Go(func() error { return compile(i) })
+	}
+	return compilers.Wait()
 }
 
 // Estimate is what a run would cost on one chip.
@@ -46,27 +66,60 @@ type Estimate struct {
 	PeakBytes int `json:"peak_hbm_bytes"`
 }
 
-// NewEstimate compiles captured programs, and adds up their launches.
-func NewEstimate(host device.Host, topologyName string, programs []Program) (estimate Estimate, err error) {
-	costs := make([]Cost, len(programs))
-	var compilers errgroup.Group
-	compilers.SetLimit(runtime.GOMAXPROCS(0))
-	for i, program := range programs {
-		compilers.Go(func() (err error) {
-			defer fault.Recover(&err)
-			costs[i], err = Compile(host, topologyName, program.StableHLO)
-			return err
-		})
-	}
-	if err := compilers.Wait(); err != nil {
-		return estimate, err
-	}
+func estimateOf(programs []Program, costs []Cost) (estimate Estimate) {
 	code := 0
 	for i, cost := range costs {
 		code += cost.Code
 		estimate.LaunchedCycles += programs[i].Launches * cost.Cycles
-		estimate.PeakBytes = max(estimate.PeakBytes, programs[i].OtherBytes+cost.Arguments+cost.Outputs-cost.Aliased+cost.Temporaries)
+		estimate.PeakBytes = max(estimate.PeakBytes, programs[i].OtherBytes+cost.bytes())
 	}
 	estimate.PeakBytes += code
-	return estimate, nil
+	return estimate
+}
+
+// NewEstimate compiles captured programs, and adds up their launches.
+func NewEstimate(host device.Host, topologyName string, programs []Program) (Estimate, error) {
+	costs := make([]Cost, len(programs))
+	err := inParallel(len(programs), func(i int) (err error) {
+		costs[i], err = Compile(host, topologyName, programs[i])
+		return err
+	})
+	return estimateOf(programs, costs), err
+}
+
+// Progress counts the programs of a run that have been through the compiler.
+type Progress struct {
+	Total int
+	Done  atomic.Int64
+}
+
+var excessTemporaries = regexp.MustCompile(`HLO temporaries \(([\d.]+[KMGT])\)`)
+
+// compile gives each of the run's programs its cost or its failure.
+func (r *Run) compile(host device.Host, slice tpus.Slice, progress *Progress) {
+	_ = inParallel(len(r.programs), func(i int) error {
+		defer progress.Done.Add(1)
+		p, topology := r.programs[i], slice.Slices()[0].Topology()
+		if p.Devices() != nil {
+			topology = slice.Topology()
+		}
+		var program Program
+		if program, p.err = p.render(); p.err == nil {
+			p.cost, p.err = Compile(host, topology, program)
+		}
+		if p.err == nil {
+			return nil
+		}
+		// What the program takes and gives is known without the compiler.
+		p.cost = Cost{}
+		p.cost.Arguments, p.cost.Outputs, p.cost.Aliased = p.Bytes()
+		var status *pjrt.Error
+		if p.isTooLarge = errors.As(p.err, &status) && status.OutOfMemory; p.isTooLarge {
+			if match := excessTemporaries.FindStringSubmatch(status.Message); match != nil {
+				bytes, _ := humanize.ParseBytes(match[1] + "iB")
+				p.cost.Temporaries = int(bytes)
+			}
+		}
+		return nil
+	})
 }

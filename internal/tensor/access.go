@@ -59,10 +59,15 @@ func (a *Accessor) Read(v *View) *graph.Value {
 	return &s.Recorder.Record(r.reader, operands, a.numbers)[0]
 }
 
+// IsReplacedBy reports whether writing the value needs no kernel.
+func (v *View) IsReplacedBy(value *graph.Value) bool {
+	return v.isWhole() && (v.Storage.value == nil || v.Storage.value.Type.Equal(value.Type))
+}
+
 // Write stores a value of the view's type through a view that is in bounds and not empty.
 func (a *Accessor) Write(v *View, value *graph.Value) {
 	s := v.Storage
-	if v.isWhole() && (s.value == nil || s.value.Type.Equal(value.Type)) {
+	if v.IsReplacedBy(value) {
 		s.set(value)
 		return
 	}

@@ -21,6 +21,9 @@ type Storage struct {
 
 // NewStorage returns a storage that takes no device memory until it is written.
 func NewStorage(recorder *graph.Recorder, bytes int) *Storage {
+	if recorder != nil {
+		recorder.Memory.InStorages += bytes
+	}
 	return &Storage{Recorder: recorder, bytes: bytes}
 }
 
@@ -32,6 +35,7 @@ func (s *Storage) Value() *graph.Value { return s.value }
 
 // Resize keeps the leading bytes. A resize to zero frees the device memory.
 func (s *Storage) Resize(bytes int) {
+	s.Recorder.Memory.InStorages += bytes - s.bytes
 	if s.bytes = bytes; bytes == 0 {
 		s.set(nil)
 	}

@@ -5,7 +5,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from _torchtpu_autoload import count_gpus, count_tpus
+from _torchtpu_autoload import count_gpus, find_tpus
 from torchtpu._shim import cache_home
 
 # Each plugin's top-level package, and its library in there. Importing one may import JAX.
@@ -26,18 +26,31 @@ def _files(package: str, pattern: str) -> list[str]:
     return [str(file) for folder in folders for file in sorted(Path(folder).glob(pattern))]
 
 
+def expected_devices() -> int:
+    """Foresee the device count without Go. A launcher that took the chips would starve its ranks."""
+    backend = os.environ.get("TORCH_TPU_BACKEND", "").strip().lower() or "auto"
+    chips, gpus = len(find_tpus()), count_gpus() * bool(_files(*_PLUGINS["cuda"]))
+    if backend == "cpu" or not chips + gpus:
+        virtual = os.environ.get("TORCH_TPU_CPU_DEVICES", "").strip()
+        return int(virtual) if virtual.isdecimal() else 1
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        return 1
+    visible = os.environ.get("TPU_VISIBLE_CHIPS")
+    return gpus if backend == "cuda" or not chips else len(visible.split(",")) if visible else chips
+
+
 def describe_host() -> dict[str, object]:
-    has_gpu = count_gpus() > 0
+    gpus = count_gpus()
     return {
         "environment": dict(os.environ),
         "plugins": {name: file for name, place in _PLUGINS.items() for file in _files(*place)},
         "cuda_libraries": [
             file
-            for name in _CUDA_LIBRARIES * has_gpu
+            for name in _CUDA_LIBRARIES * (gpus > 0)
             for file in _files("nvidia", f"*/lib/lib{name}.so.*")
         ],
-        "has_tpu": count_tpus() > 0,
-        "has_gpu": has_gpu,
+        "tpus": find_tpus(),
+        "gpus": gpus,
         "version": importlib.metadata.version("torchtpu-go"),
         "default_cache": str(cache_home() / "programs"),
     }

@@ -1,10 +1,13 @@
 """Every change that we make to PyTorch itself. Each leaves other devices as they were."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
+
+from torchtpu import _timeline
 
 
 def _print_from_the_host() -> None:
@@ -44,6 +47,31 @@ def _compile_for_tpu_by_default() -> None:
     wrapper.__call__ = compile_graph
 
 
+def _profile_the_runtime() -> None:
+    """The profiler has no hook, short of a Kineto plugin, at which a device can add its work."""
+    profile: Any = torch.autograd.profiler.profile
+    start, stop = profile._start_trace, profile.__exit__
+
+    def start_with_tpu(self: Any) -> None:
+        _timeline.begin()
+        start(self)
+
+    def stop_with_tpu(self: Any, *exception: object) -> Any:
+        if self.enabled:
+            _timeline.end()
+        return stop(self, *exception)
+
+    profile._start_trace, profile.__exit__ = start_with_tpu, stop_with_tpu
+
+
+def _copy_inputs_to_any_index() -> None:
+    """DDP keeps a stream for each index in a list, and a rank's index may be beyond its one device."""
+    functions: Any = torch.nn.parallel._functions
+    functions._streams = collections.defaultdict(type(None))
+
+
 def apply() -> None:
+    _copy_inputs_to_any_index()
+    _profile_the_runtime()
     _compile_for_tpu_by_default()
     _print_from_the_host()

@@ -1,15 +1,19 @@
 """Tells PyTorch about the device. This starts neither Go nor a plugin."""
 
+import importlib.util
 import os
+import sys
 import warnings
 
 import torch
 from torch.utils import backend_registration
 
-from _torchtpu_autoload import count_gpus, count_tpus
-from torchtpu import _decompositions, _patches, _runtime, _shim, _sites, tpu
+from _torchtpu_autoload import count_gpus, find_tpus
+from torchtpu import _decompositions, _groups, _patches, _runtime, _shim, _sites, tpu
 from torchtpu._shim_build import ShimError
+from torchtpu.tpu.devices import index_of
 
+_MODULES = ("amp", "compiler", "distributed", "ops", "profiler")
 # A library's registrations last only as long as it does.
 _libraries: list[torch.library.Library] = []
 
@@ -18,7 +22,7 @@ def _most_devices() -> int:
     """Bound the device count without starting the runtime. Some TPUs hold two devices."""
     virtual = os.environ.get("TORCH_TPU_CPU_DEVICES", "").strip()
     return min(
-        max(1, 2 * count_tpus(), count_gpus(), int(virtual) if virtual.isdecimal() else 0), 64
+        max(1, 2 * len(find_tpus()), count_gpus(), int(virtual) if virtual.isdecimal() else 0), 64
     )
 
 
@@ -37,12 +41,21 @@ def _register_callbacks() -> None:
     _libraries.extend([callbacks, tracer])
 
 
+def _restore_storage(storage: torch.UntypedStorage, location: str) -> object:
+    if location.partition(":")[0] != "tpu":
+        return None
+    return storage.to(device=torch.device("tpu", index_of(location)))
+
+
 def register() -> None:
     holder = torch._C._get_privateuse1_backend_name()
+    # Google's package would make `import torch` fail if it found the slot taken.
+    if importlib.util.find_spec("torch_tpu") is not None:
+        holder = "Google's torch-tpu"
     if holder != "privateuseone":
         warnings.warn(
-            f"torchtpu is not registered: PyTorch has one slot for such a backend, and another "
-            f"package has taken it for {holder!r}. Uninstall one of the two.",
+            f"torchtpu is not registered: PyTorch has one slot for such a backend, and "
+            f"{holder} takes it too. Uninstall one of the two.",
             stacklevel=2,
         )
         return
@@ -62,4 +75,11 @@ def register() -> None:
     shim.torchtpu_register_device(_most_devices())
     shim.torchtpu_register_rules((_shim.NATIVE / "rules.txt").read_bytes())
     _register_callbacks()
+    _groups.register()
+    tpu.ops.register()
     _patches.apply()
+    # Ahead of PyTorch's own, which refuses the index by which a rank names its device.
+    torch.serialization.register_package(19, lambda _: None, _restore_storage)
+    for name in _MODULES:
+        sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
+    sys.modules["torch_tpu"] = sys.modules["torchtpu"]

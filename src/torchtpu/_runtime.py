@@ -6,11 +6,13 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from torchtpu import _world
 from torchtpu._host import describe_host
 from torchtpu._shim import NATIVE, shim
 
@@ -19,6 +21,7 @@ _core: ctypes.CDLL | None = None
 # The process that loaded Go. Any other is a forked child, in which Go does not work.
 _owner: int | None = None
 _description: dict[str, Any] | None = None
+_on_start: list[Callable[[], object]] = []
 
 
 def is_started() -> bool:
@@ -53,10 +56,14 @@ def command(name: str, **arguments: object) -> Any:
     return _send(name, **arguments)
 
 
-def upkeep_cache(action: str) -> dict[str, Any] | None:
-    """Act on the cache on disk, without starting a backend. None means that it is off."""
-    summary: dict[str, Any] | None = _send("cache", host=describe_host(), action=action)
-    return summary
+def ask(name: str, **arguments: object) -> Any:
+    """Send a command that needs only to know the host, and starts no backend."""
+    return _send(name, host=describe_host(), **arguments)
+
+
+def when_started(action: Callable[[], object]) -> None:
+    """Act now if the runtime has started, and else if it ever does."""
+    action() if is_started() else _on_start.append(action)
 
 
 def describe() -> dict[str, Any]:
@@ -66,7 +73,8 @@ def describe() -> dict[str, Any]:
     return _description
 
 
-def start() -> None:
+def start(world: _world.World | None = None) -> None:
+    """Start the backend, as a rank of the given world, or else of the one that a launcher set."""
     global _description
     if is_forked():
         raise RuntimeError(
@@ -77,14 +85,21 @@ def start() -> None:
         if _description is not None:
             return
         bridge = shim()
-        description = _send("start", host=describe_host())
-        core = _load_core()
+        core, host = _load_core(), describe_host()
+        # The CPU plugin cannot join other processes.
+        if (world := world or _world.from_environment()) and ask("choose_backend")["name"] != "cpu":
+            host["world"] = world.place()
+            if world.share_store():
+                core.torchtpu_use_store(bridge.torchtpu_store)
+        description = _send("start", host=host)
         bridge.torchtpu_attach(core.torchtpu_exchange, core.torchtpu_release)
         bridge.torchtpu_mark_started(len(description["devices"]))
         _description = description
         atexit.register(_stop)
         register_optimizer_step_post_hook(_end_step)
-        if description["platform"] != "tpu":
+        while _on_start:
+            _on_start.pop(0)()
+        if description["platform"] != "tpu" and os.environ.get("LOCAL_RANK", "0") == "0":
             platform = description["platform"].upper()
             print(
                 f"torchtpu: 'tpu' runs on XLA's {platform} backend, not on a TPU", file=sys.stderr

@@ -1,11 +1,16 @@
 """Finds the line of the user's script that an op comes from."""
 
+import contextlib
 import functools
 import site
 import sys
 import sysconfig
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
+
+from torchtpu._shim import shim
 
 _LIBRARIES = (
     *site.getsitepackages(),
@@ -17,7 +22,7 @@ _LIBRARIES = (
 # The Go core knows a line by its place in this list, and zero as none.
 lines: list[tuple[str, int]] = [("", 0)]
 # The threads that have a report open.
-watchers: list[int] = []
+_watchers: list[int] = []
 
 
 @functools.cache
@@ -40,6 +45,18 @@ def _innermost(frame: FrameType | None) -> int:
 def call_site() -> int:
     """Autograd's thread runs no script, so its ops belong to the line that waits for it."""
     found = _innermost(sys._getframe())
-    for watcher in watchers[-1:]:
+    for watcher in _watchers[-1:]:
         found = found or _innermost(sys._current_frames().get(watcher))
     return found
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """Have each request in a block name its line."""
+    _watchers.append(threading.get_ident())
+    shim().torchtpu_count_reports(1)
+    try:
+        yield
+    finally:
+        shim().torchtpu_count_reports(-1)
+        _watchers.remove(threading.get_ident())

@@ -77,7 +77,7 @@ def resolve(name: str) -> Callable[..., Any]:
     return function
 
 
-def _same(value: Any) -> Any:
+def same(value: Any) -> Any:
     return value
 
 
@@ -95,7 +95,7 @@ def _device_of(node: fx.Node) -> torch.device | None:
     op, results = node.target, _tensors([node])
     if op is operator.getitem:
         return _device_of(node.all_input_nodes[0])
-    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
+    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims", "torchtpu"):
         return None
     if op._opname.startswith(_ON_STORAGES) or (op._schema.returns and not results):
         return None
@@ -150,7 +150,7 @@ def from_fx(module: fx.GraphModule) -> Graph:
     def converted(node: fx.Node) -> Node:
         if node.op == "get_attr":
             constant = plain(operator.attrgetter(str(node.target))(module))
-            return Node(_same, (constant,), {}, is_pure=True)
+            return Node(same, (constant,), {}, is_pure=True)
         op = node.target
         return Node(
             plain(_RESHAPES.get(op, op)),

@@ -8,6 +8,11 @@ from torchtpu import tpu
 
 class Interface(device_interface.DeviceInterface):
     device = tpu.device
+    Event = tpu.Event  # type: ignore[assignment]
+    Stream = tpu.Stream  # type: ignore[assignment]
+    stream = staticmethod(tpu.stream)
+    current_stream = staticmethod(tpu.current_stream)
+    set_stream = staticmethod(tpu.set_stream)
     current_device = staticmethod(tpu.current_device)
     set_device = staticmethod(tpu.set_device)
     device_count = staticmethod(tpu.device_count)

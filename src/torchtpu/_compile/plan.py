@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torchtpu import _decompositions
-from torchtpu._compile.graph import Graph, Node, Operator, Ref, refs_in, resolve
+from torchtpu._compile.graph import Graph, Node, Operator, Ref, refs_in, resolve, same
 
 # The values of a graph's inputs and nodes, by position.
 Values = dict[int, Any]
@@ -80,7 +80,7 @@ class _Segment:
         self.views: list[Step] = []
         for index, node in reversed(nodes.items()):
             if index in wanted and node.writes:
-                self.views.insert(0, _in_python(index, Node(lambda x: x, node.args[:1], {})))
+                self.views.insert(0, _in_python(index, Node(same, node.args[:1], {})))
             elif index in wanted and node.is_view:
                 self.views.insert(0, _in_python(index, node))
                 wanted.update(node.refs())

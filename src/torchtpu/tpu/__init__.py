@@ -1,7 +1,11 @@
 """`torch.tpu`: the counterpart of `torch.cuda`."""
 
+import sys
+import types
+
 from torchtpu._runtime import is_forked
 from torchtpu._shim import shim
+from torchtpu.tpu import amp, compiler, distributed, ops, profiler
 from torchtpu.tpu.devices import (
     DeviceProperties,
     current_device,
@@ -19,6 +23,7 @@ from torchtpu.tpu.devices import (
     set_device,
     synchronize,
 )
+from torchtpu.tpu.eager import EagerMode, get_eager_mode, set_eager_mode, swap_eager_mode
 from torchtpu.tpu.memory import (
     max_memory_allocated,
     max_memory_reserved,
@@ -53,21 +58,39 @@ from torchtpu.tpu.random import (
 )
 from torchtpu.tpu.reports import Report, ReportEntry, explain
 from torchtpu.tpu.shapes import Padding, padding
+from torchtpu.tpu.streams import (
+    Event,
+    Stream,
+    StreamContext,
+    current_stream,
+    default_stream,
+    set_stream,
+    stream,
+)
 
 __all__ = [
     "DeviceProperties",
+    "EagerMode",
     "Estimate",
+    "Event",
     "Padding",
     "Precision",
     "Program",
     "ProgramCost",
     "Report",
     "ReportEntry",
+    "Stream",
+    "StreamContext",
+    "amp",
     "capture_programs",
+    "compiler",
     "current_device",
+    "current_stream",
+    "default_stream",
     "device",
     "device_count",
     "device_of",
+    "distributed",
     "dry_run",
     "empty_cache",
     "estimate",
@@ -90,16 +113,21 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "ops",
     "padding",
     "precision",
+    "profiler",
     "reset_peak_memory_stats",
     "reset_stats",
     "seed",
     "seed_all",
     "set_device",
+    "set_eager_mode",
     "set_rng_state",
     "set_rng_state_all",
+    "set_stream",
     "stats",
+    "stream",
     "synchronize",
 ]
 
@@ -109,11 +137,26 @@ _lazy_init = shim
 _is_in_bad_fork = is_forked
 
 
-def __getattr__(name: str) -> object:
-    # Activation checkpointing saves the generators only of a device that has this set.
-    if name == "_initialized":
+class _Module(types.ModuleType):
+    """A module's attributes can be computed and assigned only through its class."""
+
+    @property
+    def _initialized(self) -> bool:
+        """Activation checkpointing saves the generators only of a device that has this set."""
         return is_initialized()
-    # As in torch.cuda, this is empty until the runtime has started.
-    if name == "default_generators":
+
+    @property
+    def default_generators(self) -> tuple[object, ...]:
+        """As in torch.cuda, this is empty until the runtime has started."""
         return tuple(map(default_generator, range(device_count() if is_initialized() else 0)))
-    raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")
+
+    @property
+    def eager_mode(self) -> EagerMode:
+        return get_eager_mode()
+
+    @eager_mode.setter
+    def eager_mode(self, mode: EagerMode) -> None:
+        swap_eager_mode(mode)
+
+
+sys.modules[__name__].__class__ = _Module

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from torchtpu import _runtime, _shim
+from torchtpu._host import expected_devices
 from torchtpu._shim_build import ShimError
 
 Device = torch.device | str | int | None
@@ -33,7 +34,10 @@ def init() -> None:
 
 
 def device_count() -> int:
-    return len(_runtime.describe()["devices"]) if is_available() else 0
+    """This does not start the runtime."""
+    if is_initialized():
+        return len(_runtime.describe()["devices"])
+    return expected_devices() if is_available() else 0
 
 
 def current_device() -> int:
@@ -49,6 +53,8 @@ def index_of(device: Device) -> int:
         device = named.index
     if device is None:
         return current_device()
+    if device > 0 and device_count() == 1 and _shim.shim().torchtpu_is_own_rank(device):
+        return 0
     if device != 0 and not 0 < device < device_count():
         raise RuntimeError(f"there is no device tpu:{device}: the backend has {device_count()}")
     return device

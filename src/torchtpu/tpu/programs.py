@@ -38,10 +38,13 @@ class Program:
     launches: int = 1
     other_bytes: int = 0
     """The most device memory that tensors other than its inputs held while it ran."""
+    devices: list[int] | None = None
+    """For a program with collectives, the device of each rank in their group."""
+    options: dict[str, str] | None = None
 
     def compile_for(self, topology: str) -> ProgramCost:
         """Compile with libtpu for a topology such as "v6e:1x1". This needs no TPU."""
-        return ProgramCost(**command("compile_for", topology=topology, module=self.stablehlo))
+        return ProgramCost(**command("compile_for", topology=topology, programs=[asdict(self)]))
 
 
 @contextlib.contextmanager

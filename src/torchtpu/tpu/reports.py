@@ -1,13 +1,11 @@
 """Why a script compiles, reads and falls back."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torchtpu import _sites
 from torchtpu._runtime import command
-from torchtpu._shim import shim
 from torchtpu.tpu.devices import device_count, synchronize
 
 
@@ -42,15 +40,12 @@ def explain() -> Iterator[Report]:
     """Collect a block's compiles, host reads and fallbacks. The report is filled when it ends."""
     report = Report()
     command("begin_report")
-    _sites.watchers.append(threading.get_ident())
-    shim().torchtpu_count_reports(1)
     try:
-        yield report
+        with _sites.watching():
+            yield report
         for device in range(device_count()):
             synchronize(device)
     finally:
-        shim().torchtpu_count_reports(-1)
-        _sites.watchers.remove(threading.get_ident())
         for event in command("end_report"):
             file, line = _sites.lines[event.pop("site")]
             report.entries.append(ReportEntry(file=file, line=line, **event))

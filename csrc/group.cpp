@@ -1,0 +1,297 @@
+// The torch.distributed backend. It lists each call's tensors for Go, and leaves CPU tensors to
+// Gloo.
+#include <functional>
+#include <span>
+
+#include "distributed.h"
+
+namespace torchtpu {
+namespace {
+
+using Handle = c10::intrusive_ptr<c10d::Work>;
+using Sizes = std::vector<int64_t>;
+
+// The device runs its work in order, so as with NCCL a wait does not block the host.
+class Ordered final : public c10d::Work {
+ public:
+  explicit Ordered(
+      Tensors results, std::function<void()> before_use = [] {})
+      : results_(std::move(results)), before_use_(std::move(before_use)) {}
+
+  bool isCompleted() override { return wait({}); }
+  Tensors result() override { return wait({}), results_; }
+  bool wait(std::chrono::milliseconds) override { return before_use_(), true; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    future->markCompleted(result());
+    return future;
+  }
+
+ private:
+  const Tensors results_;
+  const std::function<void()> before_use_;
+};
+
+class Group final : public c10d::Backend {
+ public:
+  // Go's threads use `peers` and the script's use `host`, so neither disturbs the other's order.
+  Group(c10::intrusive_ptr<Backend> host, c10::intrusive_ptr<Backend> peers, const Sizes& ranks,
+        int64_t timeout)
+      : Backend(host->getRank(), host->getSize()),
+        host_(std::move(host)),
+        peers_(std::move(peers)),
+        device_(resolve(kTPU)) {
+    Exchange join(TT_JOIN, device_);
+    join.raw.data = peers_.get();
+    join.raw.peers = peers_ ? transfer_with : nullptr;
+    join.word(rank_).word(timeout).word(std::ssize(ranks));
+    for (const int64_t rank : ranks) join.word(rank);
+    join.send();
+    id_ = join.next();
+    uses_host_ = join.next() != 0;
+  }
+  ~Group() override { leave(); }
+
+  const std::string getBackendName() const override { return "tpu_dist"; }
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return calls_; }
+  void shutdown() override { leave(); }
+
+  Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+    if (tensors.at(0).is_cpu()) return host_->broadcast(tensors, options);
+    return collect("broadcast", tensors, tensors, {}, options.rootRank);
+  }
+  Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    if (tensors.at(0).is_cpu()) return host_->allreduce(tensors, options);
+    return each("all_reduce", tensors, tensors, options.reduceOp);
+  }
+  Handle allreduce_coalesced(Tensors& tensors,
+                             const c10d::AllreduceCoalescedOptions& options) override {
+    if (tensors.at(0).is_cpu()) return host_->allreduce_coalesced(tensors, options);
+    return each("all_reduce", tensors, tensors, options.reduceOp);
+  }
+  Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    if (tensors.at(0).is_cpu()) return host_->reduce(tensors, options);
+    return collect("reduce", tensors, rank_ == options.rootRank ? tensors : Tensors(),
+                   options.reduceOp, options.rootRank);
+  }
+
+  Handle allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                   const c10d::AllgatherOptions& options) override {
+    if (inputs.at(0).is_cpu()) return host_->allgather(outputs, inputs, options);
+    return collect("all_gather", inputs, per_rank(outputs.at(0)));
+  }
+  Handle _allgather_base(at::Tensor& output, at::Tensor& input,
+                         const c10d::AllgatherOptions& options) override {
+    if (input.is_cpu()) return host_->_allgather_base(output, input, options);
+    return collect("all_gather", {input}, {output});
+  }
+  Handle allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                             const c10d::AllgatherOptions& options) override {
+    if (inputs.at(0).is_cpu()) return host_->allgather_coalesced(outputs, inputs, options);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      Tensors pieces;
+      for (const auto& of_rank : outputs) pieces.push_back(of_rank.at(i));
+      collect("all_gather", {inputs[i]}, per_rank(pieces));
+    }
+    return c10::make_intrusive<Ordered>(Tensors());
+  }
+  Handle allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::AllgatherOptions& options) override {
+    if (inputs.at(0).is_cpu()) {
+      return host_->allgather_into_tensor_coalesced(outputs, inputs, options);
+    }
+    return each("all_gather", inputs, outputs, {});
+  }
+  Handle gather(std::vector<Tensors>& outputs, Tensors& inputs,
+                const c10d::GatherOptions& options) override {
+    if (inputs.at(0).is_cpu()) return host_->gather(outputs, inputs, options);
+    return collect("gather", inputs, at_root(outputs, options.rootRank), {}, options.rootRank);
+  }
+  // Only newer releases of PyTorch have this to override.
+  virtual Handle gather_into_tensor(at::Tensor& output, at::Tensor& input,
+                                    const c10d::GatherOptions& options) {
+    const auto outputs = rank_ == options.rootRank ? Tensors{output} : Tensors();
+    return collect("gather", {input}, outputs, {}, options.rootRank);
+  }
+  Handle scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                 const c10d::ScatterOptions& options) override {
+    if (outputs.at(0).is_cpu()) return host_->scatter(outputs, inputs, options);
+    return collect("scatter", at_root(inputs, options.rootRank), outputs, {}, options.rootRank);
+  }
+
+  Handle reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                        const c10d::ReduceScatterOptions& options) override {
+    if (outputs.at(0).is_cpu()) return host_->reduce_scatter(outputs, inputs, options);
+    return collect("reduce_scatter", per_rank(inputs.at(0)), outputs, options.reduceOp);
+  }
+  Handle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                              const c10d::ReduceScatterOptions& options) override {
+    if (input.is_cpu()) return host_->_reduce_scatter_base(output, input, options);
+    return collect("reduce_scatter", {input}, {output}, options.reduceOp);
+  }
+  Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::ReduceScatterOptions& options) override {
+    if (inputs.at(0).is_cpu()) {
+      return host_->reduce_scatter_tensor_coalesced(outputs, inputs, options);
+    }
+    return each("reduce_scatter", inputs, outputs, options.reduceOp);
+  }
+
+  Handle alltoall_base(at::Tensor& output, at::Tensor& input, Sizes& output_rows, Sizes& input_rows,
+                       const c10d::AllToAllOptions& options) override {
+    if (input.is_cpu()) {
+      return host_->alltoall_base(output, input, output_rows, input_rows, options);
+    }
+    if (output_rows.empty() && input_rows.empty()) return collect("all_to_all", {input}, {output});
+    auto outputs = split(output, output_rows), inputs = split(input, input_rows);
+    alltoall(outputs, inputs, options);
+    return c10::make_intrusive<Ordered>(Tensors{output});
+  }
+  Handle alltoall(Tensors& outputs, Tensors& inputs,
+                  const c10d::AllToAllOptions& options) override {
+    if (inputs.at(0).is_cpu()) return host_->alltoall(outputs, inputs, options);
+    return collect("all_to_all", per_rank(inputs), per_rank(outputs), {}, 0, widest(inputs));
+  }
+
+  Handle barrier(const c10d::BarrierOptions&) override {
+    const Tensors token{at::zeros({1}, at::device({kTPU, device_}).dtype(at::kInt))};
+    collect("barrier", token, token);
+    Exchange(TT_SYNCHRONIZE, device_).send();
+    return c10::make_intrusive<Ordered>(Tensors());
+  }
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool all_ranks) override {
+    host_->monitoredBarrier(options, all_ranks);
+  }
+
+  // As with NCCL, tags are ignored, and messages between two ranks arrive in order.
+  Handle send(Tensors& tensors, int peer, int tag) override {
+    if (tensors.at(0).is_cpu()) return host_->send(tensors, peer, tag);
+    if (!in_batch_) return collect("send", tensors, {}, {}, peer);
+    waiting_.push_back({rank_, peer, tensors, ++calls_});
+    return c10::make_intrusive<Ordered>(tensors);
+  }
+  Handle recv(Tensors& tensors, int peer, int tag) override {
+    if (tensors.at(0).is_cpu()) return host_->recv(tensors, peer, tag);
+    if (!in_batch_ && !uses_host_) return collect("recv", {}, tensors, {}, peer);
+    // A receive holds up the device, so on the host it is put off until its data is wanted.
+    waiting_.push_back({peer, rank_, tensors, ++calls_});
+    const auto self = c10::intrusive_ptr<Group>::reclaim_copy(this);
+    return c10::make_intrusive<Ordered>(tensors, [self, peer, call = calls_] {
+      self->post([&](const Message& m) { return m.from == peer && m.call <= call; });
+    });
+  }
+  Handle recvAnysource(Tensors& tensors, int tag) override {
+    TORCH_CHECK_VALUE(tensors.at(0).is_cpu(), "recv needs the source's rank for a tensor on tpu");
+    return host_->recvAnysource(tensors, tag);
+  }
+
+  bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override { in_batch_ = true; }
+  // All ranks post a batch's messages in one order, so none waits for another in a circle.
+  Handle endCoalescing() override {
+    in_batch_ = false;
+    std::ranges::stable_sort(waiting_, {}, [](auto& m) { return std::pair(m.from, m.to); });
+    if (uses_host_) post([&](const Message& message) { return message.from == rank_; });
+    post([](const Message&) { return true; });
+    return c10::make_intrusive<Ordered>(Tensors());
+  }
+
+ private:
+  struct Message {
+    int from, to;
+    Tensors tensors;
+    uint64_t call;
+  };
+
+  Handle collect(const char* name, Tensors inputs, const Tensors& outputs,
+                 const c10d::ReduceOp& op = {}, int64_t peer = 0, int64_t width = 0) {
+    const bool scales = op == c10d::ReduceOp::PREMUL_SUM;
+    for (auto& input : scales ? std::span(inputs) : std::span<at::Tensor>()) {
+      const auto& by = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
+      input = input.detach();
+      input = by.tensor_factor.defined() ? input * by.tensor_factor.reshape({}).to(input.dtype())
+                                         : input * by.double_factor;
+    }
+    ++calls_;
+    Exchange exchange(TT_COLLECT, device_);
+    exchange.word(id_).text(name).word(scales ? c10d::ReduceOp::SUM : op.op_).word(peer);
+    exchange.word(width).values({inputs, outputs}).send();
+    return c10::make_intrusive<Ordered>(outputs);
+  }
+
+  Handle each(const char* name, const Tensors& inputs, const Tensors& outputs,
+              const c10d::ReduceOp& op) {
+    for (size_t i = 0; i < inputs.size(); ++i) collect(name, {inputs[i]}, {outputs.at(i)}, op);
+    return c10::make_intrusive<Ordered>(outputs);
+  }
+
+  void post(const std::function<bool(const Message&)>& is_due) {
+    const auto due = std::ranges::stable_partition(waiting_, std::not_fn(is_due));
+    const std::vector<Message> messages(due.begin(), due.end());
+    waiting_.erase(due.begin(), due.end());
+    for (const auto& [from, to, tensors, call] : messages) {
+      from == rank_ ? collect("send", tensors, {}, {}, to) : collect("recv", {}, tensors, {}, from);
+    }
+  }
+
+  const Tensors& per_rank(const Tensors& tensors) const {
+    TORCH_CHECK_VALUE(std::ssize(tensors) == size_, "a collective got a list of ", tensors.size(),
+                      " tensors for ", size_, " ranks");
+    return tensors;
+  }
+
+  Tensors at_root(const std::vector<Tensors>& lists, int64_t root) const {
+    return rank_ == root ? per_rank(lists.at(0)) : Tensors();
+  }
+
+  Tensors split(const at::Tensor& tensor, const Sizes& rows) const {
+    return rows.empty() ? tensor.detach().tensor_split(size_) : tensor.detach().split(rows);
+  }
+
+  // Sizes are known on the host, so agreeing on them does not wait for the device.
+  int64_t widest(const Tensors& pieces) {
+    int64_t own = 0;
+    for (const auto& piece : pieces) own = std::max(own, piece.numel());
+    Tensors width{at::scalar_tensor(own, at::kLong)};
+    c10d::AllreduceOptions options;
+    options.reduceOp = c10d::ReduceOp::MAX;
+    try {
+      host_->allreduce(width, options)->wait();
+    } catch (const std::exception& error) {
+      TORCH_CHECK_WITH(DistBackendError, false, "all_to_all failed on rank ", rank_,
+                       ": a rank has died, or did not reach it (", error.what(), ")");
+    }
+    return width[0].item<int64_t>();
+  }
+
+  void leave() noexcept {
+    if (id_ != 0 && !is_forked()) Exchange(TT_LEAVE, device_).word(std::exchange(id_, 0)).send();
+  }
+
+  const c10::intrusive_ptr<Backend> host_, peers_;
+  const c10::DeviceIndex device_;
+  int64_t id_ = 0;
+  uint64_t calls_ = 0;
+  bool uses_host_ = false, in_batch_ = false;
+  std::vector<Message> waiting_;
+};
+
+// Each carrier holds a Gloo backend for the CPU. `host` then holds ours too, for tpu.
+void make_group(const Carrier& host, const std::optional<Carrier>& peers, Sizes ranks,
+                int64_t timeout) {
+  const auto gloo = peers ? (*peers)->getBackend(at::kCPU) : nullptr;
+  host->setBackend(kTPU, c10d::ProcessGroup::CUSTOM,
+                   c10::make_intrusive<Group>(host->getBackend(at::kCPU), gloo, ranks, timeout));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchtpu, library) {
+  library.def(
+      "make_group(__torch__.torch.classes.c10d.ProcessGroup host, "
+      "__torch__.torch.classes.c10d.ProcessGroup? peers, int[] ranks, int timeout) -> ()",
+      make_group);
+}
+
+}  // namespace torchtpu

@@ -1,0 +1,193 @@
+package collective
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"slices"
+	"time"
+
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+)
+
+// Primitive is a way of moving data between ranks. The values are part of the C ABI.
+type Primitive int
+
+const (
+	AllReduce Primitive = iota
+	AllGather
+	ReduceScatter
+	AllToAll
+	Broadcast
+	Send
+	Receive
+	PrimitiveCount
+)
+
+// exchange is one primitive on one type. It is the graph.Collective of its kernel.
+type exchange struct {
+	*Group
+	name      string
+	primitive Primitive
+	argument  int
+	from, to  hlo.Type
+}
+
+var (
+	errMismatch = errors.New("another rank is in a different collective, or passed another shape or dtype. " +
+		"Every rank must make the same calls in the same order, and run the same ops within spmd_safe")
+	errPeerFailed = errors.New("another rank could not compute its input")
+)
+
+func (e *exchange) isBetweenTwo() bool { return e.primitive == Send || e.primitive == Receive }
+
+func (e *exchange) Devices() []int {
+	switch e.primitive {
+	case Send:
+		return []int{e.devices[e.Rank], e.devices[e.argument]}
+	case Receive:
+		return []int{e.devices[e.argument], e.devices[e.Rank]}
+	}
+	return e.devices
+}
+
+func (e *exchange) RunsOnHost() bool       { return e.IsOnHost }
+func (e *exchange) Timeout() time.Duration { return e.timeout }
+
+func (e *exchange) Failed(err error) error {
+	if err == nil {
+		return nil
+	}
+	err = fault.New(fault.Distributed, "%s of %v failed on rank %d of %d: %v", e.name, e.from, e.Rank, e.Size, err)
+	if first := e.note(err); first != err {
+		return fault.New(fault.Distributed, "%s was not tried, since its group has failed: %v", e.name, first)
+	}
+	return err
+}
+
+func (e *exchange) transfer(primitive Primitive, argument int, dtype hlo.DType, input, output []byte) error {
+	if err := e.note(nil); err != nil {
+		return err
+	}
+	if err := e.peers.Exchange(primitive, argument, dtype, input, output); err != nil {
+		return fmt.Errorf("a rank has died, or did not reach it within %v (%w)", e.timeout, err)
+	}
+	return nil
+}
+
+// Meet compares tokens before any data moves: devices would hang on a mismatch, and Gloo would abort.
+func (e *exchange) Meet(key []byte) error {
+	if e.IsAlone {
+		return nil
+	}
+	var token int64
+	if key != nil {
+		hash := fnv.New64a()
+		if hash.Write(key); !e.isBetweenTwo() {
+			hash.Write([]byte(e.name))
+		}
+		token = int64(hash.Sum64()>>2) + 1
+	}
+	own := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, uint64(token)), uint64(-token))
+	seen := slices.Clone(own)
+	var err error
+	switch {
+	case e.primitive == Send && e.IsOnHost:
+		e.sendLater(own)
+	case e.primitive == Send:
+		if err = e.transfer(Send, e.argument, hlo.Uint8, own, nil); err == nil {
+			err = e.transfer(Receive, e.argument, hlo.Uint8, nil, seen)
+		}
+	case e.primitive == Receive:
+		if err = e.transfer(Receive, e.argument, hlo.Uint8, nil, seen); err == nil && !e.IsOnHost {
+			err = e.transfer(Send, e.argument, hlo.Uint8, own, nil)
+		}
+	default:
+		// The maxima of a token and of its negation give the largest and the smallest.
+		err = e.transfer(AllReduce, int(Max), hlo.Int64, seen, seen)
+	}
+	switch {
+	case err != nil || key == nil:
+	case binary.LittleEndian.Uint64(seen[8:]) == 0:
+		err = errPeerFailed
+	case !slices.Equal(seen, own):
+		err = errMismatch
+	}
+	return e.Failed(err)
+}
+
+func (e *exchange) sendLater(data []byte) {
+	e.inBackground(e.argument, func() { _ = e.Failed(e.transfer(Send, e.argument, hlo.Uint8, data, nil)) })
+}
+
+func (e *exchange) Run(input, output []byte) error {
+	dtype := hlo.Uint8
+	switch {
+	case e.IsAlone:
+		for rest := output; len(rest) > 0; {
+			rest = rest[copy(rest, input):]
+		}
+		return nil
+	case e.primitive == Send:
+		e.sendLater(slices.Clone(input))
+		return e.Failed(e.note(nil))
+	case e.primitive == AllReduce || e.primitive == ReduceScatter:
+		dtype = e.from.DType
+	}
+	return e.Failed(e.transfer(e.primitive, e.argument, dtype, input, output))
+}
+
+// kernel builds the exchange in StableHLO. Its text is the same on every rank.
+func (e *exchange) kernel() *graph.Kernel {
+	var b graph.KernelBuilder
+	x := b.Input(graph.Operand, e.from)
+	switch e.primitive {
+	case AllReduce:
+		x = x.AllReduce(e.Size, Reduction(e.argument).combiner())
+	case ReduceScatter:
+		x = x.Reshape(slices.Concat([]int{e.Size}, e.to.Dims)...).ReduceScatter(Reduction(e.argument).combiner())
+	case AllGather:
+		x = asWords(x, func(words hlo.Value) hlo.Value { return words.AllGather(e.Size) })
+	case AllToAll:
+		x = asWords(x.Reshape(rows(e.Size, e.from)...), hlo.Value.AllToAll)
+	case Broadcast:
+		// The CPU plugin has no collective_broadcast. A sum of integers keeps every bit.
+		x = asWords(x, func(words hlo.Value) hlo.Value {
+			bits := words.Bitcast(hlo.Unsigned(words.DType().Size()))
+			own := b.Replica().Eq(e.argument).Select(bits.Convert(hlo.Uint32), 0)
+			return own.AllReduce(e.Size, Sum.combiner()).Convert(bits.DType()).Bitcast(words.DType())
+		})
+	default:
+		x = asWords(x, hlo.Value.SendToSecond)
+	}
+	kernel := b.Kernel(x.Reshape(e.to.Dims...))
+	kernel.Name, kernel.Collective = e.name, e
+	return kernel
+}
+
+// rows returns the dimensions of an array as count rows, and keeps its inner ones where it can.
+func rows(count int, t hlo.Type) []int {
+	if len(t.Dims) > 0 && t.Dims[0]%count == 0 {
+		return slices.Concat([]int{count, t.Dims[0] / count}, t.Dims[1:])
+	}
+	return []int{count, t.Elements() / count}
+}
+
+// asWords moves x in a type that every backend has collectives for, by adding last dimensions.
+func asWords(x hlo.Value, move func(hlo.Value) hlo.Value) hlo.Value {
+	switch dtype := x.DType(); {
+	case dtype.IsComplex():
+		parts := asWords(hlo.Stack(x.Rank(), x.Real(), x.Imag()), move)
+		return parts.At(parts.Rank()-1, 0).Complex(parts.At(parts.Rank()-1, 1))
+	case dtype == hlo.Bool:
+		return move(x.Convert(hlo.Uint8)).Convert(hlo.Bool)
+	case dtype.Size() == 8:
+		return move(x.Bitcast(hlo.Uint32)).Bitcast(dtype)
+	case dtype.IsFloat8():
+		return move(x.Bitcast(hlo.Uint8)).Bitcast(dtype)
+	}
+	return move(x)
+}

@@ -1,0 +1,106 @@
+// Package collective owns process groups, and turns each of torch.distributed's calls into kernels.
+//
+// A call packs its tensors into one array, exchanges it, and unpacks the result. Only the exchange is
+// the same on every rank, so it is a program of its own. It runs as StableHLO on the group's devices
+// where the plugin joins them, and else through Peers on the host.
+package collective
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"torchtpu-go/internal/hlo"
+)
+
+// Peers moves host memory between the ranks of a group. It blocks for at most the group's timeout.
+type Peers interface {
+	// Exchange reads input and fills output, which may be the same memory. argument is the
+	// Reduction, the root or the peer.
+	Exchange(primitive Primitive, argument int, dtype hlo.DType, input, output []byte) error
+}
+
+// Group is a process group, as one of its ranks sees it.
+type Group struct {
+	Rank, Size int
+	timeout    time.Duration
+	peers      Peers
+	// devices holds the plugin's id for each rank's device.
+	devices []int
+	// IsOnHost says that data goes through peers, and IsAlone that the other ranks do not exist.
+	IsOnHost, IsAlone bool
+
+	lock sync.Mutex
+	// failure is the first. After it the ranks are out of step, so nothing more is tried.
+	failure error
+	// lastSends holds the end of the last send to each peer that goes on in the background.
+	lastSends map[int]chan struct{}
+}
+
+var thisProcess = rand.Uint64()
+
+// Join meets the other ranks. A plugin that does not span processes can still join its own devices.
+func Join(peers Peers, rank, size, device int, spansProcesses bool, timeout time.Duration) (*Group, error) {
+	g := &Group{Rank: rank, Size: size, timeout: timeout, peers: peers, lastSends: map[int]chan struct{}{}}
+	own, all := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, thisProcess), uint64(device)), make([]byte, 16*size)
+	if err := peers.Exchange(AllGather, 0, hlo.Uint8, own, all); err != nil {
+		return nil, fmt.Errorf("the ranks of a new process group did not meet: %w", err)
+	}
+	for member := range slices.Chunk(all, 16) {
+		g.devices = append(g.devices, int(binary.LittleEndian.Uint64(member[8:])))
+		g.IsOnHost = g.IsOnHost || !spansProcesses && binary.LittleEndian.Uint64(member) != thisProcess
+	}
+	if isShared := len(slices.Compact(slices.Sorted(slices.Values(g.devices)))) < size; isShared && spansProcesses {
+		return nil, errors.New("the ranks' devices are not joined, since tpu was used before the job was known: " +
+			"launch with torchrun, or call init_process_group before anything else uses tpu")
+	} else if isShared {
+		g.IsOnHost = true
+	}
+	return g, nil
+}
+
+// Alone returns a group whose other ranks are imagined, as copies of this one, for planning.
+func Alone(rank int, devices []int) *Group {
+	return &Group{Rank: rank, Size: len(devices), devices: devices, IsOnHost: true, IsAlone: true}
+}
+
+// Drain waits for the sends that are under way, and returns the group's failure.
+func (g *Group) Drain() error {
+	g.lock.Lock()
+	sends := slices.Collect(maps.Values(g.lastSends))
+	g.lock.Unlock()
+	for _, done := range sends {
+		<-done
+	}
+	return g.note(nil)
+}
+
+// note returns the group's failure, which err becomes if it is the first.
+func (g *Group) note(err error) error {
+	g.lock.Lock()
+	defer g.lock.Unlock()
+	if g.failure == nil {
+		g.failure = err
+	}
+	return g.failure
+}
+
+// inBackground sends to a peer after the earlier sends to it, so that the queue need not wait for it.
+func (g *Group) inBackground(peer int, send func()) {
+	g.lock.Lock()
+	defer g.lock.Unlock()
+	earlier, done := g.lastSends[peer], make(chan struct{})
+	g.lastSends[peer] = done
+	go func() {
+		if earlier != nil {
+			<-earlier
+		}
+		send()
+		close(done)
+	}()
+}

@@ -1,0 +1,46 @@
+package device
+
+import (
+	"fmt"
+	"math"
+	"syscall"
+
+	"github.com/dustin/go-humanize"
+
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/pjrt"
+)
+
+const limitVariable = "TORCH_TPU_MEMORY_LIMIT"
+
+// size reads a variable such as "512MiB".
+func (h Host) size(name string, fallback int) (int, error) {
+	if h.setting(name) == "" {
+		return fallback, nil
+	}
+	bytes, err := humanize.ParseBytes(h.setting(name))
+	if err != nil {
+		return 0, fmt.Errorf("%s=%q is not understood: set it to a size such as 512MiB or 16 GB", name, h.setting(name))
+	}
+	return int(min(bytes, math.MaxInt64)), nil
+}
+
+// capacity returns a device's memory in bytes, which is the host's if the plugin does not say.
+func capacity(hardware pjrt.Device) int {
+	if limit := hardware.MemoryStats().Limit; limit > 0 {
+		return limit
+	}
+	var host syscall.Sysinfo_t
+	_ = syscall.Sysinfo(&host)
+	return int(host.Totalram) * int(host.Unit)
+}
+
+// Reserve panics unless new storages fit beside the others. It counts them as PyTorch does, when they
+// are made, so the op that does not fit is never recorded, and all that came before stays right.
+func (d *Device) Reserve(bytes int) {
+	if held := d.Memory.InStorages; bytes > 0 && bytes > d.Limit-held && !d.runtime.IsDry {
+		size := func(bytes int) string { return humanize.IBytes(uint64(bytes)) }
+		panic(fault.New(fault.OutOfMemory, "tpu is out of memory. Tried to allocate %s, while tensors hold %s of the device's %s. "+
+			"Use a smaller batch, or free tensors.%s", size(bytes), size(held), size(d.Limit), d.limitNote))
+	}
+}

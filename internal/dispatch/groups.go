@@ -1,0 +1,183 @@
+package dispatch
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/collective"
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/tensor"
+)
+
+var collectiveKind = graph.NewOpKind("collective", false, false)
+
+// region is a device's place in spmd_safe blocks.
+type region struct {
+	depth int
+	// group is that of the collectives that may be pending.
+	group *collective.Group
+}
+
+// join replies with a new group's id, and whether its data goes through the host.
+func (e *Engine) join(request *Request, d *device.Device, reply *Reply) (err error) {
+	words := (&decoder{}).reset(request.Words)
+	rank, timeout, ranks := words.int(), time.Duration(words.int())*time.Millisecond, words.ints()
+	group := collective.Alone(rank, slices.Clone(ranks))
+	if request.Peers != nil {
+		if group, err = collective.Join(request.Peers, rank, len(ranks), d.Hardware.ID, e.runtime.Platform != "cpu", timeout); err != nil {
+			return err
+		}
+	}
+	e.locked(func() {
+		e.lastHandle++
+		e.groups[e.lastHandle] = group
+		reply.add(e.lastHandle, aten.BoolArg(group.IsOnHost).Int)
+	})
+	return nil
+}
+
+// leave waits until the shim's peers are no longer needed. The failures of launches stay for a read.
+func (e *Engine) leave(request *Request, d *device.Device) error {
+	var group *collective.Group
+	e.locked(func() {
+		group = e.groups[request.Words[0]]
+		delete(e.groups, request.Words[0])
+		d.Flush()
+	})
+	_ = d.Idle().Wait(never)
+	if group != nil {
+		_ = group.Drain()
+	}
+	return nil
+}
+
+func never() bool { return false }
+
+// drainGroups lets the collectives that other ranks count on end, and returns what failed.
+func (e *Engine) drainGroups() (err error) {
+	for _, d := range e.runtime.Devices {
+		_ = d.AfterCollectives().Wait(never)
+	}
+	for _, group := range e.groups {
+		err = errors.Join(err, group.Drain())
+	}
+	return err
+}
+
+// MarkRegion enters or leaves a block in which every rank runs the same ops.
+func (e *Engine) MarkRegion(index int, enters bool) error {
+	d, err := e.runtime.Device(index)
+	if err != nil {
+		return err
+	}
+	e.locked(func() {
+		r, change := &e.regions[index], -1
+		if enters {
+			change = 1
+		}
+		if r.depth += change; r.depth == max(change, 0) {
+			d.Flush()
+			r.group = nil
+		}
+	})
+	return nil
+}
+
+func (e *Engine) collect(request *Request, d *device.Device) error {
+	if request.Trace != 0 {
+		return errors.New("a collective cannot be part of a decomposition")
+	}
+	if err := d.Room().Wait(request.Interrupted); err != nil {
+		return err
+	}
+	e.lock.Lock()
+	defer e.lock.Unlock()
+	words := e.decoder.reset(request.Words)
+	id, recorder := words.int(), e.recorder(request, d)
+	group := e.groups[id]
+	call := collective.Call{Name: words.text(), Reduction: collective.Reduction(words.int()), Peer: words.int(), Width: words.int()}
+	if group == nil {
+		return fault.New(fault.Runtime, "%s was called on a process group that has been destroyed", call.Name)
+	}
+	sides := words.args()
+	var inputs, outputs []*tensor.View
+	inputs, call.Inputs = viewsOf(call.Name, sides[0].Items, recorder)
+	outputs, call.Outputs = viewsOf(call.Name, sides[1].Items, recorder)
+
+	e.key = fmt.Append(e.key[:0], id, call)
+	lowered, known := e.exchanges.Get(e.key)
+	if !known {
+		lowered = group.Lower(&call)
+		e.exchanges.Put(e.key, lowered)
+	}
+	if lowered.Exchange != nil {
+		e.recordCollective(d, &e.regions[request.Device], group, &lowered, inputs, outputs)
+	}
+	return nil
+}
+
+// viewsOf returns the tensors of a list that have elements, and the types of all.
+func viewsOf(name string, items []aten.Arg, recorder *graph.Recorder) (views []*tensor.View, types []hlo.Type) {
+	for i := range items {
+		view := items[i].View.Clone()
+		if items[i].Kind != aten.Tensor || view.Storage.Recorder != recorder && !view.IsEmpty() {
+			panic(fault.New(fault.Value, "%s takes dense tensors, all on the tpu device of its process group", name))
+		}
+		if err := view.CheckBounds(); err != nil {
+			panic(err)
+		}
+		if types = append(types, view.Type()); !view.IsEmpty() {
+			views = append(views, &view)
+		}
+	}
+	return views, types
+}
+
+func (e *Engine) recordCollective(d *device.Device, r *region, group *collective.Group, l *collective.Lowered, inputs, outputs []*tensor.View) {
+	fuses := r.depth > 0 && l.IsSymmetric && (!group.IsOnHost || group.IsAlone && e.runtime.IsDry)
+	if fuses && r.group != nil && r.group != group {
+		d.Flush()
+	}
+	var operands []*graph.Value
+	for _, view := range inputs {
+		operands = append(operands, e.accessor.Read(view))
+	}
+	if l.Pack != nil {
+		operands = []*graph.Value{&d.Record(l.Pack, operands, nil)[0]}
+	}
+	if r.group = group; !fuses {
+		operands[0].Retain()
+		d.Flush()
+	}
+	results := d.Record(l.Exchange, operands, nil)
+	exchanged := &results[0]
+	if !fuses {
+		operands[0].Release()
+		if l.Unpack == nil && len(outputs) == 1 {
+			exchanged.MayReplace(operands[0])
+		}
+	}
+	// A whole tensor is written before the cut, so that the exchange may take its memory.
+	if l.Unpack == nil && len(outputs) == 1 && outputs[0].IsReplacedBy(exchanged) {
+		e.accessor.Write(outputs[0], exchanged)
+		outputs = nil
+	}
+	if exchanged.Retain(); !fuses {
+		d.Flush()
+	}
+	if l.Unpack != nil {
+		results = d.Record(l.Unpack, []*graph.Value{exchanged}, nil)
+	}
+	for i, view := range outputs {
+		e.accessor.Write(view, &results[i])
+	}
+	exchanged.Release()
+	e.runtime.Counters.Ops++
+	d.EndOp(collectiveKind)
+}

@@ -1,0 +1,78 @@
+package dispatch
+
+import (
+	"cmp"
+
+	"torchtpu-go/internal/bucket"
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/hlo"
+)
+
+// EagerMode says when recorded ops run. The values are part of the Python API.
+type EagerMode int32
+
+const (
+	DeferAndFuse EagerMode = iota
+	DeferNever
+	// Blocking is DeferNever, and waits for each op, so that its failure is raised at its call.
+	Blocking
+)
+
+func eagerModeOf(host device.Host) (EagerMode, error) {
+	fuses, err := host.Switch("TORCH_TPU_DEFER_AND_FUSE", true)
+	blocks, other := host.Switch("TORCH_TPU_LAUNCH_BLOCKING", false)
+	switch err = cmp.Or(err, other); {
+	case blocks:
+		return Blocking, err
+	case !fuses:
+		return DeferNever, err
+	}
+	return DeferAndFuse, err
+}
+
+func (e *Engine) EagerMode() EagerMode { return EagerMode(e.eagerMode.Load()) }
+
+// The methods below change a setting for the ops recorded from now on, and return its last value.
+
+func (e *Engine) SwapEagerMode(mode EagerMode) EagerMode {
+	e.Flush()
+	return EagerMode(e.eagerMode.Swap(int32(mode)))
+}
+
+func (e *Engine) SwapPrecision(precision hlo.Precision) (last hlo.Precision) {
+	e.locked(func() { last, e.precision = e.precision, min(precision, hlo.Highest) })
+	return last
+}
+
+func (e *Engine) SwapPadding(mode bucket.Mode) (last bucket.Mode) {
+	e.Flush()
+	e.locked(func() { last = e.runtime.Shaper.SwapMode(mode) })
+	return last
+}
+
+func (e *Engine) SwapDry(isDry bool) (wasDry bool) {
+	e.Flush()
+	e.locked(func() { wasDry, e.runtime.IsDry = e.runtime.IsDry, isDry })
+	return wasDry
+}
+
+// SwapOptions sets XLA's options by name.
+func (e *Engine) SwapOptions(options map[string]string) (last map[string]string) {
+	e.Flush()
+	e.locked(func() {
+		for _, d := range e.runtime.Devices {
+			last, d.Options = d.Options, options
+		}
+	})
+	return last
+}
+
+// SwapScope sets the path, such as "encoder/layer", that goes before the names of ops in programs.
+func (e *Engine) SwapScope(scope string) (last string) {
+	e.locked(func() {
+		for _, d := range e.runtime.Devices {
+			last, d.Scope = d.Scope, scope
+		}
+	})
+	return last
+}

@@ -1,0 +1,65 @@
+package plan
+
+import (
+	_ "embed"
+	"fmt"
+	"html/template"
+	"math"
+	"strings"
+)
+
+//go:embed page.html
+var pageSource string
+
+var page = template.Must(template.New("page").Parse(pageSource))
+
+const plotWidth, plotHeight = 720.0, 240.0
+
+// band is one kind of memory, drawn from the axis up to its sum with the kinds below it.
+type band struct{ Name, Class, Points string }
+
+type tick struct {
+	Y     float64
+	Label string
+}
+
+type plot struct {
+	Bands []band
+	Ticks []tick
+	// Limit is set if the TPU's memory is within the plot.
+	Limit *tick
+}
+
+func (r *Report) plot() (p plot) {
+	top := 1.0
+	for _, split := range r.Timeline {
+		top = max(top, float64(split.Total()))
+	}
+	// Ticks fall on powers of two.
+	spacing := math.Exp2(math.Ceil(math.Log2(top / 5)))
+	top = math.Ceil(top/spacing) * spacing
+	y := func(bytes float64) float64 { return math.Round(plotHeight * (1 - bytes/top)) }
+	for bytes := 0.0; bytes <= top; bytes += spacing {
+		p.Ticks = append(p.Ticks, tick{y(bytes), size(int(bytes))})
+	}
+	if float64(r.Memory) <= top {
+		p.Limit = &tick{y(float64(r.Memory)), r.TPU + " has " + size(r.Memory)}
+	}
+	width := plotWidth / float64(len(r.Timeline))
+	for i, name := range []string{"The rest", "Gradients", "Optimizer state", "Parameters"} {
+		var points strings.Builder
+		for at, s := range r.Timeline {
+			bytes := []int{s.Total(), s.Parameters + s.State + s.Gradients, s.Parameters + s.State, s.Parameters}[i]
+			fmt.Fprintf(&points, "%.1f,%v %.1f,%[2]v ", float64(at)*width, y(float64(bytes)), float64(at+1)*width)
+		}
+		p.Bands = append(p.Bands, band{name, fmt.Sprint("band", i), fmt.Sprintf("0,%v %s%v,%[1]v", plotHeight, &points, plotWidth)})
+	}
+	return p
+}
+
+// HTML renders the report as one page that loads nothing.
+func (r *Report) HTML() (string, error) {
+	var w strings.Builder
+	err := page.Execute(&w, map[string]any{"Report": r, "Sections": r.sections(), "Plot": r.plot()})
+	return w.String(), err
+}

@@ -1,0 +1,135 @@
+// Package tpus knows the generations of TPU, their names, and the shapes in which they are rented.
+package tpus
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+
+	"torchtpu-go/internal/hlo"
+)
+
+const mebibyte = 1 << 20
+
+// Generation is one kind of chip.
+type Generation struct {
+	// Name is libtpu's, and aliases are the others that people type.
+	Name    string
+	aliases []string
+	pciID   string
+	// Cores is what the number in a name such as v5p-8 counts for each chip.
+	Cores int
+	// Devices is the number of processes that share a chip, each with memory of its own.
+	Devices int
+	// Memory is what a program may use of one device's HBM.
+	Memory int
+	// Hertz is the clock, by which the compiler's cycles become a time.
+	Hertz  float64
+	shapes [][]int
+}
+
+var (
+	flat   = [][]int{{1, 1}, {2, 2}, {2, 4}, {4, 4}, {4, 8}, {8, 8}, {8, 16}, {16, 16}}
+	cuboid = [][]int{
+		{1, 1, 1}, {2, 2, 1}, {2, 2, 2}, {2, 2, 4}, {2, 4, 4}, {4, 4, 4}, {4, 4, 8}, {4, 8, 8},
+		{8, 8, 8}, {8, 8, 16}, {8, 16, 16}, {16, 16, 16},
+	}
+)
+
+// Generations is in the order of memory. The memory of v5e and v6e is the limit that libtpu's compiler
+// names. That of the others is Cloud TPU's figure, less a margin for the runtime's share.
+var Generations = []*Generation{
+	{"v5e", []string{"v5litepod", "v5lite"}, "0x0063", 1, 1, 16_128 * mebibyte, 1.5e9, flat},
+	{"v4", nil, "0x005e", 2, 1, 31_488 * mebibyte, 1.05e9, cuboid},
+	{"v6e", []string{"trillium"}, "0x006f", 1, 1, 31_989 * mebibyte, 1.75e9, flat},
+	{"tpu7x", []string{"v7x", "v7", "ironwood"}, "0x0076", 2, 2, 96_256 * mebibyte, 2.2e9, cuboid},
+	{"v5p", nil, "0x0062", 2, 1, 97_280 * mebibyte, 1.75e9, cuboid},
+}
+
+// WithPCIID returns the generation of a chip on the bus, or nil.
+func WithPCIID(id string) *Generation {
+	return find(func(g *Generation) bool { return g.pciID == id })
+}
+
+func find(matches func(*Generation) bool) *Generation {
+	if i := slices.IndexFunc(Generations, matches); i >= 0 {
+		return Generations[i]
+	}
+	return nil
+}
+
+// Slice is some chips of one generation that are wired together.
+type Slice struct {
+	*Generation
+	Shape []int
+}
+
+// Slices returns the generation's usual slices, smallest first.
+func (g *Generation) Slices() (all []Slice) {
+	for _, shape := range g.shapes {
+		all = append(all, Slice{g, shape})
+	}
+	return all
+}
+
+func (s Slice) Chips() int { return hlo.Product(s.Shape) }
+
+// Ranks returns the number of processes in a job that uses all of the slice.
+func (s Slice) Ranks() int { return s.Chips() * s.Devices }
+
+// String returns Cloud TPU's name, such as "v5p-8".
+func (s Slice) String() string { return fmt.Sprintf("%s-%d", s.Name, s.Chips()*s.Cores) }
+
+// Topology returns libtpu's name, such as "v5p:2x2x1".
+func (s Slice) Topology() string { return s.Name + ":" + Joined(s.Shape, "x") }
+
+// Joined writes numbers with a separator.
+func Joined(numbers []int, separator string) string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(numbers), "[]"), " ", separator)
+}
+
+var namePattern = regexp.MustCompile(`^(?:tpu[ _-]?(v))?(\w+)(?:-(\d+)|:([1-9]\d{0,2}(?:x[1-9]\d{0,2})+))$`)
+
+// Parse reads a name such as "V5LITEPOD-4" or a topology such as "v6e:2x4".
+func Parse(name string) (Slice, error) {
+	typed := strings.ToLower(strings.TrimSpace(name))
+	if parts := namePattern.FindStringSubmatch(typed); parts != nil {
+		kind := parts[1] + parts[2]
+		if g := find(func(g *Generation) bool { return g.Name == kind || slices.Contains(g.aliases, kind) }); g != nil {
+			for _, s := range g.Slices() {
+				if s.String() == g.Name+"-"+parts[3] {
+					return s, nil
+				}
+			}
+			if sides := strings.Split(parts[4], "x"); len(sides) == len(g.shapes[0]) {
+				s := Slice{Generation: g}
+				for _, side := range sides {
+					length, _ := strconv.Atoi(side)
+					s.Shape = append(s.Shape, length)
+				}
+				return s, nil
+			}
+			typed = g.Name + typed[strings.LastIndexAny(typed, "-:"):]
+		}
+	}
+	return Slice{}, fmt.Errorf("there is no TPU called %q: the nearest names are %s", name, strings.Join(nearest(typed), ", "))
+}
+
+func nearest(typed string) (names []string) {
+	for _, g := range Generations {
+		for _, s := range g.Slices() {
+			if names = append(names, s.String()); strings.Contains(typed, ":") {
+				names[len(names)-1] = s.Topology()
+			}
+		}
+	}
+	slices.SortStableFunc(names, func(a, b string) int {
+		return cmp.Compare(levenshtein.ComputeDistance(typed, a), levenshtein.ComputeDistance(typed, b))
+	})
+	return names[:4]
+}

@@ -1,0 +1,1 @@
+"""The parts of the `torchtpu` command. Each module has `add_arguments` and `run`."""

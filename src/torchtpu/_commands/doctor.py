@@ -1,0 +1,152 @@
+"""Show what is installed, check that tpu works, and say how to mend what does not."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from humanize import naturalsize
+
+from torchtpu import _shim
+from torchtpu._runtime import ask
+
+_PACKAGES = ("torchtpu-go", "torch", "xla-cpu-pjrt", "libtpu", "jax-cuda13-pjrt")
+_CHIP_FILE = re.compile(r"/dev/(accel|vfio/)\d+")
+# A process of its own, since a plugin may abort, and must not keep a chip from the suites.
+_CHECK = """
+import sys, torch, torchtpu
+try:
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(64, 64), torch.randn(8, 64)
+    expected = torch.autograd.grad(layer(x).tanh().sum(), layer.weight)[0]
+    with torch.tpu.precision(torch.tpu.Precision.HIGHEST):
+        actual = torch.autograd.grad(layer.tpu()(x.tpu()).tanh().sum(), layer.weight)[0].cpu()
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+except (RuntimeError, AssertionError) as error:
+    sys.exit(str(error))
+device = torch.tpu.get_device_properties()
+print(f"{torch.tpu.device_count()} x {device.name} with {device.total_memory / 2**30:.1f} GiB", end="")
+"""
+_SAMPLE = r"add|mul|mm|bmm|sum|softmax|sort|gather|cumsum|nn\.functional\.(conv2d|gelu|layer_norm)"
+_SUITES = {
+    "Conformance sample": ["conformance", "-j1", "-n4", "-dfloat32,bfloat16,int64", "-k", _SAMPLE],
+    "Benchmarks": ["benchmarks", "-k", "step|token|Small op"],
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--full", action="store_true", help="also run a conformance sample and the benchmarks")
+    add("--report", type=Path, default=Path("torchtpu-report.md"), help="where --full writes")
+
+
+def _versions() -> str:
+    found = [f"Python {platform.python_version()}"]
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found.append(f"{name} {importlib.metadata.version(name)}")
+    return ", ".join(found)
+
+
+def _slot() -> str:
+    if "torch_tpu" not in sys.modules or sys.modules["torch_tpu"].__name__ != "torchtpu":
+        if importlib.util.find_spec("torch_tpu"):
+            raise RuntimeError(
+                "Google's torch-tpu is installed too, and PyTorch has one slot for the two: "
+                "run `pip uninstall torch-tpu`"
+            )
+        _shim.shim()
+        raise RuntimeError("another package has taken PyTorch's one slot: uninstall it")
+    return "tpu is this package's"
+
+
+def _backend() -> str:
+    return "{name}, since {reason}".format(**ask("choose_backend"))
+
+
+def chip_holders(processes: Path = Path("/proc")) -> set[int]:
+    holders = set()
+    for descriptor in processes.glob("[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if _CHIP_FILE.fullmatch(str(descriptor.readlink())):
+                holders.add(int(descriptor.parent.parent.name))
+    return holders
+
+
+def _devices() -> str:
+    if ask("choose_backend")["name"] == "tpu" and (holders := chip_holders()):
+        ids = " ".join(map(str, sorted(holders)))
+        raise RuntimeError(f"a chip is held by process {ids}: wait for it, or run `kill {ids}`")
+    check = subprocess.run([sys.executable, "-c", _CHECK], capture_output=True, text=True)
+    if check.returncode != 0:
+        raise RuntimeError(check.stderr.strip()[-1500:] or f"it ended with {check.returncode}")
+    return f"{check.stdout}; a layer's gradient matches the CPU's"
+
+
+def _cache() -> str:
+    try:
+        if (summary := ask("cache", action="show")) is None:
+            return "off"
+        folder = Path(summary["folder"])
+        tempfile.TemporaryFile(dir=next(filter(Path.exists, [folder, *folder.parents]))).close()
+    except (RuntimeError, OSError) as error:
+        raise RuntimeError(
+            f"{error}: set TORCH_TPU_CACHE_DIR to a folder that you can write"
+        ) from None
+    return f"{folder}, {summary['entries']} entries, {naturalsize(summary['bytes'], binary=True)}"
+
+
+_CHECKS: dict[str, Callable[[], str]] = {
+    "Versions": _versions,
+    "Shim": lambda: Path(_shim.shim()._name).name,
+    "Device": _slot,
+    "Backend": _backend,
+    "Hardware": _devices,
+    "Cache": _cache,
+}
+
+
+def _run_suite(arguments: list[str]) -> tuple[str, bool]:
+    with tempfile.TemporaryDirectory() as folder:
+        result = subprocess.run(
+            [sys.executable, "-m", *arguments],
+            cwd=folder,
+            env={**os.environ, "PYTHONPATH": str(_shim.NATIVE / "suites")},
+            capture_output=True,
+            text=True,
+        )
+    return result.stdout + result.stderr[-3000:] * bool(result.returncode), bool(result.returncode)
+
+
+def run(options: argparse.Namespace) -> int:
+    needs = ("expecttest", "numpy", "torchvision", "transformers")
+    if options.full and not all(map(importlib.util.find_spec, needs)):
+        raise RuntimeError(
+            "--full needs more packages: install torchtpu-go with the extra [doctor]"
+        )
+    lines, failed = [], False
+    for title, check in _CHECKS.items():
+        try:
+            lines.append(f"ok     {title:9} {check()}")
+        except RuntimeError as error:
+            lines.append(f"FAULT  {title:9} {error}")
+            failed = True
+        print(lines[-1], flush=True)
+    if options.full:
+        with options.report.open("w", encoding="utf-8", buffering=1) as report:
+            print("# torchtpu doctor\n\n```", *lines, "```", sep="\n", file=report)
+            for title, arguments in [] if failed else _SUITES.items():
+                print(f"Running: {title}. This takes some minutes.", flush=True)
+                output, has_failed = _run_suite(arguments)
+                print(f"\n## {title}\n\n```\n{output}```", file=report)
+                failed |= has_failed
+        print(f"Wrote {options.report}.")
+    return int(failed)

@@ -1,0 +1,52 @@
+"""Registers the torch.distributed backend, and makes its process groups."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchtpu import _runtime
+from torchtpu._shim import shim
+from torchtpu._world import World
+
+NAME = "tpu_dist"
+
+
+def _carrying(backend: Any) -> dist.ProcessGroup:
+    carrier = dist.ProcessGroup(dist.HashStore(), backend.rank(), backend.size())
+    carrier._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return carrier
+
+
+def backend_over(host: Any, peers: Any, options: Any) -> Any:
+    """Make our backend, with one for CPU tensors, and one by which the runtime meets its peers."""
+    carrier = _carrying(host)
+    torch.ops.torchtpu.make_group(
+        carrier.boxed(),
+        peers and _carrying(peers).boxed(),
+        options.global_ranks_in_group or list(range(options.group_size)),
+        round(options.timeout.total_seconds() * 1000),
+    )
+    backend = carrier._get_backend(torch.device("tpu"))
+    # With no backend named, PyTorch would register this one for the accelerator alone.
+    if group := getattr(options, "process_group", None):
+        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+    return backend
+
+
+def _create(options: Any, _backend_options: object) -> Any:
+    rank, size = options.group_rank, options.group_size
+    if not options.global_ranks_in_group:
+        _runtime.start(World(rank, size, options.store))
+        shim().torchtpu_set_rank(rank)
+    host, peers = (
+        dist.ProcessGroupGloo(dist.PrefixStore(use, options.store), rank, size, options.timeout)
+        for use in ("host", "peers")
+    )
+    return backend_over(host, peers, options)
+
+
+def register(create: Any = _create) -> None:
+    for name in (NAME, "tpu"):
+        dist.Backend.register_backend(name, create, extended_api=True, devices=["tpu", "cpu"])
+    dist.Backend.default_device_backend_map["tpu"] = NAME

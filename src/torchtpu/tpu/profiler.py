@@ -1,0 +1,26 @@
+"""`torch.tpu.profiler`: names for XProf and torch.profiler."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from torchtpu._runtime import command
+
+_open: list[str] = []
+
+
+@contextlib.contextmanager
+def named_scope(name: str) -> Iterator[None]:
+    """Put a name before those of a block's ops in programs, for all threads. Scopes nest."""
+    if torch.compiler.is_compiling():
+        yield
+        return
+    outer = command("swap_scope", scope="/".join([*_open, name]))
+    _open.append(name)
+    try:
+        with torch.profiler.record_function(name):
+            yield
+    finally:
+        _open.remove(name)
+        command("swap_scope", scope=outer)

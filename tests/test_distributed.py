@@ -1,0 +1,109 @@
+"""Each test starts the ranks of a script in tests/ranks, on loopback."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from parity import run_python, run_script, torchrun
+
+RANKS = Path(__file__).parent / "ranks"
+
+
+def passes(count, script, *arguments, **environment):
+    result = torchrun(count, RANKS / script, *arguments, **environment)
+    assert result.stdout.count("passed") == count, result.stderr
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_every_collective_between_processes(count):
+    passes(count, "collectives.py")
+
+
+def test_every_collective_as_stablehlo_between_threads():
+    result = run_python(RANKS / "collectives.py", "threads", "4", TORCH_TPU_CPU_DEVICES="4")
+    assert result.stdout == "passed\n", result.stderr
+
+
+STYLES = ["ddp", "ddp_options", "tensor", "sequence", "fsdp", "fsdp_bfloat16"]
+
+
+def test_two_ranks_follow_one_cpu_and_stop_compiling():
+    passes(2, "training.py", *STYLES, "ddp:compiled", "tensor:compiled", "fsdp:compiled")
+
+
+@pytest.mark.slow
+def test_the_other_styles_under_torch_compile():
+    passes(2, "training.py", "ddp_options:compiled", "sequence:compiled", "fsdp_bfloat16:compiled")
+
+
+@pytest.mark.slow
+def test_four_ranks_as_a_grid_save_what_two_load(tmp_path):
+    passes(4, "training.py", "grid", "grid:compiled", "memory", "save", CHECKPOINT=str(tmp_path))
+    passes(2, "training.py", "load", CHECKPOINT=str(tmp_path))
+
+
+def test_a_fault_gives_an_error_that_names_the_collective():
+    result = torchrun(2, RANKS / "faults.py", "diverged", "skipped", "mismatched", "unsent", "dead")
+    seen = dict(line.split(": ", 1) for line in result.stdout.splitlines())
+    assert set(seen) == {"skipped 0", "mismatched 0", "mismatched 1", "unsent 0", "dead 0"}, result
+    assert "DistBackendError: all_gather of tensor<2xf32> failed on rank 0" in seen["skipped 0"]
+    assert "did not reach it within 3s" in seen["skipped 0"]
+    assert "all_reduce" in seen["mismatched 1"]
+    assert "another shape" in seen["mismatched 1"]
+    assert "recv" in seen["unsent 0"]
+    assert "broadcast" in seen["dead 0"]
+
+
+def test_a_rank_that_exits_unread_still_takes_part():
+    result = torchrun(2, RANKS / "faults.py", "unread")
+    assert (result.stdout, result.returncode) == ("unread 1: 2.0\n", 0), result.stderr
+
+
+def test_ranks_that_differ_within_spmd_safe_are_told_so():
+    result = run_script(
+        """
+        import torch, torch.distributed as dist
+        from concurrent.futures import ThreadPoolExecutor
+        from torch.testing._internal.distributed.multi_threaded_pg import _install_threaded_pg
+        _install_threaded_pg()
+        torch._C._distributed_c10d._set_thread_isolation_mode(True)
+        store = dist.HashStore()
+
+        @torch.tpu.distributed.spmd_safe
+        def step(x, rank):
+            dist.all_reduce(x := x.sin() if rank else x.cos())
+            return x
+
+        def as_rank(rank):
+            torch.tpu.set_device(rank)
+            dist.init_process_group(store=store, rank=rank, world_size=2)
+            try:
+                step(torch.ones(2).tpu(), rank).cpu()
+            except dist.DistBackendError as error:
+                return "spmd_safe" in str(error)
+
+        print(list(ThreadPoolExecutor(2).map(as_rank, range(2))))
+        """,
+        TORCH_TPU_CPU_DEVICES="2",
+    )
+    assert result.stdout == "[True, True]\n", result.stderr
+
+
+def test_a_plugin_meets_the_other_ranks_on_torchs_store(stand_in_plugin):
+    script = Path(stand_in_plugin).with_name("meet.py")
+    script.write_text("import torch; print(torch.ones(1).tpu().item())")
+    result = torchrun(2, script, TORCH_TPU_BACKEND=stand_in_plugin)
+    assert result.stdout.count("1.0") == 2, result.stderr
+    assert {"rank 0 heard from 1", "rank 1 heard from 0"} <= set(result.stderr.splitlines())
+
+
+def test_the_launch_environment_leaves_the_users_own(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=3)
+    torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=2)
+    assert os.environ["WORLD_SIZE"] == "3"
+    command = [sys.executable, "-m", "torch.tpu.distributed", "--nnodes=2", "--nproc-per-node=4"]
+    assert subprocess.check_output(command, text=True) == "export WORLD_SIZE=8\n"
