@@ -28,7 +28,7 @@ demo: build
 test: test-go test-python
 
 test-go: build
-	TORCH_TPU_BACKEND=$(CPU_PLUGIN) go test ./...
+	TORCH_TPU_BACKEND=$(CPU_PLUGIN) go test -race ./...
 
 test-python: build
 	$(BIN)/python -m pytest

@@ -2,6 +2,7 @@
 #include <ATen/ops/_embedding_bag_backward_native.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/unique_dim.h>
 
 #include "shim.h"
 
@@ -62,6 +63,43 @@ void fall_back_by_name(torch::Library& library, c10::DispatchKey on_cpu, c10::Di
   }
 }
 
+c10::List<std::optional<at::Tensor>> subscript_of(const at::Tensor& sparse) {
+  c10::List<std::optional<at::Tensor>> indices;
+  for (const auto& index : sparse._indices().unbind()) indices.push_back(index);
+  return indices;
+}
+
+at::Tensor sparse_like(const at::Tensor& model, const at::Tensor& indices, const at::Tensor& values,
+                       bool is_coalesced) {
+  return at::_sparse_coo_tensor_unsafe(indices, values, model.sizes(),
+                                       model.options().dtype(values.dtype()), is_coalesced);
+}
+
+// These serve dense tensors picked by coordinates, which is all that SparseAdam needs.
+bool has_coordinates(const at::Tensor& tensor) {
+  return tensor.is_sparse() && tensor.sparse_dim() > 0 && tensor._nnz() > 0;
+}
+
+void coalesce(const c10::OperatorHandle& op, Stack* stack) {
+  const at::Tensor self = stack->back().toTensor();
+  if (!has_coordinates(self)) return fall_back_sparse(op, stack);
+  const auto [indices, places, counts] = at::unique_dim(self._indices(), 1, true, true);
+  auto sizes = self._values().sizes().vec();
+  sizes[0] = indices.size(1);
+  const auto values = self._values().new_zeros(sizes).index_add_(0, places, self._values());
+  stack->back() = sparse_like(self, indices, values, true);
+}
+
+void sparse_mask(const c10::OperatorHandle& op, Stack* stack) {
+  const at::Tensor self = torch::jit::peek(*stack, 0, 2).toTensor(), mask = stack->back().toTensor();
+  if (self.layout() != at::kStrided || !has_coordinates(mask) || self.sizes() != mask.sizes()) {
+    return fall_back_sparse(op, stack);
+  }
+  stack->pop_back();
+  stack->back() = sparse_like(mask, mask._indices().clone(), self.index(subscript_of(mask)),
+                              mask.is_coalesced());
+}
+
 // Coordinates may repeat, so a sum is a scatter into a dense tensor, or else a concatenation.
 at::Tensor& add_in_place(at::Tensor& self, const at::Tensor& other, const at::Scalar& alpha) {
   TORCH_CHECK(other.is_sparse(), "add(sparse, dense) is not supported. Use add(dense, sparse).");
@@ -80,9 +118,7 @@ at::Tensor& add_in_place(at::Tensor& self, const at::Tensor& other, const at::Sc
         at::_sparse_coo_tensor_unsafe(joined.first, joined.second, self.sizes(), self.options()));
   }
   if (other.sparse_dim() == 0) return self.add_(values.sum(0));
-  c10::List<std::optional<at::Tensor>> indices;
-  for (const auto& index : other._indices().unbind()) indices.push_back(index);
-  return self.index_put_(indices, values, /*accumulate=*/true);
+  return self.index_put_(subscript_of(other), values, /*accumulate=*/true);
 }
 
 at::Tensor add(const at::Tensor& self, const at::Tensor& other, const at::Scalar& alpha) {
@@ -101,6 +137,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, library) {
   borrow<c10::DispatchKey::SparseCPU>(library, kForAnyLayout);
   borrow<c10::DispatchKey::SparseCPU>(library, kForCoordinates);
+  library.impl("_coalesce", torch::CppFunction::makeFromBoxedFunction<&coalesce>());
+  library.impl("sparse_mask", torch::CppFunction::makeFromBoxedFunction<&sparse_mask>());
   library.impl("add.Tensor", TORCH_FN(add));
   library.impl("add_.Tensor", TORCH_FN(add_in_place));
   fall_back_by_name(library, c10::DispatchKey::SparseCPU, c10::DispatchKey::SparsePrivateUse1);

@@ -1,7 +1,10 @@
 """The foreach and fused optimizers, gradient clipping and the gradient scaler."""
 
+from inspect import signature
+
 import pytest
 import torch
+import torch.nn.functional as F
 from parity import assert_matches_cpu
 
 OPTIMIZERS = [
@@ -37,6 +40,53 @@ def test_scheduled_steps_match_and_compile_once(kind, options, form):
 
     assert_matches_cpu(train, *parameters_and_gradients(5))
     assert compilations[-1] == compilations[-3]
+
+
+def every_form():
+    for name, kind in vars(torch.optim).items():
+        if isinstance(kind, type) and kind is not torch.optim.Optimizer:
+            forms = [
+                {form: True} for form in ("foreach", "fused") if form in signature(kind).parameters
+            ]
+            for form in [{"foreach": False} if forms else {}, *forms]:
+                yield pytest.param(kind, form, id=f"{name}-{form}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "form"), list(every_form()))
+def test_every_optimizer_in_every_form(kind, form):
+    def train(weight, rows):
+        optimizer = kind([weight.requires_grad_()], lr=0.05, **form)
+
+        def closure():
+            optimizer.zero_grad()
+            picked = F.embedding(rows, weight, sparse=kind is torch.optim.SparseAdam)
+            (loss := (picked - 1).square().sum()).backward()
+            return loss
+
+        return [optimizer.step(closure) for _ in range(3)]
+
+    # Muon works in bfloat16.
+    tolerance = (
+        {"rtol": 1.6e-2, "atol": 1e-3} if kind.__name__ == "Muon" else {"rtol": 1e-4, "atol": 1e-5}
+    )
+    assert_matches_cpu(train, torch.randn(4, 3), torch.tensor([0, 2, 2]), **tolerance)
+
+
+def test_a_gradient_scaler_under_half_autocast():
+    def train(weight, x):
+        optimizer = torch.optim.SGD([weight.requires_grad_()], 0.1)
+        scaler = torch.amp.GradScaler(x.device.type, 2.0**18)
+        for _ in range(4):
+            optimizer.zero_grad()
+            with torch.autocast(x.device.type, torch.float16):
+                loss = (x @ weight).float().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 2.0**15
+
+    assert_matches_cpu(train, torch.randn(4, 1), torch.ones(2, 4))
 
 
 @pytest.mark.parametrize("fused", [False, True])

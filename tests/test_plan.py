@@ -1,4 +1,4 @@
-"""`torchtpu plan`. Each test runs with the stand-in's compiler, and when libtpu is asked for, with its."""
+"""`torchtpu plan`. Each test has a form for the stand-in plugin, and one for libtpu."""
 
 import json
 

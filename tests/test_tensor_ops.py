@@ -167,3 +167,10 @@ def test_a_true_assertion_is_silent_and_a_false_one_gives_its_message():
     torch._assert_async(tensor(0, device="tpu"), "the loss diverged")
     with pytest.raises(RuntimeError, match="the loss diverged"):
         torch.tpu.synchronize()
+
+
+@pytest.mark.parametrize("bounds", [(0, 3), (0, 0), (-2, 9)])
+def test_histc_takes_integers_as_cuda_does(bounds):
+    x = torch.tensor([0, 3, 3, 1, 2, 7, -1], dtype=torch.int32)
+    expected = x.double().histc(4, *bounds).int()
+    torch.testing.assert_close(x.tpu().histc(4, *bounds).cpu(), expected)

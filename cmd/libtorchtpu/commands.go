@@ -103,7 +103,9 @@ func run(request []byte) (result any, err error) {
 		}
 		return engine.Describe(), nil
 	case "stop":
-		return engine.Stop()
+		return engine.Stop(), nil
+	case "await_builds":
+		return engine.AwaitBuilds(), nil
 	case "cache":
 		return upkeep(c.Host, c.Action)
 	case "load_graph":
@@ -111,7 +113,7 @@ func run(request []byte) (result any, err error) {
 	case "store_graph":
 		engine.StoreGraph(c.Key, c.Payload)
 	case "end_step":
-		engine.EndStep()
+		return engine.EndStep(), nil
 	case "stats":
 		return engine.Stats(), nil
 	case "reset_stats":

@@ -30,7 +30,12 @@ func init() {
 
 	rule("histc", func(c *Call) hlo.Value {
 		x, bins := c.Tensor("self").Flatten(), c.Int("bins")
-		c.Require(x.DType().IsFloat() && bins > 0, "it needs floats, and at least one bin")
+		c.Require((x.DType().IsFloat() || x.DType().IsInteger()) && bins > 0, "it needs real numbers, and at least one bin")
+		// As on CUDA, integers are taken too: mixtures of experts count their tokens so.
+		dtype := x.DType()
+		if dtype.IsInteger() {
+			x = x.Convert(hlo.Int64)
+		}
 		c.EachCall("the range is not valid", func(a Args) bool { return isValidRange(a.Get("min"), a.Get("max")) })
 		low, high := c.Scalar("min", x.DType()), c.Scalar("max", x.DType())
 		if c.Branch() == 1 && !x.IsEmpty() {
@@ -38,7 +43,7 @@ func init() {
 		}
 		low, high = nonEmptyRange(low, high, 1)
 		bin := x.Sub(low).Mul(bins).Div(high.Sub(low)).Convert(hlo.Int32).Min(bins - 1)
-		return tally([]int{bins}, []hlo.Value{x.Ge(low).And(x.Le(high)).Select(bin, -1)}, hlo.Value{}).Convert(x.DType())
+		return tally([]int{bins}, []hlo.Value{x.Ge(low).And(x.Le(high)).Select(bin, -1)}, hlo.Value{}).Convert(dtype)
 	}).Branching(func(a Args) int { return BoolArg(a.Get("min").AsFloat() == a.Get("max").AsFloat()).Int })
 
 	ruleN("histogram", func(c *Call) []hlo.Value {
@@ -80,7 +85,9 @@ func isValidRange(low, high *Arg) bool {
 }
 
 func dataRange(c *Call, x hlo.Value) (low, high hlo.Value) {
-	c.Fail(x.IsFinite().Not(), fault.Runtime, "the range of the data is not finite")
+	if x.DType().IsFloat() {
+		c.Fail(x.IsFinite().Not(), fault.Runtime, "the range of the data is not finite")
+	}
 	return x.Amin(0), x.Amax(0)
 }
 

@@ -21,6 +21,15 @@ func init() {
 		return allNarrowed(c, output, weights)
 	}).Heavy()
 
+	ruleN("_nested_tensor_from_mask_left_aligned", func(c *Call) []hlo.Value {
+		c.Return(0, BoolArg(c.Measured()[0] == 0))
+		return []hlo.Value{{}}
+	}).Measuring(func(c *Call) hlo.Value {
+		mask := c.Tensor("mask")
+		c.Require(mask.DType() == hlo.Bool && mask.Rank() == 2, "the mask must be a matrix of bools")
+		return mask.Iota(1).Lt(mask.Convert(hlo.Int32).Sum(1).Unsqueeze(1)).Ne(mask).Any(0, 1)
+	})
+
 	rule("_transformer_encoder_layer_fwd", func(c *Call) hlo.Value {
 		residual := func(x hlo.Value, norm string, block func(hlo.Value) hlo.Value) hlo.Value {
 			normalized := func(x hlo.Value) hlo.Value {

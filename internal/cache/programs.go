@@ -87,6 +87,9 @@ func (c *Programs) Unfinished() (entries []*Entry) {
 	return entries
 }
 
+// Ready is closed once Wait would not block.
+func (e *Entry) Ready() <-chan struct{} { return e.ready }
+
 // Finished is closed once nothing more will be done to build or store the entry.
 func (e *Entry) Finished() <-chan struct{} { return e.finished }
 

@@ -195,7 +195,10 @@ func CompileOptions(platform string, users map[string]string, devices []int) pjr
 		flags["xla_cpu_prefer_vector_width"] = 512
 	}
 	for name, value := range users {
-		flags[name] = value
+		// XLA reads numbers and the names of enums from text, but not bools.
+		if flags[name] = value; strings.EqualFold(value, "true") || strings.EqualFold(value, "false") {
+			flags[name] = strings.EqualFold(value, "true")
+		}
 	}
 	return pjrt.CompileOptions{Flags: flags, Devices: devices}
 }

@@ -48,6 +48,11 @@ func (d *Device) AfterCollectives() Fence {
 	return d.queue.markAfter(func(j *job) bool { return j.Collective != nil }).Fence
 }
 
+// AfterChecks returns the fence after every launch that checks its data.
+func (d *Device) AfterChecks() Fence {
+	return d.queue.markAfter(func(j *job) bool { return len(j.Checks) > 0 }).Fence
+}
+
 // Room returns the fence after which the queue is short enough for recording to go on.
 func (d *Device) Room() Fence { return d.queue.fence(maxQueued) }
 

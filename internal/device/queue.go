@@ -43,20 +43,31 @@ func (f Fence) Wait(interrupted func() bool) error {
 	}
 }
 
+// WaitFor reports whether the fence is passed within a time.
+func (f Fence) WaitFor(patience time.Duration) bool {
+	if !f.IsPassed() {
+		select {
+		case <-f:
+		case <-time.After(patience):
+		}
+	}
+	return f.IsPassed()
+}
+
+func (f Fence) IsPassed() bool {
+	select {
+	case <-f:
+		return true
+	default:
+		return f == nil
+	}
+}
+
 // Mark is a fence that knows when it was passed.
 type Mark struct {
 	Fence
 	after *job
 	made  time.Time
-}
-
-func (m *Mark) IsPassed() bool {
-	select {
-	case <-m.Fence:
-		return true
-	default:
-		return m.Fence == nil
-	}
 }
 
 // Time may be called once the mark is passed.

@@ -1,8 +1,7 @@
 package dispatch
 
 import (
-	"cmp"
-	"errors"
+	"time"
 
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/device"
@@ -30,12 +29,24 @@ func (e *Engine) Describe() Description {
 	return description
 }
 
-// finishBuilds waits until each launch so far has been counted as a compile or a load, and stored.
-func (e *Engine) finishBuilds() {
-	var entries []*cache.Entry
+// AwaitBuilds waits a moment, and reports whether each launch so far has been counted as a compile or a
+// load, and stored. Python calls it in a loop, so that signals get through.
+func (e *Engine) AwaitBuilds() bool {
+	for _, entry := range e.building() {
+		if !device.Fence(entry.Finished()).WaitFor(50 * time.Millisecond) {
+			return false
+		}
+	}
+	return true
+}
+
+func (e *Engine) building() (entries []*cache.Entry) {
 	e.locked(func() { entries = e.runtime.Building() })
-	for _, entry := range entries {
-		<-entry.Finished()
+	return entries
+}
+
+func (e *Engine) finishBuilds() {
+	for !e.AwaitBuilds() {
 	}
 }
 
@@ -61,11 +72,15 @@ func (e *Engine) Flush() {
 	}
 }
 
-// EndStep is Flush for the end of an optimizer step.
-func (e *Engine) EndStep() {
+// EndStep is Flush for the end of an optimizer step. It reports whether any collective has been called.
+func (e *Engine) EndStep() (hasCollectives bool) {
 	e.Flush()
 	e.placeholderReads.Store(0)
-	e.locked(e.runtime.Shaper.EndStep)
+	e.locked(func() {
+		e.runtime.Shaper.EndStep()
+		hasCollectives = e.hasCollectives
+	})
+	return hasCollectives
 }
 
 // SwapTimeline starts or ends the collecting of spans, and returns those of the work so far.
@@ -85,17 +100,4 @@ func (e *Engine) CompileFor(topology string, program plan.Program) (plan.Cost, e
 // Estimate says what the launches of captured programs would cost on a TPU.
 func (e *Engine) Estimate(topology string, programs []plan.Program) (plan.Estimate, error) {
 	return plan.NewEstimate(e.host, topology, programs)
-}
-
-// Stop drops the work that has not begun and waits for the rest, since a plugin crashes if the
-// process exits under it. It returns the warning and the failures that nobody has seen.
-func (e *Engine) Stop() (warning *string, unread error) {
-	ofGroups := e.drainGroups()
-	e.runtime.Stop()
-	for _, d := range e.runtime.Devices {
-		_ = d.Idle().Wait(never)
-		unread = errors.Join(unread, d.TakeError())
-	}
-	e.finishBuilds()
-	return e.runtime.TakeWarning(), cmp.Or(unread, ofGroups)
 }

@@ -50,10 +50,12 @@ type Engine struct {
 	warned     map[string]bool
 	// inBackward says, for each device, whether its last op came from a backward pass.
 	inBackward []bool
-	regions    []region
-	groups     map[int]*collective.Group
-	exchanges  cache.Memo[collective.Lowered]
-	events     map[int]*device.Mark
+	// hasCollectives says that data has been exchanged with other ranks. A barrier exchanges none.
+	hasCollectives bool
+	regions        []region
+	groups         map[int]*collective.Group
+	exchanges      cache.Memo[collective.Lowered]
+	events         map[int]*device.Mark
 	// lastHandle numbers groups and events.
 	lastHandle int
 

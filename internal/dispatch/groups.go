@@ -117,6 +117,7 @@ func (e *Engine) collect(request *Request, d *device.Device) error {
 		e.exchanges.Put(e.key, lowered)
 	}
 	if lowered.Exchange != nil {
+		e.hasCollectives = e.hasCollectives || call.Name != "barrier"
 		e.recordCollective(d, &e.regions[request.Device], group, &lowered, inputs, outputs)
 	}
 	return nil

@@ -61,12 +61,13 @@ func (e *Engine) EndPlan(slice tpus.Slice, script plan.Script) {
 
 // PollPlan does not wait, so that Python can show progress and answer Ctrl-C.
 func (e *Engine) PollPlan() (status PlanStatus, err error) {
+	status.Done, status.Total = int(e.planning.Done.Load()), e.planning.Total
 	select {
 	case status.Report = <-e.planning.report:
 		status.Text, status.Passes = status.Report.Text(), status.Report.Passes()
 		status.HTML, err = status.Report.HTML()
+		e.planning = nil
 	default:
 	}
-	status.Done, status.Total = int(e.planning.Done.Load()), e.planning.Total
 	return status, err
 }

@@ -128,6 +128,11 @@ func (r *Recorder) Flush() {
 	r.cutter.reset()
 }
 
+// HasChecks reports whether any pending kernel checks its data.
+func (r *Recorder) HasChecks() bool {
+	return slices.ContainsFunc(r.nodes, func(n node) bool { return len(n.kernel.Checks) > 0 })
+}
+
 // dropDead marks the nodes that nothing needs. A check is needed even when its op's result is not.
 func (r *Recorder) dropDead() {
 	for i := len(r.nodes) - 1; i >= 0; i-- {

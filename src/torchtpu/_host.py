@@ -27,7 +27,7 @@ def _files(package: str, pattern: str) -> list[str]:
 
 
 def expected_devices() -> int:
-    """Foresee the device count without Go. A launcher that took the chips would starve its ranks."""
+    """Foresee the device count without Go. A launcher must not take its ranks' chips."""
     backend = os.environ.get("TORCH_TPU_BACKEND", "").strip().lower() or "auto"
     chips, gpus = len(find_tpus()), count_gpus() * bool(_files(*_PLUGINS["cuda"]))
     if backend == "cpu" or not chips + gpus:

@@ -65,7 +65,7 @@ def _profile_the_runtime() -> None:
 
 
 def _copy_inputs_to_any_index() -> None:
-    """DDP keeps a stream for each index in a list, and a rank's index may be beyond its one device."""
+    """DDP lists a stream for each device, and a rank's index may be beyond its one device."""
     functions: Any = torch.nn.parallel._functions
     functions._streams = collections.defaultdict(type(None))
 

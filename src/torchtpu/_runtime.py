@@ -108,14 +108,16 @@ def start(world: _world.World | None = None) -> None:
 
 def _end_step(*_: object) -> None:
     """Cut after an optimizer step, so that every step of a loop yields the same programs."""
-    if not torch.compiler.is_compiling() and is_started():
-        _send("end_step")
+    if not torch.compiler.is_compiling() and is_started() and not _send("end_step"):
+        _world.refuse_training_apart()
 
 
 def _stop() -> None:
     if is_started():
-        try:
-            if warning := _send("stop"):
-                print(f"torchtpu: {warning}", file=sys.stderr)
-        except RuntimeError as error:
+        ending = _send("stop")
+        if warning := ending["warning"]:
+            print(f"torchtpu: {warning}", file=sys.stderr)
+        if error := ending["unread"]:
             print(f"torchtpu: work whose result was never read failed: {error}", file=sys.stderr)
+        if ending["busy"]:
+            shim().torchtpu_exit_before_destructors()

@@ -1,6 +1,7 @@
 """This process's place in a job that has one process for each chip."""
 
 import os
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -39,3 +40,17 @@ def from_environment() -> World | None:
     if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         return World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     return None
+
+
+def refuse_training_apart() -> None:
+    """Call after a step with no collective. Accelerate takes each `tpu` rank for the only one."""
+    accelerate = sys.modules.get("accelerate.state")
+    state = accelerate.PartialState._shared_state if accelerate else {}
+    is_misled = state.get("num_processes") == 1 and str(state.get("device")).startswith("tpu")
+    if is_misled and (world := from_environment()) and world.size > 1:
+        raise RuntimeError(
+            f"This job has {world.size} ranks, but Accelerate and Trainer run as one process on "
+            "tpu, so each rank would train a model of its own. Start one process, or synchronise "
+            "the gradients yourself: wrap the model in DistributedDataParallel or fully_shard, "
+            "and give each rank its share of the data."
+        )

@@ -157,7 +157,7 @@ def marked_regions(rank, ranks):
 
 def bad_calls(rank, ranks):
     x = torch.ones(3, device="tpu")
-    with pytest.raises(ValueError, match="all_gather: .* 3 elements in the input, but 2"):
+    with pytest.raises(ValueError, match=r"all_gather: .* 3 elements in the input, but 2"):
         dist.all_gather_into_tensor(torch.empty(2 * len(ranks), device="tpu"), x)
     with pytest.raises(ValueError, match="BAND cannot be used on f32"):
         dist.all_reduce(x, ReduceOp.BAND)

@@ -33,7 +33,7 @@ try:
 except (RuntimeError, AssertionError) as error:
     sys.exit(str(error))
 device = torch.tpu.get_device_properties()
-print(f"{torch.tpu.device_count()} x {device.name} with {device.total_memory / 2**30:.1f} GiB", end="")
+print(f"{torch.tpu.device_count()} x {device.name} with {device.total_memory / 2**30:.1f} GiB")
 """
 _SAMPLE = r"add|mul|mm|bmm|sum|softmax|sort|gather|cumsum|nn\.functional\.(conv2d|gelu|layer_norm)"
 _SUITES = {
@@ -88,7 +88,7 @@ def _devices() -> str:
     check = subprocess.run([sys.executable, "-c", _CHECK], capture_output=True, text=True)
     if check.returncode != 0:
         raise RuntimeError(check.stderr.strip()[-1500:] or f"it ended with {check.returncode}")
-    return f"{check.stdout}; a layer's gradient matches the CPU's"
+    return f"{check.stdout.strip()}; a layer's gradient matches the CPU's"
 
 
 def _cache() -> str:

@@ -1,6 +1,7 @@
 """Say whether a script compiles and fits on a TPU, on a machine that has none."""
 
 import argparse
+import contextlib
 import json
 import os
 import runpy
@@ -48,11 +49,9 @@ def _run_script(arguments: list[str]) -> bool:
     sys.argv = arguments
     sys.path.insert(0, str(Path(arguments[0]).resolve().parent))
     try:
-        try:
+        with contextlib.suppress(staging.EnoughSteps):
             # Its globals hold tensors whose work may still be pending.
             _globals = runpy.run_path(arguments[0], run_name="__main__")
-        except staging.EnoughSteps:
-            pass
         torch.accelerator.synchronize()
     except SystemExit as ending:
         if isinstance(ending.code, str):

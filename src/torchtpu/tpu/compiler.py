@@ -9,10 +9,7 @@ from torchtpu._runtime import command
 @contextlib.contextmanager
 def custom_compiler_options(options: Mapping[str, object]) -> Iterator[None]:
     """Compile a block's programs with XLA's options by name, on top of those of outer blocks."""
-    texts = {
-        name: str(value).lower() if isinstance(value, bool) else str(value)
-        for name, value in options.items()
-    }
+    texts = {name: str(value) for name, value in options.items()}
     outer = command("swap_options", options=texts) or {}
     try:
         command("swap_options", options=outer | texts)

@@ -8,13 +8,19 @@ from typing import Any
 from torchtpu._runtime import command
 
 
+def _after_builds(name: str) -> Any:
+    while not command("await_builds"):
+        pass
+    return command(name)
+
+
 def stats() -> dict[str, Any]:
     """Return the counters since the start of the process, or since `reset_stats`."""
-    return dict(command("stats"))
+    return dict(_after_builds("stats"))
 
 
 def reset_stats() -> None:
-    command("reset_stats")
+    _after_builds("reset_stats")
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,20 @@ class Stream(torch.Stream):
         return super().__new__(cls, **identity)
 
 
-class Event(torch.Event):
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "tpu"
+
+
+class Event(torch.Event, metaclass=_EventType):
+    """It makes a plain `torch.Event`, since `elapsed_time` refuses the instances of a subclass."""
+
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> Self:
+    ) -> Any:
         if interprocess:
             raise ValueError("an event on tpu cannot be shared between processes")
-        return super().__new__(cls, device="tpu", enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+        return torch.Event("tpu", enable_timing=enable_timing, blocking=blocking)
 
 
 def current_stream(device: Device = None) -> Stream:

@@ -1,0 +1,57 @@
+package dispatch
+
+import (
+	"cmp"
+	"errors"
+	"time"
+
+	"torchtpu-go/internal/device"
+)
+
+const (
+	// At exit, work that checks its data has checkPatience to run, and other work has stopPatience to end.
+	checkPatience = 3 * time.Second
+	stopPatience  = 200 * time.Millisecond
+)
+
+// Ending is what is left to do or say at exit.
+type Ending struct {
+	Warning *string `json:"warning"`
+	// Unread is a failure that nobody has seen.
+	Unread string `json:"unread"`
+	// IsBusy says that the plugin is still at work, and would crash if it were torn down.
+	IsBusy bool `json:"busy"`
+}
+
+// Stop drops pending work, other than what other ranks count on, and what may hold a fault in the data.
+func (e *Engine) Stop() (ending Ending) {
+	ofGroups, deadline := e.drainGroups(), time.Now().Add(checkPatience)
+	for _, d := range e.runtime.Devices {
+		e.locked(func() {
+			if d.HasChecks() {
+				d.Flush()
+			}
+		})
+		d.AfterChecks().WaitFor(time.Until(deadline))
+	}
+	e.runtime.Stop()
+	deadline = time.Now().Add(stopPatience)
+	var unread error
+	for _, d := range e.runtime.Devices {
+		ending.IsBusy = !d.Idle().WaitFor(time.Until(deadline)) || ending.IsBusy
+		unread = errors.Join(unread, d.TakeError())
+	}
+	for _, entry := range e.building() {
+		// What has been compiled is worth storing.
+		if device.Fence(entry.Ready()).WaitFor(time.Until(deadline)) {
+			<-entry.Finished()
+		} else {
+			ending.IsBusy = true
+		}
+	}
+	if err := cmp.Or(unread, ofGroups); err != nil {
+		ending.Unread = err.Error()
+	}
+	ending.Warning, ending.IsBusy = e.runtime.TakeWarning(), ending.IsBusy || e.planning != nil
+	return ending
+}
