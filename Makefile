@@ -7,13 +7,13 @@ CPP := $(wildcard csrc/*) internal/pjrt/binding.h tests/stand_in_plugin.c
 # The Go tests take the CPU plugin by its path.
 CPU_PLUGIN = $(wildcard $(CURDIR)/.venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/*.so)
 
-.PHONY: build libtpu demo test test-go test-python test-tpu lint format bench conformance wheel clean
+.PHONY: build libtpu demo notebooks test test-go test-python test-slow test-tpu lint format bench conformance wheel clean
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 	$(INSTALL) --group dev
-	$(INSTALL) --no-build-isolation --editable .
+	$(INSTALL) --no-build-isolation --editable ".[examples]"
 	touch $@
 
 build: .venv/installed
@@ -25,6 +25,9 @@ libtpu: build
 demo: build
 	$(BIN)/python examples/demo.py
 
+notebooks: build
+	$(BIN)/marimo edit notebooks
+
 test: test-go test-python
 
 test-go: build
@@ -32,6 +35,9 @@ test-go: build
 
 test-python: build
 	$(BIN)/python -m pytest
+
+test-slow: build
+	$(BIN)/python -m pytest -m "slow and not libtpu"
 
 test-tpu: libtpu
 	$(BIN)/python -m pytest -m "libtpu and not slow"
@@ -48,6 +54,7 @@ lint: build $(BIN)/staticcheck
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+	$(BIN)/marimo check --strict notebooks
 
 format: .venv/installed
 	gofmt -w cmd internal

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks import scaling, starts
+from benchmarks import estimates, ranks, scaling, starts
 from benchmarks.timing import COMPILED, Timing, measure
 from benchmarks.workloads import GPT2, SMALL_GPT, WORKLOADS, Workload
 
@@ -46,7 +46,7 @@ def times(workloads: list[Workload], rivals: list[str]) -> None:
     )
     for workload in workloads:
         ours = ["tpu", *[COMPILED] * workload.is_also_compiled]
-        timings = measure(workload, [*ours, *rivals])
+        timings = measure(workload, [*ours, *(r for r in rivals if r != "JAX" or workload.twin)])
         for contender, timing in timings.items():
             row(
                 *(workload.name if contender == "tpu" else "", contender, duration(timing.median)),
@@ -59,8 +59,6 @@ def times(workloads: list[Workload], rivals: list[str]) -> None:
 
 
 def estimates_for_tpu() -> None:
-    from benchmarks import estimates  # JAX must not start before its platform is set.
-
     header(f"On {estimates.TOPOLOGY}", "Cycles", "Twin's", "Ratio", "Peak HBM", "Twin's", "Ratio")
     for workload in (GPT2, SMALL_GPT):
         pair = [in_new_process(side, workload) for side in (estimates.ours, estimates.twins)]
@@ -103,12 +101,30 @@ def warm_starts() -> None:
         row(name, f"{cold.median:.2f} s", f"{warm.median:.2f} s", ratio(warm, cold), compiles)
 
 
+def two_ranks() -> None:
+    header("GPT step", "One rank", "Each of two ranks", "Speed-up", "Over that of `cpu`")
+    timings = ranks.measure_ddp()
+    speed_ups = {
+        device: Timing(rounds=[2 * a / b for a, b in zip(one.rounds, two.rounds, strict=True)])
+        for device, (one, two) in timings.items()
+    }
+    for device, (one, two) in timings.items():
+        over = ratio(speed_ups["tpu"], speed_ups["cpu"]) * (device == "tpu")
+        row(
+            device,
+            duration(one.median),
+            duration(two.median),
+            f"{speed_ups[device].median:.2f}",
+            over,
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "-k",
         default="",
-        help='a regular expression for workloads, "starts", "growth" and "estimates"',
+        help='a regular expression for workloads, "DDP", "starts", "growth" and "estimates"',
     )
     is_chosen = re.compile(parser.parse_args().k).search
     os.environ.update(TORCH_TPU_FALLBACK="error", TORCH_TPU_CACHE_DIR="off")
@@ -123,6 +139,8 @@ def main() -> None:
     rivals = [rival for rival in rivals if rival != "JAX" or importlib.util.find_spec("jax")]
     if chosen := [workload for workload in workloads if is_chosen(workload.name)]:
         times(chosen, rivals)
+    if is_chosen("DDP") and platform == "cpu":
+        two_ranks()
     if is_chosen("starts"):
         warm_starts()
     if is_chosen("growth"):

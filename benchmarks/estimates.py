@@ -2,7 +2,6 @@
 
 import torch
 
-from benchmarks.twins.gpt import stablehlo_for_tpu
 from benchmarks.workloads import GPTTraining
 
 TOPOLOGY = "v6e:1x1"
@@ -19,4 +18,6 @@ def ours(workload: GPTTraining) -> torch.tpu.Estimate:
 
 
 def twins(workload: GPTTraining) -> torch.tpu.Estimate:
+    from benchmarks.twins.gpt import stablehlo_for_tpu  # It imports JAX.
+
     return torch.tpu.estimate([torch.tpu.Program(stablehlo_for_tpu(workload), [])], TOPOLOGY)

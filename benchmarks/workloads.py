@@ -1,8 +1,12 @@
 """The work that is timed, as plain PyTorch. benchmarks/twins has the same work in JAX."""
 
+import contextlib
+import importlib
 import itertools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +29,7 @@ def unwrapped(function: Callable) -> Callable:
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     name: str
-    # The module in benchmarks/twins.
+    # The module in benchmarks/twins, if there is one.
     twin: str
     rounds: int
     warm_up_rounds: int = 4
@@ -156,6 +160,26 @@ class Chain(Workload):
         return lambda: chain(start).cpu()
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExampleTraining(Workload):
+    """An example as it runs with no arguments, loading its data included."""
+
+    example: str
+    twin: str = ""
+    warm_up_rounds: int = 3
+    # Training at the examples' own rates amplifies rounding.
+    tolerance: float = 5e-2
+    is_also_compiled: bool = False
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+        module, training = map(importlib.import_module, (self.example, "training"))
+        options = module.parse(["--device", device])
+        with contextlib.redirect_stdout(None):
+            steps = training.Training(module.prepare(options), options).steps()
+        return lambda: next(steps).cpu()
+
+
 SMALL_GPT = GPTTraining(
     name="GPT step",
     config=Config(layers=4, width=256, heads=4, length=128, vocabulary=2048),
@@ -182,4 +206,8 @@ WORKLOADS = [
         rounds=6,
     ),
     Chain(name="Small op", units=1000, rounds=200, is_also_compiled=False),
+    *(
+        ExampleTraining(name=f"Example {name}", example=name, rounds=6)
+        for name in ("llama", "qwen", "resnet", "dlrm", "mingpt", "unet")
+    ),
 ]

@@ -91,7 +91,8 @@ void coalesce(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 void sparse_mask(const c10::OperatorHandle& op, Stack* stack) {
-  const at::Tensor self = torch::jit::peek(*stack, 0, 2).toTensor(), mask = stack->back().toTensor();
+  const at::Tensor self = torch::jit::peek(*stack, 0, 2).toTensor(),
+                   mask = stack->back().toTensor();
   if (self.layout() != at::kStrided || !has_coordinates(mask) || self.sizes() != mask.sizes()) {
     return fall_back_sparse(op, stack);
   }

@@ -2,10 +2,12 @@
 
 import argparse
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from gpt import GPT, Config, train_step
 from tqdm import trange
+from training import positive
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 
@@ -29,7 +31,7 @@ def answer(device: str, question: str, tokens: int) -> None:
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    prompt = tokenizer.apply_chat_template(
+    prompt: Any = tokenizer.apply_chat_template(
         [{"role": "user", "content": question}],
         add_generation_prompt=True,
         return_dict=True,
@@ -38,12 +40,6 @@ def answer(device: str, question: str, tokens: int) -> None:
     print(f"Asking SmolLM2: {question}")
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     model.generate(**prompt.to(device), max_new_tokens=tokens, streamer=streamer)
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def main() -> None:
@@ -57,7 +53,7 @@ def main() -> None:
     train(options.device, options.steps)
     answer(options.device, options.prompt, options.tokens)
     if torch.device(options.device).type == "tpu":
-        print("\ntorch.tpu.stats():", torch.tpu.stats())
+        print("\ntorch.tpu.stats():", torch.get_device_module("tpu").stats())
 
 
 if __name__ == "__main__":

@@ -41,8 +41,8 @@ class Block(nn.Module):
         dropout = self.config.dropout if self.training else 0.0
         mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
         x = x + self.attention_out(mixed.transpose(1, 2).reshape(batch, length, width))
-        update: Tensor = self.mlp(x)
-        return x + update
+        output: Tensor = x + self.mlp(x)
+        return output
 
 
 class GPT(nn.Module):

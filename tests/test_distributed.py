@@ -107,3 +107,43 @@ def test_the_launch_environment_leaves_the_users_own(monkeypatch):
     assert os.environ["WORLD_SIZE"] == "3"
     command = [sys.executable, "-m", "torch.tpu.distributed", "--nnodes=2", "--nproc-per-node=4"]
     assert subprocess.check_output(command, text=True) == "export WORLD_SIZE=8\n"
+
+
+LLAMA_BLOCK = """
+import sys, torch, torch.distributed as dist
+sys.path[:0] = {paths!r}
+import chat_model, collectives, llama
+dist.init_process_group()
+size = dist.get_world_size()
+collectives.same = lambda *_: None
+for check in (collectives.reductions, collectives.gathers_and_scatters, collectives.marked_regions):
+    check(0, list(range(size)))
+x, rows = torch.ones(8, 128).tpu(), [torch.ones(8, 128).tpu() for _ in range(size)]
+dist.broadcast(x, 1), dist.reduce(x, 1), dist.gather(x, rows), dist.scatter(x, rows)
+dist.send(x, 1), dist.recv(x, 1), dist.barrier()
+options = llama.parse(["--preset=llama3-8b", "--tensor-parallel=8", "--length=256"])
+options.config = {{**options.config, "num_hidden_layers": 1, "vocab_size": 512}}
+task = chat_model.prepare(options)
+task.loss(task.model, task.data[:1][0].tpu()).backward()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tpu",
+    [
+        "stand-in",
+        *(
+            pytest.param(t, marks=pytest.mark.libtpu)
+            for t in ("v5e-8", "v6e-8", "tpu7x-8", "v6e-256")
+        ),
+    ],
+)
+def test_every_collective_and_a_tensor_parallel_llama_compile(tpu, tmp_path, stand_in_plugin):
+    paths = [str(RANKS), str(RANKS.parent.parent / "examples")]
+    (script := tmp_path / "block.py").write_text(LLAMA_BLOCK.format(paths=paths))
+    library = {"TPU_LIBRARY_PATH": stand_in_plugin} if tpu == "stand-in" else {}
+    result = run_python(
+        "-m", "torchtpu", "plan", "--dry", "--tpu", "v6e-8" if library else tpu, script, **library
+    )
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from parity import torchrun
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = {
@@ -18,6 +19,11 @@ SAMPLES = {
         for name, code in SAMPLES.items()
     ],
 )
-def test_a_code_sample_runs_and_prints(code, capsys):
-    exec(code, {})
-    assert capsys.readouterr().out
+def test_a_code_sample_runs_and_prints(code, capsys, tmp_path):
+    if "init_process_group" in code:
+        (tmp_path / "sample.py").write_text(code)
+        result = torchrun(2, tmp_path / "sample.py")
+        assert (result.returncode, len(result.stdout.split())) == (0, 4), result.stderr
+    else:
+        exec(code, {})
+        assert capsys.readouterr().out

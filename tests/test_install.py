@@ -1,5 +1,6 @@
-"""Installs the last commit as users would, and runs the models outside the checkout."""
+"""Installs the last commit as users would, and runs the demo outside the checkout."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -8,25 +9,31 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+UV = [sys.executable, "-m", "uv"]
+
+
+@pytest.fixture(scope="module")
+def distributions(tmp_path_factory):
+    clone = tmp_path_factory.mktemp("clone")
+    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+    subprocess.run([sys.executable, "-m", "hatchling", "build"], cwd=clone, check=True)
+    return clone / "dist"
 
 
 @pytest.mark.slow
-@pytest.mark.libtpu
-def test_a_git_url_installs_and_runs_the_models(tmp_path):
+@pytest.mark.parametrize("source", ["*.whl", "*.tar.gz", "git"])
+def test_an_install_runs_the_demo(source, distributions, tmp_path):
     def run(*command):
-        return subprocess.check_output(command, cwd=tmp_path, text=True)
+        # A wheel must not need Go.
+        path = "/nowhere" if source == "*.whl" else os.environ["PATH"]
+        environment = {**os.environ, "PATH": path}
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
     python = tmp_path / "venv/bin/python"
-    run(sys.executable, "-m", "uv", "venv", "--python", sys.executable, "venv")
-    requirements = [
-        f"torchtpu-go[tpu] @ git+file://{ROOT}",
-        "pytest",
-        "torchvision",
-        "transformers",
-    ]
-    run(sys.executable, "-m", "uv", "pip", "install", "--python", python, *requirements)
-    for name in ("tests/test_models.py", "tests/parity.py", "examples/gpt.py"):
-        shutil.copy(ROOT / name, tmp_path)
+    package = f"git+file://{ROOT}" if source == "git" else next(distributions.glob(source))
+    run(*UV, "venv", "--python", sys.executable, "venv")
+    run(*UV, "pip", "install", "--python", python, package, "transformers")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
 
     assert str(tmp_path) in run(python, "-c", "import torchtpu; print(torchtpu.__file__)")
-    assert "4 passed" in run(python, "-m", "pytest", "test_models.py", "-k", "the_cpu or v6e")
+    assert "Paris" in run(python, "examples/demo.py", "--steps=20")

@@ -1,6 +1,7 @@
 """`torchtpu plan`. Each test has a form for the stand-in plugin, and one for libtpu."""
 
 import json
+from pathlib import Path
 
 import pytest
 from parity import run_python
@@ -127,3 +128,27 @@ def test_a_wrong_call_exits_with_two(arguments, message, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", *arguments])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.libtpu
+def test_a_plan_of_gpt2_agrees_with_the_benchmarks_estimate(tmp_path):
+    from benchmarks.estimates import ours as estimate_step
+    from benchmarks.workloads import GPT2
+
+    root = str(Path(__file__).parent.parent)
+    script = tmp_path / "gpt2.py"
+    script.write_text(
+        "from benchmarks.workloads import GPT2\nstep = GPT2.start('tpu')\nwhile True: step()"
+    )
+    options = [
+        "--tpu=v6e-1",
+        "--dry",
+        f"--steps={GPT2.warm_up_rounds + 1}",
+        f"--json={tmp_path}/plan.json",
+    ]
+    run_python("-m", "torchtpu", "plan", *options, script, PYTHONPATH=root)
+    plan, estimate = json.loads((tmp_path / "plan.json").read_text()), estimate_step(GPT2)
+    assert plan["cycles_per_step"] == pytest.approx(estimate.launched_cycles, rel=0.001)
+    # A plan also holds the code of the first step's programs.
+    assert plan["peak_hbm_bytes"] == pytest.approx(estimate.peak_hbm_bytes, rel=0.02)

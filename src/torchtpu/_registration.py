@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 import warnings
+from typing import Any
 
 import torch
 from torch.utils import backend_registration
@@ -41,7 +42,7 @@ def _register_callbacks() -> None:
     _libraries.extend([callbacks, tracer])
 
 
-def _restore_storage(storage: torch.UntypedStorage, location: str) -> object:
+def _restore_storage(storage: Any, location: str) -> Any:
     if location.partition(":")[0] != "tpu":
         return None
     return storage.to(device=torch.device("tpu", index_of(location)))

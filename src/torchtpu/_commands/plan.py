@@ -100,7 +100,9 @@ def run(options: argparse.Namespace) -> int:
     status = _await_report()
     print(status["text"])
     if options.json:
-        report = {key: [] if value is None else value for key, value in status["report"].items()}
+        report: dict[str, Any] = {
+            key: [] if value is None else value for key, value in status["report"].items()
+        }
         options.json.write_text(json.dumps(report, indent=1) + "\n")
     if options.html:
         options.html.write_text(status["html"], encoding="utf-8")

@@ -8,8 +8,8 @@ from torchtpu import tpu
 
 class Interface(device_interface.DeviceInterface):
     device = tpu.device
-    Event = tpu.Event  # type: ignore[assignment]
-    Stream = tpu.Stream  # type: ignore[assignment]
+    Event = tpu.Event
+    Stream = tpu.Stream
     stream = staticmethod(tpu.stream)
     current_stream = staticmethod(tpu.current_stream)
     set_stream = staticmethod(tpu.set_stream)

@@ -1,0 +1,176 @@
+import importlib
+import itertools
+import json
+from pathlib import Path
+
+import conversations
+import dlrm
+import images
+import numpy as np
+import pytest
+import resnet
+import torch
+import training
+import unet
+from chat_model import byte_tokenizer
+from parity import run_python, torchrun
+from PIL import Image
+from torch.testing import assert_close
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+NAMES = ["llama", "qwen", "resnet", "dlrm", "mingpt", "unet"]
+slow = pytest.mark.slow
+
+
+def start(name, *arguments):
+    example = importlib.import_module(name)
+    options = example.parse([*map(str, arguments), *["--preset=tiny"] * (name == "llama")])
+    return training.Training(example.prepare(options), options)
+
+
+def first_steps():
+    for name, mode in itertools.product(NAMES, ["eager", "compiled"]):
+        is_quick = mode == "eager" and name in ("qwen", "dlrm", "unet")
+        yield pytest.param(name, mode, marks=[slow] * (not is_quick))
+
+
+@pytest.mark.parametrize(("name", "mode"), list(first_steps()))
+def test_first_steps_follow_cpu_and_then_compile_nothing(name, mode):
+    # The rate is small, since AdamW takes a full step even along a gradient that is only rounding.
+    common = ["--steps=5", "--rate=1e-5"]
+    expected = list(start(name, "--device=cpu", *common).steps())
+    actual = []
+    for loss in start(name, *common, *["--compile"] * (mode == "compiled")).steps():
+        actual.append(loss.cpu())
+        if len(actual) == 3:
+            torch.tpu.reset_stats()
+    assert torch.tpu.stats()["compiles"] == 0
+    assert_close(actual, expected, rtol=1e-3, atol=0)
+
+
+def test_a_resumed_run_ends_where_the_whole_one_does(tmp_path):
+    (whole := start("dlrm", "--steps=4", "--output", tmp_path / "whole")).run()
+    start("dlrm", "--steps=2", "--output", tmp_path).run()
+    (resumed := start("dlrm", "--steps=4", "--resume", "--output", tmp_path)).run()
+    assert_close(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def losses_of(result):
+    assert result.returncode == 0, result.stderr
+    words = result.stdout.split("The loss went from ")[1].split()
+    return float(words[0]), float(words[2].rstrip("."))
+
+
+@slow
+@pytest.mark.parametrize("name", NAMES)
+def test_with_no_arguments_an_example_learns(name, tmp_path):
+    result = run_python(EXAMPLES / f"{name}.py", cwd=tmp_path, TORCH_TPU_FALLBACK="error")
+    first, last = losses_of(result)
+    assert last < 0.7 * first
+    assert (tmp_path / "runs" / name / "checkpoint.pt").exists()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "ranks", "split"), [("llama", 2, 1), ("qwen", 2, 2), ("qwen", 4, 2), ("llama", 2, 2)]
+)
+def test_a_sharded_chat_model_follows_one_process_and_can_be_talked_to(
+    name, ranks, split, tmp_path
+):
+    common = [EXAMPLES / f"{name}.py", "--preset=tiny", "--steps=10", "--output", tmp_path]
+    expected = losses_of(run_python(*common, "--device=cpu", "--batch=2"))
+    options = [f"--tensor-parallel={split}", f"--batch={2 * split // ranks}"]
+    assert losses_of(torchrun(ranks, *common, *options)) == pytest.approx(expected, rel=1e-2)
+    losses_of(torchrun(ranks, *common, *options, "--resume", "--steps=11"))
+    talk = [common[0], "--chat", "--model", tmp_path / "model", "--prompt=Hi", "--tokens=8"]
+    assert (
+        torchrun(ranks, *talk, options[0]).stdout == run_python(*talk, "--device=cpu").stdout != ""
+    )
+
+
+@slow
+def test_resnet_trains_on_a_folder_with_ddp_and_classifies_with_real_weights(tmp_path):
+    from sklearn.datasets import load_sample_images
+
+    for kind, picture in zip(["building", "flower"], load_sample_images().images, strict=True):
+        (tmp_path / "data" / kind).mkdir(parents=True)
+        for shift in range(5):
+            Image.fromarray(picture[:, shift:]).save(tmp_path / f"data/{kind}/{shift}.JPG")
+    script, flower = EXAMPLES / "resnet.py", tmp_path / "data/flower/0.JPG"
+    options = ["--data", tmp_path / "data", "--steps=5", "--batch=4", "--output", tmp_path]
+    result = torchrun(2, script, *options)
+    assert "in order: building, flower" in result.stdout
+    losses_of(result)
+    ours, theirs = (
+        run_python(script, "--classify", flower, f"--device={d}") for d in ("tpu", "cpu")
+    )
+    assert ours.stdout == theirs.stdout != "", ours.stderr
+
+
+@slow
+def test_every_full_size_preset_is_planned_dry(stand_in_plugin):
+    result = run_python(EXAMPLES / "plan_presets.py", TPU_LIBRARY_PATH=stand_in_plugin)
+    assert [line.split()[1] for line in result.stdout.splitlines()[2:]] == NAMES, result.stderr
+
+
+def as_saved_on_windows(text):
+    return ("\ufeff" + text.replace("\n", "\r\n\r\n")).encode()
+
+
+def test_criteo_rows_as_spreadsheets_save_them(tmp_path):
+    def read(content):
+        (tmp_path / "rows").write_bytes(content)
+        return dlrm.read_data(dlrm.parse(["--data", str(tmp_path / "rows")])).tensors
+
+    rows = "".join("\t".join([label, "3", *[""] * 12, *["a1"] * 26]) + "\n" for label in "01")
+    header = ";".join(["label", *(f"I{i}" for i in range(39))]) + "\n"
+    clean = read(rows.encode())
+    assert clean[2].tolist() == [0, 1]
+    assert_close(read(as_saved_on_windows(header + rows.replace("\t", ";"))), clean)
+    with pytest.raises(training.InputError, match="line 3: it has 2 fields, not 40"):
+        read((rows + "1\t2\n").encode())
+    with pytest.raises(training.InputError, match="not UTF-8"):
+        read(rows.encode("utf-16"))
+
+
+def test_jsonl_as_editors_save_it(tmp_path):
+    def read(content):
+        (tmp_path / "a.JSONL").write_bytes(content)
+        return conversations.read_rows(tmp_path / "a.JSONL", byte_tokenizer(), 8).tensors[0]
+
+    turns = [{"role": "user", "content": "é\u2028"}]
+    rows = "".join(
+        json.dumps(row, ensure_ascii=False) + "\n" for row in [{"text": "ab"}, {"messages": turns}]
+    )
+    clean = read(rows.encode())
+    assert byte_tokenizer().decode(clean[0, :3]) == "ab</s>"
+    assert_close(read(as_saved_on_windows(rows)), clean)
+    with pytest.raises(training.InputError, match="line 3"):
+        read((rows + '{"title": "x"}').encode())
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "LA", "RGBA", "I;16"])
+def test_grey_and_transparent_images_read_as_plain_ones(mode, tmp_path):
+    grey = np.array([[0, 90], [200, 255]], np.uint8)
+    image = (
+        Image.fromarray(grey.astype(np.uint16) * 257)
+        if mode == "I;16"
+        else Image.fromarray(grey).convert(mode)
+    )
+    if "A" in mode:
+        image.putpixel((1, 1), 0)
+    image.save(tmp_path / "a.PNG")
+    (tmp_path / "._a.png").write_text("a resource fork")
+    (found,) = images.find_images(tmp_path)
+    assert np.array_equal(images.read_image(found), np.stack([grey] * 3, 2))
+
+
+def test_an_image_with_no_mask_or_class_is_named(tmp_path):
+    for name in ("images/a.jpg", "images/b.jpg", "masks/a.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (4, 4), 1).save(tmp_path / name)
+    with pytest.raises(training.InputError, match=r"b\.jpg has no mask"):
+        unet.Masked(tmp_path / "images", tmp_path / "masks", 4)
+    assert unet.Masked(tmp_path / "masks", tmp_path / "masks", 4)[0][1].all()
+    with pytest.raises(training.InputError, match=r"a\.jpg has no class"):
+        resnet.read_data(resnet.parse(["--data", str(tmp_path / "images")]))
