@@ -34,7 +34,7 @@ test-go: build
 	TORCH_TPU_BACKEND=$(CPU_PLUGIN) go test -race ./...
 
 test-python: build
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-slow: build
 	$(BIN)/python -m pytest -m "slow and not libtpu"

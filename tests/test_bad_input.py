@@ -99,9 +99,6 @@ def test_a_bad_index_raises_even_if_its_result_is_dropped():
 
 
 def test_an_impossible_allocation_raises_and_leaves_the_device_usable():
-    huge = torch.ones(1 << 48, device="tpu")
-    with pytest.raises(torch.OutOfMemoryError):
-        torch.tpu.synchronize()
-    with pytest.raises(torch.OutOfMemoryError):
-        huge[0].item()
+    with pytest.raises(torch.OutOfMemoryError, match=r"allocate 1\.0 PiB"):
+        torch.ones(1 << 48, device="tpu")
     assert torch.ones(2, device="tpu").sum().item() == 2

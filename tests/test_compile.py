@@ -32,6 +32,7 @@ def counted(name, function, *arguments):
     return torch.tpu.stats()[name]
 
 
+@pytest.mark.slow
 def test_gpt_follows_the_cpu_for_fourteen_steps():
     config = Config()
     model, batches = GPT(config), torch.randint(50, (14, 8, config.length + 1))

@@ -31,18 +31,18 @@ STYLES = ["ddp", "ddp_options", "tensor", "sequence", "fsdp", "fsdp_bfloat16"]
 
 
 def test_two_ranks_follow_one_cpu_and_stop_compiling():
-    passes(2, "training.py", *STYLES, "ddp:compiled", "tensor:compiled", "fsdp:compiled")
+    passes(2, "styles.py", *STYLES)
 
 
 @pytest.mark.slow
-def test_the_other_styles_under_torch_compile():
-    passes(2, "training.py", "ddp_options:compiled", "sequence:compiled", "fsdp_bfloat16:compiled")
+def test_every_style_under_torch_compile():
+    passes(2, "styles.py", *(f"{style}:compiled" for style in STYLES))
 
 
 @pytest.mark.slow
 def test_four_ranks_as_a_grid_save_what_two_load(tmp_path):
-    passes(4, "training.py", "grid", "grid:compiled", "memory", "save", CHECKPOINT=str(tmp_path))
-    passes(2, "training.py", "load", CHECKPOINT=str(tmp_path))
+    passes(4, "styles.py", "grid", "grid:compiled", "memory", "save", CHECKPOINT=str(tmp_path))
+    passes(2, "styles.py", "load", CHECKPOINT=str(tmp_path))
 
 
 def test_a_fault_gives_an_error_that_names_the_collective():
@@ -57,6 +57,7 @@ def test_a_fault_gives_an_error_that_names_the_collective():
     assert "broadcast" in seen["dead 0"]
 
 
+@pytest.mark.slow
 def test_a_rank_that_exits_unread_still_takes_part():
     result = torchrun(2, RANKS / "faults.py", "unread")
     assert (result.stdout, result.returncode) == ("unread 1: 2.0\n", 0), result.stderr
@@ -100,6 +101,7 @@ def test_a_plugin_meets_the_other_ranks_on_torchs_store(stand_in_plugin):
     assert {"rank 0 heard from 1", "rank 1 heard from 0"} <= set(result.stderr.splitlines())
 
 
+@pytest.mark.slow
 def test_the_launch_environment_leaves_the_users_own(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=3)

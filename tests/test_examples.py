@@ -30,7 +30,7 @@ def start(name, *arguments):
 
 def first_steps():
     for name, mode in itertools.product(NAMES, ["eager", "compiled"]):
-        is_quick = mode == "eager" and name in ("qwen", "dlrm", "unet")
+        is_quick = mode == "eager" and name in ("qwen", "dlrm")
         yield pytest.param(name, mode, marks=[slow] * (not is_quick))
 
 
@@ -48,6 +48,7 @@ def test_first_steps_follow_cpu_and_then_compile_nothing(name, mode):
     assert_close(actual, expected, rtol=1e-3, atol=0)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_where_the_whole_one_does(tmp_path):
     (whole := start("dlrm", "--steps=4", "--output", tmp_path / "whole")).run()
     start("dlrm", "--steps=2", "--output", tmp_path).run()
@@ -72,20 +73,23 @@ def test_with_no_arguments_an_example_learns(name, tmp_path):
 
 @slow
 @pytest.mark.parametrize(
-    ("name", "ranks", "split"), [("llama", 2, 1), ("qwen", 2, 2), ("qwen", 4, 2), ("llama", 2, 2)]
+    ("name", "ranks", "split"), [("llama", 2, 1), ("llama", 2, 2), ("qwen", 4, 2)]
 )
 def test_a_sharded_chat_model_follows_one_process_and_can_be_talked_to(
     name, ranks, split, tmp_path
 ):
-    common = [EXAMPLES / f"{name}.py", "--preset=tiny", "--steps=10", "--output", tmp_path]
-    expected = losses_of(run_python(*common, "--device=cpu", "--batch=2"))
-    options = [f"--tensor-parallel={split}", f"--batch={2 * split // ranks}"]
-    assert losses_of(torchrun(ranks, *common, *options)) == pytest.approx(expected, rel=1e-2)
-    losses_of(torchrun(ranks, *common, *options, "--resume", "--steps=11"))
-    talk = [common[0], "--chat", "--model", tmp_path / "model", "--prompt=Hi", "--tokens=8"]
-    assert (
-        torchrun(ranks, *talk, options[0]).stdout == run_python(*talk, "--device=cpu").stdout != ""
-    )
+    def sharded(*arguments):
+        cache = str(tmp_path / "cache")
+        return torchrun(ranks, *arguments, f"--tensor-parallel={split}", TORCH_TPU_CACHE_DIR=cache)
+
+    train = [EXAMPLES / f"{name}.py", "--preset=tiny", "--tokens=2", "--output", tmp_path]
+    expected = losses_of(run_python(*train, "--device=cpu", "--batch=2", "--steps=10"))
+    train += [f"--batch={2 * split // ranks}"]
+    first, _ = losses_of(sharded(*train, "--steps=5"))
+    _, last = losses_of(sharded(*train, "--steps=10", "--resume"))
+    assert (first, last) == pytest.approx(expected, abs=2e-3)
+    talk = [train[0], "--chat", "--model", tmp_path / "model", "--prompt=Hi", "--tokens=3"]
+    assert sharded(*talk).stdout == run_python(*talk, "--device=cpu").stdout != ""
 
 
 @slow

@@ -303,3 +303,4 @@ def test_an_optimization_barrier(wrap):
     with torch.tpu.capture_programs() as programs:
         assert_matches_cpu(function, torch.randn(3, 3), gradients=True)
     assert any("stablehlo.optimization_barrier" in program.stablehlo for program in programs)
+    assert any('loc("kept/aten::add")' in program.stablehlo for program in programs)

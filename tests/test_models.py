@@ -88,6 +88,7 @@ def test_a_training_loop_compiles_nothing_after_its_third_step(config, reads):
     assert torch.tpu.stats()["compiles"] == 0
 
 
+@pytest.mark.slow
 def test_resident_memory_is_flat_from_step_100_to_step_1000():
     result = run_script(
         f"""

@@ -154,6 +154,7 @@ def test_without_a_compiler_only_the_device_fails(without_shim):
     assert "install g++" in result.stdout, result.stderr
 
 
+@pytest.mark.slow
 def test_the_shim_is_built_once_for_another_torch(without_shim):
     script = "import torch; print(torch.ones(2, device='tpu').sum().item())"
     first, second = (run_script(script, **without_shim) for _ in range(2))

@@ -94,6 +94,8 @@ func run(request []byte) (result any, err error) {
 		return engine.SwapOptions(c.Options), nil
 	case "swap_scope":
 		return engine.SwapScope(c.Scope), nil
+	case "set_trace_scope":
+		engine.SetTraceScope(c.Scope)
 	case "swap_timeline":
 		return engine.SwapTimeline(c.On), nil
 	case "start":

@@ -173,7 +173,7 @@ func (q *queue) retire(j *job, err error) {
 	}
 	q.timeline.add("launch", j.Program, j.began)
 	j.ended = time.Now()
-	q.lastEnd, j.Launch = j.ended, nil
+	q.lastEnd = j.ended
 	q.jobs, q.issued = slices.Delete(q.jobs, 0, 1), q.issued-1
 	q.changed.Signal()
 	close(j.done)

@@ -76,3 +76,14 @@ func (e *Engine) SwapScope(scope string) (last string) {
 	})
 	return last
 }
+
+// SetTraceScope is SwapScope for the graphs being traced. A graph's scopes go within that of its call.
+func (e *Engine) SetTraceScope(scope string) {
+	e.locked(func() {
+		for _, t := range e.traces {
+			if t.op.IsGraph() {
+				t.Scope = scope
+			}
+		}
+	})
+}

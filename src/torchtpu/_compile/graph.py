@@ -12,6 +12,7 @@ from torch._ops import OperatorBase, OpOverload
 from torch.utils._pytree import tree_leaves
 
 from torchtpu._compile import random
+from torchtpu.tpu.profiler import ANNOTATION
 
 _aten = torch.ops.aten
 # These see a tensor's whole storage, which a stand-in does not have.
@@ -54,6 +55,7 @@ class Node:
     """Whether it changes, and returns, its first argument."""
     is_pure: bool = False
     """Whether it may run before earlier nodes that it takes nothing from."""
+    scope: str = ""
 
     def refs(self) -> Iterator[int]:
         return refs_in([self.args, self.kwargs])
@@ -122,6 +124,11 @@ def _is_pure(op: Any) -> bool:
     return op.namespace in ("aten", "prims") and not op._schema.is_mutable and not draws
 
 
+def _scope_of(node: fx.Node) -> str:
+    notes = node.meta.get("custom", {})
+    return "/".join(name for key, name in notes.items() if str(key).startswith(ANNOTATION))
+
+
 def _with_items(node: fx.Node) -> Iterator[fx.Node]:
     """A node's results are picked right after it, so that no segment ends in between."""
     yield node
@@ -160,6 +167,7 @@ def from_fx(module: fx.GraphModule) -> Graph:
             is_view=_is_view(node),
             writes=op is _aten.copy_.default,
             is_pure=_is_pure(op),
+            scope=_scope_of(node),
         )
 
     is_dynamic = any(not isinstance(node.meta.get("val"), torch.Tensor) for node in inputs)

@@ -14,6 +14,7 @@ import torch
 
 from torchtpu import _decompositions
 from torchtpu._compile.graph import Graph, Node, Operator, Ref, refs_in, resolve, same
+from torchtpu._runtime import command
 
 # The values of a graph's inputs and nodes, by position.
 Values = dict[int, Any]
@@ -125,7 +126,10 @@ class _Segment:
     def trace(self, operands: list[Any], written: list[Any], numbers: list[Any]) -> list[Any]:
         places = [*(self.inputs[i] for i in self.operands + self.numbers), *self.written]
         values = dict(zip(places, [*operands, *numbers, *written], strict=True))
+        scope = ""
         for node, step in zip(self.nodes.values(), self.steps, strict=True):
+            if node.scope != scope:
+                command("set_trace_scope", scope=(scope := node.scope))
             try:
                 step(values)
             except Exception as error:

@@ -7,6 +7,8 @@ import torch
 
 from torchtpu._runtime import command
 
+# Under torch.compile, each open scope marks the nodes of the graph with a key that starts so.
+ANNOTATION = "tpu scope "
 _open: list[str] = []
 
 
@@ -14,7 +16,8 @@ _open: list[str] = []
 def named_scope(name: str) -> Iterator[None]:
     """Put a name before those of a block's ops in programs, for all threads. Scopes nest."""
     if torch.compiler.is_compiling():
-        yield
+        with torch.fx.traceback.annotate({ANNOTATION + name: name}):
+            yield
         return
     outer = command("swap_scope", scope="/".join([*_open, name]))
     _open.append(name)
