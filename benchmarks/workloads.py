@@ -162,19 +162,19 @@ class Chain(Workload):
 
 @dataclass(frozen=True, kw_only=True)
 class ExampleTraining(Workload):
-    """An example as it runs with no arguments, loading its data included."""
+    """An example at its default size, loading its data included."""
 
     example: str
     twin: str = ""
     warm_up_rounds: int = 3
-    # Training at the examples' own rates amplifies rounding.
-    tolerance: float = 5e-2
+    # The examples' own rates amplify rounding, until two runs on the CPU disagree.
+    rate: float = 1e-6
     is_also_compiled: bool = False
 
     def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
         sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
         module, training = map(importlib.import_module, (self.example, "training"))
-        options = module.parse(["--device", device])
+        options = module.parse([f"--device={device}", f"--rate={self.rate}"])
         with contextlib.redirect_stdout(None):
             steps = training.Training(module.prepare(options), options).steps()
         return lambda: next(steps).cpu()
