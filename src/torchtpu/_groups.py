@@ -27,11 +27,7 @@ def backend_over(host: Any, peers: Any, options: Any) -> Any:
         options.global_ranks_in_group or list(range(options.group_size)),
         round(options.timeout.total_seconds() * 1000),
     )
-    backend = carrier._get_backend(torch.device("tpu"))
-    # With no backend named, PyTorch would register this one for the accelerator alone.
-    if group := getattr(options, "process_group", None):
-        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
-    return backend
+    return carrier._get_backend(torch.device("tpu"))
 
 
 def _create(options: Any, _backend_options: object) -> Any:

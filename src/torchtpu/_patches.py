@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchtpu import _timeline
+from torchtpu import _groups, _timeline
 
 
 def _print_from_the_host() -> None:
@@ -70,7 +70,21 @@ def _copy_inputs_to_any_index() -> None:
     functions._streams = collections.defaultdict(type(None))
 
 
+def choose_group_backend(is_replaced: Callable[[str], bool]) -> None:
+    """Give our backend to each new process group that asks for one of some others."""
+    c10d: Any = torch.distributed.distributed_c10d
+    make_group = c10d._new_process_group_helper
+
+    def make(size: int, rank: int, ranks: object, backend: str, *rest: Any, **named: Any) -> Any:
+        backend = c10d.Backend(_groups.NAME) if is_replaced(backend) else backend
+        return make_group(size, rank, ranks, backend, *rest, **named)
+
+    c10d._new_process_group_helper = make
+
+
 def apply() -> None:
+    # With none named, PyTorch would refuse CPU tensors, and older releases have DDP look for Gloo.
+    choose_group_backend(lambda backend: backend == "undefined")
     _copy_inputs_to_any_index()
     _profile_the_runtime()
     _compile_for_tpu_by_default()

@@ -170,7 +170,8 @@ CHECKS += [messages, objects_and_subgroups, marked_regions, bad_calls]
 
 
 def check_all(**rendezvous):
-    dist.init_process_group("tpu_dist", **rendezvous)
+    dist.init_process_group(**rendezvous)
+    assert dist.get_backend() == "tpu_dist"
     for check in CHECKS:
         check(dist.get_rank(), list(range(dist.get_world_size())))
     dist.destroy_process_group()
@@ -184,7 +185,8 @@ def on_threads(count):
         check_all(store=store, rank=rank, world_size=count, timeout=timedelta(seconds=60))
 
     store = dist.HashStore()
-    _install_threaded_pg()
+    # In torch 2.11 this lacks a list that destroying a group reads.
+    type(_install_threaded_pg()).comms = []
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
     with torch.tpu.capture_programs() as programs, ThreadPoolExecutor(count) as threads:
         list(threads.map(as_rank, range(count)))

@@ -14,7 +14,7 @@ from torch import nn
 from torch._C._distributed_c10d import FakeProcessGroup
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torchtpu import _groups
+from torchtpu import _groups, _patches
 from torchtpu._runtime import command
 from torchtpu._shim import shim
 
@@ -84,16 +84,8 @@ class ImaginedWorld:
         handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
         handlers.update(dict.fromkeys(handlers, self.meet))
         _groups.register(self.create)
-        c10d: Any = dist.distributed_c10d
-        make_group = c10d._new_process_group_helper
-
         # A Gloo group would wait for the other ranks.
-        def with_our_backend(
-            size: int, rank: int, ranks: object, _: str, *rest: Any, **named: Any
-        ) -> Any:
-            return make_group(size, rank, ranks, _groups.NAME, *rest, **named)
-
-        c10d._new_process_group_helper = with_our_backend
+        _patches.choose_group_backend(lambda _: True)
 
     def meet(self, _url: str, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
         self.is_joined = True
