@@ -18,6 +18,7 @@ from torch.utils.data import TensorDataset
 from training import InputError, Options, Task, say
 
 COUNTS, CATEGORIES = 13, 26
+FIELDS = 1 + COUNTS + CATEGORIES
 PRESETS = {
     "small": {
         "rows": 500,
@@ -87,19 +88,20 @@ def generated_rows(count: int) -> Iterator[tuple[int, list[str]]]:
 def rows_of(path: Path) -> Iterator[tuple[int, list[str]]]:
     text = training.read_text(path)
     reader = csv.reader(io.StringIO(text), delimiter=max("\t,;", key=text.count))
-    for row in reader:
+    for index, row in enumerate(row for row in reader if "".join(row).strip()):
         cells = [cell.strip() for cell in row]
-        is_header = len(cells) > COUNTS and all(cell[:1].isalpha() for cell in cells[: COUNTS + 1])
-        if any(cells) and not is_header:
-            yield reader.line_num, cells
+        is_header = index == 0 and all(cell[:1].isalpha() for cell in cells[: COUNTS + 1])
+        # A spreadsheet may add empty columns on the right.
+        if not is_header:
+            yield reader.line_num, cells if any(cells[FIELDS:]) else cells[:FIELDS]
 
 
 def read_data(options: Options) -> TensorDataset:
     counts, categories, labels = [], [], []
     for line, cells in rows_of(options.data) if options.data else generated_rows(20_000):
         try:
-            if len(cells) != 1 + COUNTS + CATEGORIES:
-                raise ValueError(f"it has {len(cells)} fields, not {1 + COUNTS + CATEGORIES}")
+            if len(cells) != FIELDS:
+                raise ValueError(f"it has {len(cells)} fields, not {FIELDS}")
             label, *numbers = (float(cell or 0) for cell in cells[: COUNTS + 1])
             if label not in (0, 1) or not cells[0] or not all(map(math.isfinite, numbers)):
                 raise ValueError("its label must be 0 or 1, and its counts numbers or empty")
@@ -110,6 +112,8 @@ def read_data(options: Options) -> TensorDataset:
         categories.append(
             [zlib.crc32(cell.encode()) % options.rows for cell in cells[COUNTS + 1 :]]
         )
+    if not labels:
+        raise InputError(f"{options.data} has no rows")
     say(f"Training on {len(labels):,} rows of {options.data or 'generated data'}.")
     return TensorDataset(torch.tensor(counts), torch.tensor(categories), torch.tensor(labels))
 

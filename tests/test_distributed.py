@@ -31,7 +31,7 @@ STYLES = ["ddp", "ddp_options", "tensor", "sequence", "fsdp", "fsdp_bfloat16"]
 
 
 def test_two_ranks_follow_one_cpu_and_stop_compiling():
-    passes(2, "styles.py", *STYLES)
+    passes(2, "styles.py", *STYLES, "sync_batch_norm")
 
 
 @pytest.mark.slow

@@ -133,6 +133,9 @@ def test_criteo_rows_as_spreadsheets_save_them(tmp_path):
     assert_close(read(as_saved_on_windows(header + rows.replace("\t", ";"))), clean)
     with pytest.raises(training.InputError, match="line 3: it has 2 fields, not 40"):
         read((rows + "1\t2\n").encode())
+    assert_close(read(rows.replace("\n", "\t\n").encode()), clean)
+    with pytest.raises(training.InputError, match=r"line 2: .* 'a1'"):
+        read((header + ";".join(["a1"] * 40)).encode())
     with pytest.raises(training.InputError, match="not UTF-8"):
         read(rows.encode("utf-16"))
 

@@ -1,6 +1,7 @@
 """Every change that we make to PyTorch itself. Each leaves other devices as they were."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -82,7 +83,23 @@ def choose_group_backend(is_replaced: Callable[[str], bool]) -> None:
     c10d._new_process_group_helper = make
 
 
+def _bind_groups_to_the_one_device() -> None:
+    """A rank may name its one device by its rank, which PyTorch would find out of range."""
+    start = torch.distributed.init_process_group
+
+    @functools.wraps(start)
+    def start_on_own_device(*args: Any, **options: Any) -> None:
+        named = options.get("device_id")
+        is_ours = isinstance(named, int) or getattr(named, "type", None) == "tpu"
+        if is_ours and torch.accelerator.device_count() == 1:
+            options["device_id"] = torch.device("tpu", 0)
+        start(*args, **options)
+
+    torch.distributed.init_process_group = start_on_own_device
+
+
 def apply() -> None:
+    _bind_groups_to_the_one_device()
     # With none named, PyTorch would refuse CPU tensors, and older releases have DDP look for Gloo.
     choose_group_backend(lambda backend: backend == "undefined")
     _copy_inputs_to_any_index()

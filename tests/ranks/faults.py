@@ -66,7 +66,8 @@ def unread():
         print("unread 1:", x[0, 0].item())
 
 
-dist.init_process_group("tpu", timeout=timedelta(seconds=60))
+own = torch.device("tpu", int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("tpu", timeout=timedelta(seconds=60), device_id=own)
 rank, host = dist.get_rank(), dist.new_group(backend="gloo")
 *faults, ending = sys.argv[1:]
 for fault in faults:

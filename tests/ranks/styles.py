@@ -1,6 +1,7 @@
 """Trains in each named parallel style, and compares with one process on the CPU."""
 
 import contextlib
+import copy
 import gc
 import os
 import sys
@@ -116,6 +117,19 @@ def ddp_options(wrap):
     ours = wrap(DistributedDataParallel(ours.tpu(), find_unused_parameters=True))
     expected = gradients(theirs, "cpu", batches.flatten(0, 1))
     torch.testing.assert_close(gradients(ours, "tpu", batches[dist.get_rank()]), expected)
+
+
+def sync_batch_norm(_):
+    def step(model, x):
+        model(x).sin().mean().backward()
+        return [p.grad for p in model.parameters()], list(model.buffers())
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(2, 3, 1, bias=False), nn.BatchNorm1d(3))
+    x = torch.randn(dist.get_world_size(), 4, 2, 5)
+    synchronised = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model).tpu())
+    actual = step(DistributedDataParallel(synchronised), x[dist.get_rank()].tpu())
+    torch.testing.assert_close(actual, step(model, x.flatten(0, 1)), check_device=False)
 
 
 def tensor(wrap):
