@@ -81,7 +81,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
               c10::EventFlag flag) const override {
     if (!*slot) *slot = new Event{resolve(stream.device())};
     auto& event = *static_cast<Event*>(*slot);
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) event.handle = event.act(TT_RECORD_EVENT);
+    // The flag for timing has other names in other releases, but always this bit.
+    if (static_cast<int>(flag) & 1) event.handle = event.act(TT_RECORD_EVENT);
   }
   void destroyEvent(void* slot, c10::DeviceIndex) const noexcept override {
     const std::unique_ptr<Event> event(static_cast<Event*>(slot));

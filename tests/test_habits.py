@@ -203,7 +203,7 @@ def test_streams_and_timed_events(module):
     )
     side, start, end, plain = (
         stream(),
-        event(enable_timing=True),
+        event(enable_timing=True, blocking=True),
         event(enable_timing=True),
         event(),
     )
