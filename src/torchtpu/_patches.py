@@ -83,23 +83,23 @@ def choose_group_backend(is_replaced: Callable[[str], bool]) -> None:
     c10d._new_process_group_helper = make
 
 
-def _bind_groups_to_the_one_device() -> None:
-    """A rank may name its one device by its rank, which PyTorch would find out of range."""
+def _leave_groups_unbound() -> None:
+    """PyTorch would find a rank's index out of range, and bind Gloo's subgroups to `tpu` too."""
     start = torch.distributed.init_process_group
 
     @functools.wraps(start)
-    def start_on_own_device(*args: Any, **options: Any) -> None:
+    def start_unbound(*args: Any, **options: Any) -> None:
         named = options.get("device_id")
         is_ours = isinstance(named, int) or getattr(named, "type", None) == "tpu"
         if is_ours and torch.accelerator.device_count() == 1:
-            options["device_id"] = torch.device("tpu", 0)
+            del options["device_id"]
         start(*args, **options)
 
-    torch.distributed.init_process_group = start_on_own_device
+    torch.distributed.init_process_group = start_unbound
 
 
 def apply() -> None:
-    _bind_groups_to_the_one_device()
+    _leave_groups_unbound()
     # With none named, PyTorch would refuse CPU tensors, and older releases have DDP look for Gloo.
     choose_group_backend(lambda backend: backend == "undefined")
     _copy_inputs_to_any_index()
