@@ -264,7 +264,8 @@ def test_a_diffusers_unet_trains_and_samples():
 
     images, noise = torch.randn(2, 2, 3, 8, 8)
     assert_trains_as_on_cpu(unet, loss_of, images=images, noise=noise, times=torch.tensor([5, 700]))
-    pipeline = diffusers.DDPMPipeline(unet, scheduler)
+    # Adding noise has moved the first scheduler to the device.
+    pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
     expected, actual = (
         pipeline.to(device)(
             generator=torch.manual_seed(0), num_inference_steps=4, output_type="np"
