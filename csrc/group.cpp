@@ -111,8 +111,14 @@ class Group final : public c10d::Backend {
   // Only newer releases of PyTorch have this to override.
   virtual Handle gather_into_tensor(at::Tensor& output, at::Tensor& input,
                                     const c10d::GatherOptions& options) {
-    const auto outputs = rank_ == options.rootRank ? Tensors{output} : Tensors();
-    return collect("gather", {input}, outputs, {}, options.rootRank);
+    const bool is_root = rank_ == options.rootRank;
+    if (input.is_cpu()) {
+      std::vector<Tensors> outputs;
+      if (is_root) outputs.push_back(output.detach().view({size_, -1}).unbind());
+      Tensors inputs{input.detach().reshape(-1)};
+      return host_->gather(outputs, inputs, options);
+    }
+    return collect("gather", {input}, is_root ? Tensors{output} : Tensors(), {}, options.rootRank);
   }
   Handle scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                  const c10d::ScatterOptions& options) override {

@@ -78,6 +78,11 @@ def rooted(rank, ranks):
     dist.scatter(x, gathered, root)
     same(x, pieces[rank])
     same(gathered or [], pieces if rank == root else [])
+    for device in ("tpu", "cpu") if hasattr(dist, "gather_single") else ():
+        whole = torch.empty(len(ranks), 3, device=device) if rank == root else None
+        dist.gather_single(pieces[rank].to(device), whole, root)
+        if rank == root:
+            same(whole, torch.stack(pieces))
 
 
 def gathers_and_scatters(rank, ranks):
