@@ -18,9 +18,6 @@ CAUSES = {
     "nn.functional.multi_head_attention_forward": (
         "The softmax is saturated, so the true gradient is near zero. It passes without `--quick`."
     ),
-    "nn.functional.linear_cross_entropy.chunked": (
-        "PyTorch's Python picks a more exact algorithm when the device is named cpu."
-    ),
 }
 
 

@@ -141,6 +141,15 @@ def test_ctc_with_ragged_empty_and_impossible_targets(zero_infinity):
     assert_matches_cpu(losses, scores, targets, gradients=True, **CLOSE)
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch has no such loss")
+def test_a_chunked_loss_in_bfloat16_sums_in_float32():
+    # In bfloat16, a sum of so many equal chunks would stop growing.
+    x, weight = torch.ones(600, 2, dtype=torch.bfloat16), torch.eye(3, 2, dtype=torch.bfloat16)
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=1)
+    loss = partial(F.linear_cross_entropy, options=options)
+    assert_matches_cpu(loss, x, weight, torch.zeros(600, dtype=torch.int64))
+
+
 @pytest.mark.parametrize(
     ("function", "inputs"),
     [

@@ -98,7 +98,21 @@ def _leave_groups_unbound() -> None:
     torch.distributed.init_process_group = start_unbound
 
 
+def _accumulate_chunked_losses_in_float32() -> None:
+    """On any device but the CPU and CUDA, `linear_cross_entropy` would sum its chunks in 16 bits."""
+    options: Any = getattr(torch.nn, "LinearCrossEntropyOptions", None)
+    choose = getattr(options, "_resolve_auto_acc_dtype", None)
+    if choose is None:  # Older releases have no such loss.
+        return
+
+    def choose_as_on_cpu(dtype: torch.dtype, device: torch.device | None) -> Any:
+        return choose(dtype, torch.device("cpu") if device and device.type == "tpu" else device)
+
+    options._resolve_auto_acc_dtype = staticmethod(choose_as_on_cpu)
+
+
 def apply() -> None:
+    _accumulate_chunked_losses_in_float32()
     _leave_groups_unbound()
     # With none named, PyTorch would refuse CPU tensors, and older releases have DDP look for Gloo.
     choose_group_backend(lambda backend: backend == "undefined")
