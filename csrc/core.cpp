@@ -16,6 +16,7 @@ namespace {
 
 std::atomic<void (*)(tt_exchange*)> core_exchange;
 void (*core_release)(int64_t);
+int64_t* core_dropped;
 // Go's threads do not survive a fork, so a child must never enter it.
 bool forked = false;
 // While a report is being collected, each request names the user's line.
@@ -57,12 +58,23 @@ bool views_parameter(const at::Tensor& tensor) {
   return base.requires_grad() && base.is_leaf();
 }
 
+// A Python number is read in place, since item() passes through the dispatcher twice.
+at::Scalar number_in(const at::Tensor& tensor) {
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    if (tensor.scalar_type() == at::kDouble) return *tensor.const_data_ptr<double>();
+    if (tensor.scalar_type() == at::kLong) return *tensor.const_data_ptr<int64_t>();
+  }
+  return tensor.item();
+}
+
 }  // namespace
 
 TORCHTPU_EXPORT void torchtpu_count_reports(int change) { open_reports += change; }
 
-TORCHTPU_EXPORT void torchtpu_attach(void (*exchange)(tt_exchange*), void (*release)(int64_t)) {
+TORCHTPU_EXPORT void torchtpu_attach(void (*exchange)(tt_exchange*), void (*release)(int64_t),
+                                     int64_t* (*dropped)()) {
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  core_dropped = dropped();
   core_release = release;
   core_exchange = exchange;
 }
@@ -76,6 +88,12 @@ void start_runtime() {
 
 void release_storage(int64_t handle) noexcept {
   if (!forked) core_release(handle);
+}
+
+void drop_storage(int64_t handle) noexcept {
+  if (const int64_t earlier = std::atomic_ref(*core_dropped).exchange(handle)) {
+    release_storage(earlier);
+  }
 }
 
 Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
@@ -175,7 +193,7 @@ void Exchange::tensor(const at::Tensor& tensor) {
     if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
       word(TT_HOST_SCALAR).word(static_cast<int64_t>(tensor.scalar_type()));
     }
-    value(tensor.item());
+    value(number_in(tensor));
   } else {
     word(TT_FOREIGN).text(tensor.device().str());
   }

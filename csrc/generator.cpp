@@ -1,6 +1,8 @@
 // Random generators. They hold a seed and an offset, from which Go derives each op's key.
 #include <ATen/ops/empty.h>
 
+#include <array>
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -69,6 +71,13 @@ tt_generator* state_of(const at::Generator& generator) {
               "Expected a 'tpu' device type for generator but found '", generator.device().type(),
               "'");
   return &generator.get<Generator>()->state;
+}
+
+// Every op asks for this, so it takes no lock. A default generator is never replaced.
+tt_generator* default_state(c10::DeviceIndex device) {
+  static std::array<std::atomic<tt_generator*>, 128> states;
+  if (!states.at(device)) states[device] = state_of(default_generator(device));
+  return states[device];
 }
 
 TORCHTPU_EXPORT void torchtpu_seed_all(uint64_t seed) {

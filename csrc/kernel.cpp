@@ -1,8 +1,9 @@
 // The one kernel behind every op: it packs the call, and does what the Go core answers.
 #include <ATen/native/Resize.h>
+#include <c10/util/flat_hash_map.h>
 
+#include <atomic>
 #include <sstream>
-#include <unordered_map>
 #include <unordered_set>
 
 #include "shim.h"
@@ -15,12 +16,25 @@ TORCH_API int get_current_graph_task_id();
 namespace torchtpu {
 namespace {
 
+// Counts the ops that have been removed. A new one may have the name or the address of an old one.
+std::atomic<int> removed_ops;
+
+struct RemovalCounter final : c10::OpRegistrationListener {
+  void onOperatorRegistered(const c10::OperatorHandle&) override {}
+  void onOperatorDeregistered(const c10::OperatorHandle&) override { ++removed_ops; }
+};
+
 int64_t id_of(const c10::OperatorHandle& op) {
-  thread_local std::unordered_map<c10::OperatorName, int64_t> ids;
-  if (const auto known = ids.find(op.operator_name()); known != ids.end()) return known->second;
+  thread_local struct {
+    ska::flat_hash_map<const c10::OperatorName*, int64_t> ids;
+    int removed_ops = 0;
+  } known;
+  if (const int now = removed_ops; std::exchange(known.removed_ops, now) != now) known.ids.clear();
+  const auto* address = &op.operator_name();
+  if (const auto found = known.ids.find(address); found != known.ids.end()) return found->second;
   Exchange exchange(TT_DEFINE, 0);
   exchange.text(c10::toString(op.schema())).send();
-  return ids[op.operator_name()] = exchange.next();
+  return known.ids[address] = exchange.next();
 }
 
 // Tensors on the CPU may index one of ours, as they may index a CUDA tensor.
@@ -73,7 +87,7 @@ Call::Call(const c10::OperatorHandle& op, Stack* stack)
     if (device < 0 && argument.isList()) std::ranges::for_each(argument.toListRef(), inspect);
   }
   device = resolve({kTPU, device});
-  if (!generator) generator = state_of(default_generator(device));
+  if (!generator) generator = default_state(device);
 }
 
 void run_op(const c10::OperatorHandle& op, Stack* stack) {
@@ -118,6 +132,7 @@ TORCHTPU_EXPORT void torchtpu_register_rules(const char* rule_names) {
   auto* library = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
                                      __FILE__, __LINE__);
   auto& dispatcher = c10::Dispatcher::singleton();
+  new auto(dispatcher.addRegistrationListener(std::make_unique<RemovalCounter>()));
   for (const auto& name : dispatcher.getAllOpNames()) {
     const auto op = names.contains(name.name) ? dispatcher.findSchema(name) : std::nullopt;
     if (op && !op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) &&

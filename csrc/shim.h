@@ -73,6 +73,8 @@ extern thread_local int64_t current_trace;
 bool is_forked();
 void start_runtime();
 void release_storage(int64_t handle) noexcept;
+// Has Go release a storage when it is next entered, which spares a call.
+void drop_storage(int64_t handle) noexcept;
 
 // device.cpp
 
@@ -106,6 +108,7 @@ void restride(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef
 const at::Generator& default_generator(c10::DeviceIndex device);
 at::Generator new_generator(c10::DeviceIndex device);
 tt_generator* state_of(const at::Generator& generator);
+tt_generator* default_state(c10::DeviceIndex device);
 
 // kernel.cpp, decompose.cpp and fallback.cpp
 

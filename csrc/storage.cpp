@@ -7,6 +7,10 @@ namespace torchtpu {
 namespace {
 
 void release(void* context) { release_storage(reinterpret_cast<int64_t>(context)); }
+void drop(void* context) { drop_storage(reinterpret_cast<int64_t>(context)); }
+
+// A larger storage gives its memory back at once.
+constexpr size_t kMostDroppedBytes = 1 << 20;
 
 // Libraries find tied weights by data_ptr(), so each storage gets a terabyte of addresses of its
 // own, far above any that a process can map.
@@ -15,8 +19,8 @@ constexpr int64_t kFirstRange = int64_t{1} << 17;
 
 c10::DataPtr data_ptr(int64_t handle, size_t bytes, c10::DeviceIndex device) {
   const int64_t address = bytes == 0 ? 0 : (handle + kFirstRange) << kOffsetBits;
-  return {reinterpret_cast<void*>(address), reinterpret_cast<void*>(handle), release,
-          c10::Device(kTPU, device)};
+  return {reinterpret_cast<void*>(address), reinterpret_cast<void*>(handle),
+          bytes > kMostDroppedBytes ? release : drop, c10::Device(kTPU, device)};
 }
 
 c10::DataPtr allocate_on(c10::DeviceIndex device, size_t bytes) {
@@ -70,7 +74,7 @@ c10::Allocator* allocator() {
 
 Location locate(const c10::Storage& storage) {
   const auto& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  if (pointer.get_deleter() == release)
+  if (pointer.get_deleter() == drop || pointer.get_deleter() == release)
     return {reinterpret_cast<int64_t>(pointer.get_context()), 0};
   if (storage.nbytes() == 0) return {0, 0};
   // PyTorch wraps raw addresses when it pickles or slices a storage.

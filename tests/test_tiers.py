@@ -75,6 +75,18 @@ def test_a_decomposition_that_reads_values_is_not_replayed():
         peek(torch.ones(2).to("tpu"))
 
 
+def test_an_op_may_be_defined_anew_with_another_schema():
+    x = torch.ones(2).to("tpu")
+    for schema, arguments, expected in [("", (), 1), (", float by, Tensor y", (3.0, x), 4)]:
+        with torch.library._scoped_library("anew", "DEF") as scoped:
+            scoped.define(f"scale(Tensor x{schema}) -> Tensor")
+            op = torch.ops.anew.scale.default
+            scoped.impl("scale", body := lambda x, by=1, y=0: x * by + y, "CPU")
+            decomposition_table[op] = body
+            assert op(x, *arguments).tolist() == [expected] * 2
+            del decomposition_table[op]
+
+
 def test_the_fallback_is_right_counted_and_warns_once():
     result = run_script(
         """

@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"torchtpu-go/internal/collective"
@@ -51,6 +52,7 @@ var frames = sync.Pool{New: func() any {
 
 //export torchtpu_exchange
 func torchtpu_exchange(exchange *C.tt_exchange) {
+	releaseDropped()
 	f := frames.Get().(*frame)
 	f.exchange = exchange
 	r := &f.request
@@ -84,10 +86,24 @@ func torchtpu_release(handle C.int64_t) {
 	}
 }
 
+// dropped holds the handle of a storage that the shim has let go, or zero. It is released before the
+// next request or command, so none can tell that from a release at once.
+var dropped = (*atomic.Int64)(C.calloc(1, C.sizeof_int64_t))
+
+//export torchtpu_dropped
+func torchtpu_dropped() unsafe.Pointer { return unsafe.Pointer(dropped) }
+
+func releaseDropped() {
+	if handle := dropped.Swap(0); handle != 0 {
+		torchtpu_release(C.int64_t(handle))
+	}
+}
+
 // torchtpu_command answers a JSON command with JSON, which the caller passes to torchtpu_free.
 //
 //export torchtpu_command
 func torchtpu_command(command *C.char) *C.char {
+	releaseDropped()
 	return C.CString(string(answer([]byte(C.GoString(command)))))
 }
 
