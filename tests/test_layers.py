@@ -143,11 +143,11 @@ def test_ctc_with_ragged_empty_and_impossible_targets(zero_infinity):
 
 @pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch has no such loss")
 def test_a_chunked_loss_in_bfloat16_sums_in_float32():
-    # In bfloat16, a sum of so many equal chunks would stop growing.
-    x, weight = torch.ones(600, 2, dtype=torch.bfloat16), torch.eye(3, 2, dtype=torch.bfloat16)
+    # The loss of a confident answer is lost if its softmax is rounded to bfloat16.
+    x, weight = torch.tensor([[8.0, 0.0]] * 2).bfloat16(), torch.eye(2).bfloat16()
     options = nn.LinearCrossEntropyOptions(batch_chunk_size=1)
-    loss = partial(F.linear_cross_entropy, options=options)
-    assert_matches_cpu(loss, x, weight, torch.zeros(600, dtype=torch.int64))
+    loss = partial(F.linear_cross_entropy, reduction="none", options=options)
+    assert_matches_cpu(loss, x, weight, torch.tensor([0, 1]))
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def _leave_groups_unbound() -> None:
 
 
 def _accumulate_chunked_losses_in_float32() -> None:
-    """On any device but the CPU and CUDA, `linear_cross_entropy` would sum its chunks in 16 bits."""
+    """Except on the CPU and CUDA, `linear_cross_entropy` would sum its chunks in 16 bits."""
     options: Any = getattr(torch.nn, "LinearCrossEntropyOptions", None)
     choose = getattr(options, "_resolve_auto_acc_dtype", None)
     if choose is None:  # Older releases have no such loss.
