@@ -18,16 +18,6 @@ type Collective interface {
 	Failed(err error) error
 }
 
-// Collective returns the program's first, or nil.
-func (p *Program) Collective() Collective {
-	for _, kernel := range p.Steps {
-		if kernel.Collective != nil {
-			return kernel.Collective
-		}
-	}
-	return nil
-}
-
 // mayDonate is false for a collective alone on its devices. One rank may still hold the input that
 // another has dropped, and their executables would then differ.
 func (l *Launch) mayDonate() bool {
@@ -36,8 +26,8 @@ func (l *Launch) mayDonate() bool {
 
 // Devices returns the devices that the program runs on together, or nil if any one can run it.
 func (p *Program) Devices() []int {
-	if collective := p.Collective(); collective != nil {
-		return collective.Devices()
+	if p.collective == nil {
+		return nil
 	}
-	return nil
+	return p.collective.Devices()
 }

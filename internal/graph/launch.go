@@ -56,8 +56,7 @@ func (r *Recorder) launch(nodes []node) {
 	})
 	exact.seal()
 	var shape Shape
-	collective := exact.Collective()
-	if r.Shaper != nil && collective == nil {
+	if r.Shaper != nil && exact.collective == nil {
 		shape = r.Shaper.Shape(exact, inputs)
 	}
 	if shape.Splits != nil {
@@ -72,7 +71,7 @@ func (r *Recorder) launch(nodes []node) {
 	}
 
 	launch := &Launch{
-		Program: exact, Exact: exact, Note: shape.Note, Collective: collective,
+		Program: exact, Exact: exact, Note: shape.Note, Collective: exact.collective,
 		Inputs: make([]*Cell, len(inputs)), Outputs: make([]*Cell, len(outputs)),
 	}
 	if shape.Padded != nil {

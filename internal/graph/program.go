@@ -31,8 +31,9 @@ type Program struct {
 	// variables is the number of true sizes that a padded program takes.
 	variables int
 	// seal derives these.
-	results []hlo.Type
-	digest  hlo.Fingerprint
+	results    []hlo.Type
+	digest     hlo.Fingerprint
+	collective Collective
 }
 
 type donation struct{ input, output int }
@@ -77,6 +78,9 @@ func (p *Program) seal() {
 	key, next := make([]byte, 0, 24*len(p.Steps)), ref(1)
 	for _, kernel := range p.Steps {
 		key = append(key, kernel.id[:]...)
+		if p.collective == nil {
+			p.collective = kernel.Collective
+		}
 		for i := range kernel.Outputs {
 			if found := len(p.results); found < len(p.outputs) && p.outputs[found] == next {
 				p.results = append(p.results, kernel.Outputs[i])
