@@ -250,6 +250,16 @@ def test_programs_carry_op_names_and_scopes():
     assert r'loc("outer/a \"quoted\"\nname/aten::neg")' in programs[0].stablehlo
 
 
+def test_a_scope_may_repeat_a_name():
+    scope = torch.tpu.profiler.named_scope
+    with torch.tpu.capture_programs() as programs, scope("a"), scope("b"):
+        with scope("a"):
+            x = torch.ones(2).tpu().abs()
+        with scope("c"):
+            assert x.neg().tolist() == [-1, -1]
+    assert 'loc("a/b/c/aten::neg")' in programs[0].stablehlo
+
+
 def test_eager_modes():
     modes, x = torch.tpu.EagerMode, torch.ones(2).tpu()
     assert torch.tpu.eager_mode is modes.DEFER_AND_FUSE

@@ -19,11 +19,12 @@ def named_scope(name: str) -> Iterator[None]:
         with torch.fx.traceback.annotate({ANNOTATION + name: name}):
             yield
         return
-    outer = command("swap_scope", scope="/".join([*_open, name]))
+    enclosing = _open.copy()
     _open.append(name)
+    outer = command("swap_scope", scope="/".join(_open))
     try:
         with torch.profiler.record_function(name):
             yield
     finally:
-        _open.remove(name)
+        _open[:] = enclosing
         command("swap_scope", scope=outer)
