@@ -120,7 +120,7 @@ func (e *exchange) Meet(key []byte) error {
 }
 
 func (e *exchange) sendLater(data []byte) {
-	e.inBackground(e.argument, func() { _ = e.Failed(e.transfer(Send, e.argument, hlo.Uint8, data, nil)) })
+	e.inBackground(e.argument, func() error { return e.Failed(e.transfer(Send, e.argument, hlo.Uint8, data, nil)) })
 }
 
 func (e *exchange) Run(input, output []byte) error {

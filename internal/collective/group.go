@@ -38,6 +38,8 @@ type Group struct {
 	lock sync.Mutex
 	// failure is the first. After it the ranks are out of step, so nothing more is tried.
 	failure error
+	// unsent is the failure of a send in the background, which no launch reports.
+	unsent error
 	// lastSends holds the end of the last send to each peer that goes on in the background.
 	lastSends map[int]chan struct{}
 }
@@ -69,7 +71,7 @@ func Alone(rank int, devices []int) *Group {
 	return &Group{Rank: rank, Size: len(devices), devices: devices, IsOnHost: true, IsAlone: true}
 }
 
-// Drain waits for the sends that are under way, and returns the group's failure.
+// Drain waits for the sends that are under way, and returns the failure of any.
 func (g *Group) Drain() error {
 	g.lock.Lock()
 	sends := slices.Collect(maps.Values(g.lastSends))
@@ -77,7 +79,9 @@ func (g *Group) Drain() error {
 	for _, done := range sends {
 		<-done
 	}
-	return g.note(nil)
+	g.lock.Lock()
+	defer g.lock.Unlock()
+	return g.unsent
 }
 
 // note returns the group's failure, which err becomes if it is the first.
@@ -91,7 +95,7 @@ func (g *Group) note(err error) error {
 }
 
 // inBackground sends to a peer after the earlier sends to it, so that the queue need not wait for it.
-func (g *Group) inBackground(peer int, send func()) {
+func (g *Group) inBackground(peer int, send func() error) {
 	g.lock.Lock()
 	defer g.lock.Unlock()
 	earlier, done := g.lastSends[peer], make(chan struct{})
@@ -100,7 +104,11 @@ func (g *Group) inBackground(peer int, send func()) {
 		if earlier != nil {
 			<-earlier
 		}
-		send()
+		if err := send(); err != nil {
+			g.lock.Lock()
+			g.unsent = err
+			g.lock.Unlock()
+		}
 		close(done)
 	}()
 }

@@ -45,21 +45,12 @@ func (e *Engine) building() (entries []*cache.Entry) {
 	return entries
 }
 
-func (e *Engine) finishBuilds() {
-	for !e.AwaitBuilds() {
-	}
-}
-
 func (e *Engine) Stats() (stats device.Stats) {
-	e.finishBuilds()
 	e.locked(func() { stats = e.runtime.Counters.Stats() })
 	return stats
 }
 
-func (e *Engine) ResetStats() {
-	e.finishBuilds()
-	e.locked(e.runtime.Counters.Reset)
-}
+func (e *Engine) ResetStats() { e.locked(e.runtime.Counters.Reset) }
 
 // LoadGraph and StoreGraph keep captured graphs in the cache on disk.
 func (e *Engine) LoadGraph(name string) []byte           { return e.runtime.LoadGraph(name) }

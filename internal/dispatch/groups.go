@@ -3,6 +3,7 @@ package dispatch
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -59,12 +60,14 @@ func (e *Engine) leave(request *Request, d *device.Device) error {
 
 func never() bool { return false }
 
-// drainGroups lets the collectives that other ranks count on end, and returns what failed.
+// drainGroups lets the collectives that other ranks count on end, and returns the sends that failed.
 func (e *Engine) drainGroups() (err error) {
 	for _, d := range e.runtime.Devices {
 		_ = d.AfterCollectives().Wait(never)
 	}
-	for _, group := range e.groups {
+	var groups []*collective.Group
+	e.locked(func() { groups = slices.Collect(maps.Values(e.groups)) })
+	for _, group := range groups {
 		err = errors.Join(err, group.Drain())
 	}
 	return err
@@ -77,11 +80,14 @@ func (e *Engine) MarkRegion(index int, enters bool) error {
 		return err
 	}
 	e.locked(func() {
-		r, change := &e.regions[index], -1
+		r := &e.regions[index]
+		wasInside := r.depth > 0
 		if enters {
-			change = 1
+			r.depth++
+		} else {
+			r.depth--
 		}
-		if r.depth += change; r.depth == max(change, 0) {
+		if wasInside != (r.depth > 0) {
 			d.Flush()
 			r.group = nil
 		}

@@ -52,7 +52,9 @@ func (e *Engine) BeginReport() {
 
 // EndReport ends the innermost report.
 func (e *Engine) EndReport() (events []explain.Event) {
-	e.finishBuilds()
+	// An event's cost is written when its build ends.
+	for !e.AwaitBuilds() {
+	}
 	e.locked(func() {
 		var report *explain.Report
 		e.reports, report = popped(e.reports)

@@ -16,7 +16,7 @@ const (
 
 // Ending is what is left to do or say at exit.
 type Ending struct {
-	Warning *string `json:"warning"`
+	Warnings []string `json:"warnings,omitempty"`
 	// Unread is a failure that nobody has seen.
 	Unread string `json:"unread"`
 	// IsBusy says that the plugin is still at work, and would crash if it were torn down.
@@ -52,6 +52,9 @@ func (e *Engine) Stop() (ending Ending) {
 	if err := cmp.Or(unread, ofGroups); err != nil {
 		ending.Unread = err.Error()
 	}
-	ending.Warning, ending.IsBusy = e.runtime.TakeWarning(), ending.IsBusy || e.planning != nil
+	for warning := e.runtime.TakeWarning(); warning != nil; warning = e.runtime.TakeWarning() {
+		ending.Warnings = append(ending.Warnings, *warning)
+	}
+	ending.IsBusy = ending.IsBusy || e.planning != nil
 	return ending
 }

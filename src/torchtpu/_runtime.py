@@ -87,7 +87,8 @@ def start(world: _world.World | None = None) -> None:
         bridge = shim()
         core, host = _load_core(), describe_host()
         # The CPU plugin cannot join other processes.
-        if (world := world or _world.from_environment()) and ask("choose_backend")["name"] != "cpu":
+        world = world or _world.from_environment()
+        if world and _send("choose_backend", host=host)["name"] != "cpu":
             host["world"] = world.place()
             if world.share_store():
                 core.torchtpu_use_store(bridge.torchtpu_store)
@@ -115,7 +116,7 @@ def _end_step(*_: object) -> None:
 def _stop() -> None:
     if is_started():
         ending = _send("stop")
-        if warning := ending["warning"]:
+        for warning in ending.get("warnings", ()):
             print(f"torchtpu: {warning}", file=sys.stderr)
         if error := ending["unread"]:
             print(f"torchtpu: work whose result was never read failed: {error}", file=sys.stderr)
