@@ -26,13 +26,23 @@ def _files(package: str, pattern: str) -> list[str]:
     return [str(file) for folder in folders for file in sorted(Path(folder).glob(pattern))]
 
 
+def _virtual_devices() -> int:
+    """Go refuses a bad value, when it starts."""
+    text = os.environ.get("TORCH_TPU_CPU_DEVICES", "").strip()
+    return int(text) if text.isdecimal() else 1
+
+
+def most_devices() -> int:
+    """Bound the device count without starting the runtime. Some TPUs hold two devices."""
+    return min(max(1, 2 * len(find_tpus()), count_gpus(), _virtual_devices()), 64)
+
+
 def expected_devices() -> int:
     """Foresee the device count without Go. A launcher must not take its ranks' chips."""
     backend = os.environ.get("TORCH_TPU_BACKEND", "").strip().lower() or "auto"
     chips, gpus = len(find_tpus()), count_gpus() * bool(_files(*_PLUGINS["cuda"]))
     if backend == "cpu" or not chips + gpus:
-        virtual = os.environ.get("TORCH_TPU_CPU_DEVICES", "").strip()
-        return int(virtual) if virtual.isdecimal() else 1
+        return _virtual_devices()
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
         return 1
     visible = os.environ.get("TPU_VISIBLE_CHIPS")

@@ -1,7 +1,6 @@
 """Tells PyTorch about the device. This starts neither Go nor a plugin."""
 
 import importlib.util
-import os
 import sys
 import warnings
 from typing import Any
@@ -9,22 +8,13 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from _torchtpu_autoload import count_gpus, find_tpus
-from torchtpu import _decompositions, _groups, _patches, _runtime, _shim, _sites, tpu
+from torchtpu import _decompositions, _groups, _host, _patches, _runtime, _shim, _sites, tpu
 from torchtpu._shim_build import ShimError
 from torchtpu.tpu.devices import index_of
 
 _MODULES = ("amp", "compiler", "distributed", "ops", "profiler")
 # A library's registrations last only as long as it does.
 _libraries: list[torch.library.Library] = []
-
-
-def _most_devices() -> int:
-    """Bound the device count without starting the runtime. Some TPUs hold two devices."""
-    virtual = os.environ.get("TORCH_TPU_CPU_DEVICES", "").strip()
-    return min(
-        max(1, 2 * len(find_tpus()), count_gpus(), int(virtual) if virtual.isdecimal() else 0), 64
-    )
 
 
 def _register_callbacks() -> None:
@@ -73,7 +63,7 @@ def register() -> None:
             backend_registration._DummyDeviceGuard()
         )
         return
-    shim.torchtpu_register_device(_most_devices())
+    shim.torchtpu_register_device(_host.most_devices())
     shim.torchtpu_register_rules((_shim.NATIVE / "rules.txt").read_bytes())
     _register_callbacks()
     _groups.register()
