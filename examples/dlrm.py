@@ -29,8 +29,12 @@ PRESETS = {
         "rate": 3e-3,
     },
     "criteo": {
-        **{"rows": 500_000, "bottom": (512, 256, 64), "top": (1024, 1024, 512, 256)},
-        **{"steps": 5000, "batch": 8192, "rate": 1e-3},
+        "rows": 500_000,
+        "bottom": (512, 256, 64),
+        "top": (1024, 1024, 512, 256),
+        "steps": 5000,
+        "batch": 8192,
+        "rate": 1e-3,
     },
 }
 
@@ -130,8 +134,7 @@ def prepare(options: Options) -> Task:
 def main() -> None:
     options = parse()
     task = prepare(options)
-    task.data, aside = training.held_out(task.data)
-    training.Training(task, options).run()
+    aside = training.train_on_most(task, options)
     logits, labels = training.predict(task.model, aside, options)
     auc = (
         f"{roc_auc_score(labels, logits):.3f}"

@@ -4,24 +4,37 @@ import chat_model
 import training
 
 TINY = {
-    **{"model_type": "qwen3", "vocab_size": 257, "hidden_size": 64, "intermediate_size": 128},
-    **{"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
+    "model_type": "qwen3",
+    "vocab_size": 257,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
 }
 QWEN3_4B = {
-    **{"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728},
-    **{
-        "num_hidden_layers": 36,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-    },
-    **{"tie_word_embeddings": True, "rope_theta": 1000000.0},
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+    "rope_theta": 1000000.0,
 }
 PRESETS = {
     "tiny": {"config": TINY, "length": 96, "steps": 150, "batch": 4, "rate": 3e-3},
     "qwen3-4b": {
-        **{"config": QWEN3_4B, "length": 2048, "steps": 1000, "batch": 1, "rate": 2e-5},
-        **{"dtype": "bfloat16", "recomputes": True},
+        "config": QWEN3_4B,
+        "length": 2048,
+        "steps": 1000,
+        "batch": 1,
+        "rate": 2e-5,
+        "dtype": "bfloat16",
+        "recomputes": True,
     },
 }
 prepare = chat_model.prepare

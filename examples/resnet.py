@@ -100,8 +100,7 @@ def main() -> None:
     if options.classify:
         return classify(options)
     task = prepare(options)
-    task.data, aside = training.held_out(task.data)
-    training.Training(task, options).run()
+    aside = training.train_on_most(task, options)
     logits, labels = training.predict(task.model, aside, options)
     accuracy = (logits.argmax(1) == labels).float().mean()
     say(f"Accuracy on {len(labels)} held-out images: {accuracy:.1%}")

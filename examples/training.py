@@ -197,13 +197,14 @@ def predict(model: nn.Module, data: Any, options: Options) -> tuple[Tensor, Tens
     return torch.cat(outputs), torch.cat(labels)
 
 
-def held_out(data: Any) -> tuple[Any, Any]:
-    """Set a fifth of the examples aside, the same on every run."""
-    if len(data) < 2:
-        raise InputError(f"at least two examples are needed, but there are {len(data)}")
-    count, generator = max(len(data) // 5, 1), torch.Generator().manual_seed(0)
-    kept, aside = torch.utils.data.random_split(data, [len(data) - count, count], generator)
-    return kept, aside
+def train_on_most(task: Task, options: Options) -> Any:
+    """Set a fifth of the examples aside, the same on every run, and return them after training."""
+    if (total := len(task.data)) < 2:
+        raise InputError(f"at least two examples are needed, but there are {total}")
+    count, generator = max(total // 5, 1), torch.Generator().manual_seed(0)
+    task.data, aside = torch.utils.data.random_split(task.data, [total - count, count], generator)
+    Training(task, options).run()
+    return aside
 
 
 def run_main(main: Callable[[], None]) -> None:

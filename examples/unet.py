@@ -117,8 +117,7 @@ def prepare(options: Options) -> Task:
 def main() -> None:
     options = parse()
     task = prepare(options)
-    task.data, aside = training.held_out(task.data)
-    training.Training(task, options).run()
+    aside = training.train_on_most(task, options)
     logits, masks = training.predict(task.model, aside, options)
     found, wanted = logits > 0, masks > 0
     overlap = (found & wanted).sum() / (found | wanted).sum().clamp(min=1)
