@@ -7,9 +7,6 @@ import (
 	"torchtpu-go/internal/hlo"
 )
 
-// roundoff is the largest relative error of rounding to a float dtype.
-func roundoff(dtype hlo.DType) float64 { return math.Ldexp(1, -significandBits[dtype]) }
-
 // horner evaluates a polynomial whose coefficients start with the constant.
 func horner(x hlo.Value, coefficients ...float64) hlo.Value {
 	sum := x.Const(coefficients[len(coefficients)-1])

@@ -146,6 +146,23 @@ func (c *Call) Narrowed(x hlo.Value) hlo.Value {
 	return x
 }
 
+func allNarrowed(c *Call, results ...hlo.Value) []hlo.Value {
+	for i, x := range results {
+		results[i] = c.Narrowed(x)
+	}
+	return results
+}
+
+// wanted rounds the gradients that output_mask asks for, and leaves the others undefined.
+func wanted(c *Call, gradients ...hlo.Value) []hlo.Value {
+	for i, asked := range c.Ints("output_mask") {
+		if gradients[i] = c.Narrowed(gradients[i]); asked == 0 {
+			gradients[i] = hlo.Value{}
+		}
+	}
+	return gradients
+}
+
 // static returns an argument whose value the signature holds.
 func (c *Call) static(name string) *Arg {
 	position := c.position(name)

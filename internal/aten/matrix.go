@@ -58,11 +58,6 @@ func corner(a hlo.Value, rows, columns int) hlo.Value {
 	return a.Narrow(rowDim(a), 0, rows).Narrow(columnDim(a), 0, columns)
 }
 
-// splitAt returns the first count positions along dim, and the rest.
-func splitAt(x hlo.Value, dim, count int) (head, tail hlo.Value) {
-	return x.Narrow(dim, 0, count), x.Narrow(dim, count, x.Dim(dim)-count)
-}
-
 func onDiagonal(a hlo.Value) hlo.Value    { return rowIndex(a).Eq(columnIndex(a)) }
 func lowerTriangle(a hlo.Value) hlo.Value { return rowIndex(a).Ge(columnIndex(a)).Select(a, 0) }
 func upperTriangle(a hlo.Value) hlo.Value { return rowIndex(a).Le(columnIndex(a)).Select(a, 0) }
@@ -98,14 +93,6 @@ func rowsAt(a, order hlo.Value) hlo.Value {
 		indices = append(indices, order.Iota(d))
 	}
 	return a.Gather(hlo.Range(0, columnDim(a)), append(indices, order)...)
-}
-
-// machineEpsilon is the spacing above one of a dtype that LAPACK takes.
-func machineEpsilon(dtype hlo.DType) float64 {
-	if dtype.Real() == hlo.Float64 {
-		return 0x1p-52
-	}
-	return 0x1p-23
 }
 
 // unitPhase is x/|x|, and one for zero.
@@ -158,7 +145,7 @@ func ruleWithInfo(name string, build func(c *Call) []hlo.Value) {
 	})
 }
 
-func anyFailure(info hlo.Value) hlo.Value { return info.Ne(0).Any(info.AllDims()...) }
+func anyFailure(info hlo.Value) hlo.Value { return anywhere(info.Ne(0)) }
 
 // rejectIfSingular follows a measuring step that returns anyFailure.
 func rejectIfSingular(c *Call) {

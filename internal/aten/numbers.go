@@ -60,11 +60,6 @@ func (c *Call) RandomKey() hlo.Value {
 	return c.Input(graph.RandomKey, graph.KeyType)
 }
 
-var largestFloat = [...]float64{
-	hlo.Float8E5M2: 57344, hlo.Float8E4M3FN: 448, hlo.Float8E5M2FNUZ: 57344, hlo.Float8E4M3FNUZ: 240,
-	hlo.Float16: 65504, hlo.BFloat16: 0x1.fep127, hlo.Float32: math.MaxFloat32, hlo.Float64: math.MaxFloat64,
-}
-
 // fits reports whether PyTorch converts the number to dtype without an overflow error.
 func (a *Arg) fits(dtype hlo.DType) bool {
 	value, limit := a.AsFloat(), math.Ldexp(1, 8*dtype.Size())
@@ -81,4 +76,13 @@ func (a *Arg) fits(dtype hlo.DType) bool {
 		return value >= 0 && value <= limit-1
 	}
 	return value >= -limit/2 && value <= limit/2-1
+}
+
+func notNegative(c *Call, name string) {
+	c.EachCall(name+" must not be negative", func(a Args) bool { return a.Get(name).AsFloat() >= 0 })
+}
+
+func positiveNumber(c *Call, name string, dtype hlo.DType) hlo.Value {
+	c.EachCall(name+" must be positive", func(a Args) bool { return a.Get(name).AsFloat() > 0 })
+	return c.Scalar(name, dtype)
 }

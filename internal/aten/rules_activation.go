@@ -92,10 +92,6 @@ func gradientOp(names string, formula func(c *Call, grad, x hlo.Value) hlo.Value
 	pointwise(names, 2, onFloats, func(c *Call, x []hlo.Value) hlo.Value { return formula(c, x[0], x[1]) })
 }
 
-func notNegative(c *Call, name string) {
-	c.EachCall(name+" must not be negative", func(a Args) bool { return a.Get(name).AsFloat() >= 0 })
-}
-
 // logitBounds returns the range that logit clamps to. Without eps, or with a negative one, it has no ends.
 func logitBounds(c *Call) (low, high hlo.Value) {
 	low = widened(c.Derive(c.narrow, func(a Args) Arg {

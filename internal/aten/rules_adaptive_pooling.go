@@ -121,7 +121,7 @@ func fractionalMaxPool(c *Call, rank int) []hlo.Value {
 	c.Require(samples.Rank() == 3 && samples.Dim(1) == x.Dim(1) && samples.Dim(2) == rank, "random_samples cannot be %v", samples.Type())
 	samples = samples.Narrow(0, 0, x.Dim(0))
 	// The CPU rounds every step to the input's dtype, and so moves some windows.
-	rounded := func(v hlo.Value) hlo.Value { return widened(c.Narrowed(v)) }
+	rounded := c.Rounded
 
 	dims := slices.Concat(x.Dims()[:2], outputs, kernel)
 	indices, positions := []hlo.Value{c.Iota(hlo.Int32, dims, 0), c.Iota(hlo.Int32, dims, 1)}, c.Zeros(hlo.Int32, dims...)

@@ -106,8 +106,6 @@ func subtract(c *Call, x, y hlo.Value) hlo.Value {
 	return x.Sub(scaled(c, y, 2))
 }
 
-func reciprocal(x hlo.Value) hlo.Value { return x.Const(1).Div(x) }
-
 // divisor returns y, having arranged for an integer zero to raise.
 func divisor(c *Call, y hlo.Value) hlo.Value {
 	switch {
@@ -184,9 +182,6 @@ func integerPower(x, exponent hlo.Value) hlo.Value {
 		})
 	return exponent.Lt(0).And(x.Abs().Ne(1)).Select(0, state[0])
 }
-
-// anywhere is the condition of a loop that runs until every element is done.
-func anywhere(pending hlo.Value) hlo.Value { return pending.Any(pending.AllDims()...) }
 
 // commonDivisor is Euclid's algorithm.
 func commonDivisor(x, y hlo.Value) hlo.Value {

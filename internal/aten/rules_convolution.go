@@ -50,16 +50,6 @@ func formatConvolved(c *Call, results ...int) {
 	}
 }
 
-// wanted rounds the gradients that output_mask asks for, and leaves the others undefined.
-func wanted(c *Call, gradients ...hlo.Value) []hlo.Value {
-	for i, asked := range c.Ints("output_mask") {
-		if gradients[i] = c.Narrowed(gradients[i]); asked == 0 {
-			gradients[i] = hlo.Value{}
-		}
-	}
-	return gradients
-}
-
 // geometry describes a convolution from a wide side to a narrow one. A transposed one runs it backward.
 type geometry struct {
 	kernel, strides, padding, dilations []int

@@ -14,6 +14,8 @@ func init() {
 		return filled(c, c.Scalar("value", c.View("self").DType))
 	})
 	rule("zero", func(c *Call) hlo.Value { return filled(c, c.Zeros(c.View("self").DType)) }).Foreach()
+	// Autograd's zeros that take no memory. Ours take none either, once XLA has fused them.
+	rule("_efficientzerotensor", func(c *Call) hlo.Value { return c.Zeros(c.DType(c.DefaultDType()), c.Ints("size")...) })
 	rule("copy", func(c *Call) hlo.Value {
 		self := c.View("self")
 		c.StridesLike(0, "self")

@@ -59,12 +59,6 @@ func ordinal(x hlo.Value) hlo.Value {
 	return signBit(x).Select(magnitudeBits(x).Neg(), magnitudeBits(x))
 }
 
-// exponentField returns where a float's exponent starts, and its bias.
-func exponentField(dtype hlo.DType) (shift, bias int) {
-	shift = significandBits[dtype] - 1
-	return shift, 1<<(8*dtype.Size()-shift-2) - 1
-}
-
 // splitFloat returns a mantissa of magnitude in [0.5, 1), and an exponent. Zero, infinity and NaN stay whole.
 func splitFloat(x hlo.Value) (mantissa, exponent hlo.Value) {
 	shift, bias := exponentField(x.DType())

@@ -1,7 +1,6 @@
 package aten
 
 import (
-	"fmt"
 	"slices"
 
 	"torchtpu-go/internal/fault"
@@ -87,30 +86,6 @@ func init() {
 	})
 }
 
-func atLeast1D(x hlo.Value) hlo.Value {
-	if x.Rank() == 0 {
-		return x.Reshape(1)
-	}
-	return x
-}
-
-// checkedIndex returns an index along dim of x in its narrowest type. One out of range raises at the
-// next read.
-func checkedIndex(c *Call, index, x hlo.Value, dim int, kind fault.Kind) hlo.Value {
-	c.Require(index.DType() == hlo.Int64 || index.DType() == hlo.Int32, "an index cannot be %v", index.DType())
-	c.Require(x.Dim(dim) > 0 || index.IsEmpty(), "dimension %d is empty", dim)
-	outside := index.Lt(0).Or(index.Ge(x.Size(dim).Convert(index.DType())))
-	c.Fail(outside, kind, fmt.Sprintf("an index is out of bounds for dimension %d with size %d", dim, x.Dim(dim)))
-	// A write at a bad index must go nowhere, whatever narrowing would make of it.
-	return outside.Select(-1, index).Convert(indexType(x.Dim(dim)))
-}
-
-// wrappedIndex is checkedIndex for ops that count negative indices from the end.
-func wrappedIndex(c *Call, index, x hlo.Value, dim int) hlo.Value {
-	wrapped := index.Lt(0).Select(index.Add(x.Size(dim).Convert(index.DType())), index)
-	return checkedIndex(c, wrapped, x, dim, fault.Index)
-}
-
 // flatPlaces reads the arguments of ops that index self as if it had one dimension.
 func flatPlaces(c *Call) (flat, index hlo.Value) {
 	flat, index = c.Tensor("self").Flatten(), c.Tensor("index")
@@ -158,20 +133,6 @@ func elementIndices(c *Call, x hlo.Value) []hlo.Value {
 		c.Require(index.Dim(d) <= x.Dim(d), "index is larger than self in dimension %d", d)
 	}
 	return indicesAlong(dim, checkedIndex(c, index, x, dim, fault.Runtime))
-}
-
-func indicesAlong(dim int, index hlo.Value) []hlo.Value {
-	indices := make([]hlo.Value, index.Rank())
-	for d := range indices {
-		indices[d] = index.Builder().Iota(index.DType(), index.Dims(), d)
-	}
-	indices[dim] = index
-	return indices
-}
-
-// gatherAlong is torch.gather for indices that are known to be in range.
-func gatherAlong(x hlo.Value, dim int, index hlo.Value) hlo.Value {
-	return x.Gather(x.AllDims(), indicesAlong(dim, index)...)
 }
 
 // scattersNothing reports an empty index, whose shape and dtype PyTorch does not check.

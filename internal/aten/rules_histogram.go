@@ -93,8 +93,7 @@ func dataRange(c *Call, x hlo.Value) (low, high hlo.Value) {
 
 // nonEmptyRange widens a range of one number by margin, or by as much as it takes to change the number.
 func nonEmptyRange(low, high hlo.Value, margin float64) (hlo.Value, hlo.Value) {
-	epsilon := map[hlo.DType]float64{hlo.BFloat16: 0x1p-7, hlo.Float16: 0x1p-10, hlo.Float32: 0x1p-23, hlo.Float64: 0x1p-52}[low.DType()]
-	extra := low.Eq(high).Select(low.Abs().Mul(epsilon).Max(margin), 0)
+	extra := low.Eq(high).Select(low.Abs().Mul(machineEpsilon(low.DType())).Max(margin), 0)
 	return low.Sub(extra), high.Add(extra)
 }
 

@@ -59,12 +59,6 @@ func paddingAmounts(c *Call, name string, rank int) (low, high []int) {
 	return low, high
 }
 
-// zeroPadded pads or crops one dimension, and puts interior zeros between its elements.
-func zeroPadded(x hlo.Value, dim, low, high, interior int) hlo.Value {
-	zeros := hlo.Repeat(0, x.Rank())
-	return x.Pad(0, hlo.With(zeros, dim, low), hlo.With(zeros, dim, high), hlo.With(zeros, dim, interior))
-}
-
 // border pads one dimension with its own elements. Negative amounts crop after the other end has grown.
 type border struct {
 	dim, size, low, high int

@@ -81,11 +81,6 @@ func drawnFloats(c *Call, draw func(wide hlo.DType, dims []int) hlo.Value) hlo.V
 	return drawn(c, func(dtype hlo.DType, dims []int) hlo.Value { return draw(opMath(dtype), dims) })
 }
 
-func positiveNumber(c *Call, name string, dtype hlo.DType) hlo.Value {
-	c.EachCall(name+" must be positive", func(a Args) bool { return a.Get(name).AsFloat() > 0 })
-	return c.Scalar(name, dtype)
-}
-
 // unitExponential never draws zero, so that its draws can be divided by.
 func unitExponential(key hlo.Value, dtype hlo.DType, dims []int) hlo.Value {
 	return unitInterval(key, dtype, dims).Max(math.Ldexp(1, -significandBits[dtype]-1)).Neg().Log1p().Neg()

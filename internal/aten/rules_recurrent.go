@@ -53,13 +53,6 @@ func init() {
 	})
 }
 
-func allNarrowed(c *Call, results ...hlo.Value) []hlo.Value {
-	for i, x := range results {
-		results[i] = c.Narrowed(x)
-	}
-	return results
-}
-
 // biasedGates returns the "input" or "hidden" side of count gates, each of the state's size.
 func biasedGates(c *Call, side string, state hlo.Value, count int) hlo.Value {
 	gates := c.RealOpMath(side + "_gates")

@@ -154,14 +154,6 @@ func (r reduction) firstPosition(best hlo.Value) hlo.Value {
 	return matches.Select(positions, b.Greatest(dtype)).Amin(r.dims...).Convert(hlo.Int64)
 }
 
-// indexType returns the narrowest type that can index size elements. A TPU emulates 64 bits.
-func indexType(size int) hlo.DType {
-	if size > math.MaxInt32 {
-		return hlo.Int64
-	}
-	return hlo.Int32
-}
-
 // accumulated returns self in the dtype in which it is summed. Integers and bools give Int64.
 func accumulated(c *Call) hlo.Value { return accumulatedFrom(c, c.Tensor("self")) }
 

@@ -1,7 +1,6 @@
 package aten
 
 import (
-	"math"
 	"math/bits"
 	"slices"
 
@@ -39,11 +38,6 @@ func wideParameter(c *Call, name string) hlo.Value {
 	return c.RealOpMath(name)
 }
 
-func smallestNormal(dtype hlo.DType) float64 {
-	_, bias := exponentField(dtype)
-	return math.Ldexp(1, 1-bias)
-}
-
 func multinomial(c *Call) hlo.Value {
 	self, count := c.RealOpMath("self"), c.Int("num_samples")
 	c.Require(self.Rank() == 1 || self.Rank() == 2, "it needs one or two dimensions")
@@ -79,8 +73,7 @@ func multinomial(c *Call) hlo.Value {
 // searchWeights finds by bisection where each row's running sum passes each of its fractions of the total.
 func searchWeights(weights, fractions hlo.Value) hlo.Value {
 	// A parallel sum rounds unevenly, so it could fall, or rise at a weight of zero.
-	rising := weights.Gt(0).Select(weights.CumSum(1), 0)
-	sums := hlo.Scan([]hlo.Value{rising}, []hlo.Value{rising.Const(0)}, 1, hlo.Binary(hlo.Value.Max))[0]
+	sums := running(weights.Gt(0).Select(weights.CumSum(1), 0), 1, 0, hlo.Value.Max)
 	targets, rows := fractions.Mul(sums.Amax(1).Unsqueeze(1)), fractions.Iota(0)
 	last := weights.Size(1).Convert(hlo.Int32).Sub(1)
 	return hlo.While([]hlo.Value{rows.Full(0), last.Const(1 << bits.Len(uint(weights.Dim(1))) / 2), sums, targets, last},

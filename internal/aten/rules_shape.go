@@ -93,9 +93,3 @@ func init() {
 		}).Varying("diagonal")
 	}
 }
-
-func rolled(x hlo.Value, dim, shift int) hlo.Value {
-	size := x.Dim(dim)
-	moved := (shift%size + size) % size
-	return hlo.Concat(dim, x.Narrow(dim, size-moved, moved), x.Narrow(dim, 0, size-moved))
-}

@@ -147,7 +147,7 @@ func bisect(sequences, x hlo.Value, right bool) hlo.Value {
 		return low
 	}
 	return hlo.While([]hlo.Value{low, low.Full(sequences.Size(last).Convert(low.DType())), sequences, x},
-		func(s []hlo.Value) hlo.Value { return s[0].Lt(s[1]).Any(s[0].AllDims()...) },
+		func(s []hlo.Value) hlo.Value { return anywhere(s[0].Lt(s[1])) },
 		func(s []hlo.Value) []hlo.Value {
 			low, high, sequences, x := s[0], s[1], s[2], s[3]
 			middle := low.Add(high.Sub(low).ShiftRight(1))

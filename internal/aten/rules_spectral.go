@@ -160,7 +160,7 @@ func jacobiRotation(x, y hlo.Value, length int) (_, _, moved hlo.Value) {
 	// Rounding a cosine near one would lengthen the rows at every step, so 1 - cosine is used.
 	versine := tangent.Square().Div(secant.Mul(secant.Add(1))).Convert(dtype)
 	sine := tangent.Div(secant).Convert(dtype).Mul(unitPhase(xy))
-	return x.Sub(x.Mul(versine).Add(y.Mul(sine.Conj()))), y.Sub(y.Mul(versine).Sub(x.Mul(sine))), far.Any(far.AllDims()...)
+	return x.Sub(x.Mul(versine).Add(y.Mul(sine.Conj()))), y.Sub(y.Mul(versine).Sub(x.Mul(sine))), anywhere(far)
 }
 
 // matrixExponential halves a until 19 terms of its Taylor series suffice, and squares their sum back.
@@ -186,7 +186,7 @@ func matrixExponential(a hlo.Value) hlo.Value {
 		}
 	}
 	return hlo.While([]hlo.Value{sum, halvings},
-		func(s []hlo.Value) hlo.Value { return s[1].Gt(0).Any(s[1].AllDims()...) },
+		func(s []hlo.Value) hlo.Value { return anywhere(s[1].Gt(0)) },
 		func(s []hlo.Value) []hlo.Value {
 			return []hlo.Value{s[1].Gt(0).Select(s[0].MatMul(s[0]), s[0]), s[1].Sub(1)}
 		})[0]

@@ -82,8 +82,7 @@ func multiHeadAttention(c *Call, heads int, inputs ...hlo.Value) (output, weight
 		}
 		scores = hidden.BroadcastTo(scores.Dims()).Select(math.Inf(-1), scores)
 	}
-	powers := scores.Sub(scores.Amax(3).Unsqueeze(3)).Exp()
-	weights = powers.Div(powers.Sum(3).Unsqueeze(3))
+	weights = softmaxOver(scores, []int{3})
 	mixed := c.Narrowed(weights).MatMul(inputs[2]).MoveDim(1, 2).Reshape(dims...)
 	return projected(c, mixed, c.Tensor("proj_weight"), c.RealOpMath("proj_bias")), weights
 }

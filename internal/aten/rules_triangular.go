@@ -57,7 +57,7 @@ func cholesky(a hlo.Value) (factor, info hlo.Value) {
 	}
 	const matrix, best, good, bad, trial = 0, 1, 2, 3, 4
 	state := hlo.While([]hlo.Value{hermitianOf(a), a.Full(0), zeros, zeros.Add(size + 1), zeros.Add(size)},
-		func(s []hlo.Value) hlo.Value { return s[bad].Sub(s[good]).Gt(1).Any(s[bad].AllDims()...) },
+		func(s []hlo.Value) hlo.Value { return anywhere(s[bad].Sub(s[good]).Gt(1)) },
 		func(s []hlo.Value) []hlo.Value {
 			a := s[matrix]
 			inMinor := rowIndex(a).Max(columnIndex(a)).Lt(perMatrix(s[trial]))

@@ -49,8 +49,6 @@ func randomWords(key hlo.Value, dims []int) hlo.Value {
 	return high.Convert(hlo.Uint64).ShiftLeft(32).Or(low.Convert(hlo.Uint64))
 }
 
-var significandBits = map[hlo.DType]int{hlo.BFloat16: 8, hlo.Float16: 11, hlo.Float32: 24, hlo.Float64: 53}
-
 // unitInterval returns draws from [0, 1) that dtype holds exactly, in the dtype that it computes in.
 func unitInterval(key hlo.Value, dtype hlo.DType, dims []int) hlo.Value {
 	if dtype == hlo.Float64 {

@@ -31,13 +31,11 @@ func (f *Func) RoundedAsTPU() *Func {
 			}
 		}
 		if leading := product(0, 0); rest.Exists() {
-			return isFinite(leading).Select(leading.Add(rest), leading)
+			return leading.IsFinite().Select(leading.Add(rest), leading)
 		}
 		return product(0, 0)
 	})
 }
-
-func isFinite(x Value) Value { return x.Abs().Lt(x.b.Greatest(x.DType())) }
 
 // pieces splits x into float32 arrays that are each exact in bfloat16, largest first.
 func pieces(x Value, count int) (parts []Value) {

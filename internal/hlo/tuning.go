@@ -16,17 +16,6 @@ func (f *Func) ForCPU() *Func {
 	})
 }
 
-var barrierOp = &primitive{name: "stablehlo.optimization_barrier", pad: padAlike}
-
-// Barrier returns its operands, and keeps XLA from moving or fusing work across them.
-func Barrier(values ...Value) []Value {
-	types := make([]Type, len(values))
-	for i, x := range values {
-		types[i] = x.Type()
-	}
-	return values[0].b.emitMany(instr{prim: barrierOp}, types, values...)
-}
-
 func (x Value) barrier() Value { return Barrier(x)[0] }
 
 // plainProduct rewrites a product of two matrices, and returns the zero Value for any other. The
