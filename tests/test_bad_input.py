@@ -92,6 +92,11 @@ def test_dividing_by_zeros_that_the_compiler_can_see_raises(divide, dtype):
         quotients[0].cpu()
 
 
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
+def test_a_divisor_that_wraps_to_zero_raises(divide):
+    assert_raises_as_cpu(lambda x: divide(x, 256), torch.ones(2, dtype=torch.int8))
+
+
 def test_a_bad_index_raises_even_if_its_result_is_dropped():
     torch.ones(3).to("tpu")[torch.tensor([3])]
     with pytest.raises(IndexError):

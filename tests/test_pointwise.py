@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from parity import assert_matches_cpu
 from torch import special
 
@@ -29,6 +30,19 @@ def test_logarithms_of_whole_powers_are_whole():
 def test_sign_of_zero_picks_the_side_of_a_branch_cut(name):
     parts = torch.tensor([0.0, -0.0, 0.5, -2.5, 3])
     assert_matches_cpu(getattr(torch, name), torch.complex(parts[:, None], parts))
+
+
+def test_clamping_keeps_the_sign_of_a_zero_at_the_bound():
+    def apply(x):
+        bounded = x.relu(), x.clamp(0, 1), x.clamp_min(0), x.clamp_max(-0.0), F.relu6(x)
+        return [y.reciprocal() for y in bounded]
+
+    assert_matches_cpu(apply, torch.tensor([0.0, -0.0, math.nan, -1, 2]))
+
+
+def test_a_tensor_as_a_foreach_factor_is_not_ignored():
+    x = torch.tensor([1.0, 2.0]).tpu()
+    assert torch._foreach_addcmul([x], [x], [x], torch.tensor(3.0).tpu())[0].tolist() == [4, 14]
 
 
 def test_ops_on_bits_are_exact():

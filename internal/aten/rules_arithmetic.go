@@ -84,7 +84,7 @@ func between(start, end, weight hlo.Value) hlo.Value {
 func isUnscaled(position int) func(Args) int {
 	return func(a Args) int {
 		factor := a.At(position)
-		return BoolArg(factor.Kind == None || factor.Kind == Tensor || factor.Kind == Int && factor.Int == 1).Int
+		return BoolArg(factor.Kind == None || factor.Kind == Int && factor.Int == 1).Int
 	}
 }
 
@@ -111,7 +111,9 @@ func divisor(c *Call, y hlo.Value) hlo.Value {
 	switch {
 	case !y.DType().IsInteger():
 	case c.args.At(1).IsNumber():
-		c.EachCall("ZeroDivisionError", func(a Args) bool { return a.At(1).AsInt() != 0 })
+		// The number wraps to the dtype first.
+		spareBits := 64 - 8*y.DType().Size()
+		c.EachCall("ZeroDivisionError", func(a Args) bool { return a.At(1).AsInt()<<spareBits != 0 })
 	case !c.args.At(0).View.IsEmpty():
 		c.Fail(y.Eq(0), fault.Runtime, "ZeroDivisionError")
 	}

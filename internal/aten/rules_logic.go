@@ -49,8 +49,8 @@ func init() {
 	binaryOp("minimum", exactReal, hlo.Value.Min)
 	binaryOp("fmax", exactReal, skippingNaN(hlo.Value.Max))
 	binaryOp("fmin", exactReal, skippingNaN(hlo.Value.Min))
-	pointwise("clamp_min", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value { return x[0].Max(c.ScalarAt(1, x[0].DType())) })
-	pointwise("clamp_max", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value { return x[0].Min(c.ScalarAt(1, x[0].DType())) })
+	pointwise("clamp_min", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value { return atLeast(x[0], c.ScalarAt(1, x[0].DType())) })
+	pointwise("clamp_max", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value { return atMost(x[0], c.ScalarAt(1, x[0].DType())) })
 	rule("clamp", func(c *Call) hlo.Value {
 		given := []int{0}
 		for _, name := range []string{"min", "max"} {
@@ -61,10 +61,10 @@ func init() {
 		x := c.Promote(exactReal, given...)[0]
 		c.Require(len(given) > 1 && x.DType() != hlo.Bool, "it needs a bound, and numbers to clamp")
 		if c.Has("min") {
-			x = x.Max(c.Scalar("min", x.DType()))
+			x = atLeast(x, c.Scalar("min", x.DType()))
 		}
 		if c.Has("max") {
-			x = x.Min(c.Scalar("max", x.DType()))
+			x = atMost(x, c.Scalar("max", x.DType()))
 		}
 		return x
 	})
@@ -108,6 +108,10 @@ func init() {
 		return x[0].Eq(x[1]).All(x[0].AllDims()...)
 	})
 }
+
+// atLeast and atMost are Max and Min, but leave the sign of a zero that equals the bound.
+func atLeast(x, bound hlo.Value) hlo.Value { return x.Lt(bound).Or(bound.IsNaN()).Select(bound, x) }
+func atMost(x, bound hlo.Value) hlo.Value  { return x.Gt(bound).Or(bound.IsNaN()).Select(bound, x) }
 
 // predicate registers a test of real numbers whose out= must be bool.
 func predicate(name string, test func(hlo.Value) hlo.Value) {

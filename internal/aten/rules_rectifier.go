@@ -7,7 +7,7 @@ import (
 )
 
 func init() {
-	unaryOp("relu", onReals, func(x hlo.Value) hlo.Value { return x.Max(0) })
+	unaryOp("relu", onReals, func(x hlo.Value) hlo.Value { return atLeast(x, x.Const(0)) })
 	rule("threshold_backward", func(c *Call) hlo.Value {
 		x := c.Promote(onReals, 1, 0)
 		return x[0].Le(c.Scalar("threshold", x[0].DType())).Select(0, x[1])
@@ -58,7 +58,7 @@ func init() {
 			notNegative(c, "max_val")
 		}
 		c.StridesLike(0, "self")
-		return x.Max(c.Scalar("min_val", x.DType())).Min(c.Scalar("max_val", x.DType()))
+		return atMost(atLeast(x, c.Scalar("min_val", x.DType())), c.Scalar("max_val", x.DType()))
 	})
 	gradientOp("hardtanh_backward", func(c *Call, grad, x hlo.Value) hlo.Value {
 		return x.Le(c.Scalar("min_val", x.DType())).Or(x.Ge(c.Scalar("max_val", x.DType()))).Select(0, grad)
