@@ -97,19 +97,33 @@ def test_a_failing_rank_shows_its_traceback_and_then_the_plan_so_far(plan, tmp_p
         x = torch.rand(1000, device="tpu")
         dist.all_reduce(x)
         print(x[x > 0.5].shape, dist.get_world_size())
-        torch.save(x, "precious.pt")
         1 / 0
     """
-    (tmp_path / "precious.pt").write_text("weights")
     result, report = plan(script, "--tpu v6e:2x2 --dry --html plan.html", name="<b>&.py")
     assert result.stdout.startswith("torch.Size([1000]) 4\n")
     assert "ZeroDivisionError" in result.stderr
     assert "runpy" not in result.stderr
     assert (result.returncode, report["raised"], report["compiles"]) == (1, True, True)
-    assert (tmp_path / "precious.pt").read_text() == "weights"
     page = (tmp_path / "plan.html").read_text()
     assert "&lt;b&gt;&amp;.py:6" in page
     assert "<b>&.py" not in page
+
+
+def test_a_dry_plan_leaves_checkpoints_as_they_were(plan, tmp_path):
+    script = """if True:
+        import torch, torch.distributed.checkpoint as checkpoint
+        from safetensors.torch import save_file
+        state = {"x": torch.rand(3, device="tpu")}
+        torch.save(state, "saved/.metadata")
+        save_file(state, "saved/.metadata")
+        checkpoint.save(state, checkpoint_id="saved")
+        checkpoint.async_save(state, checkpoint_id="saved").result()
+    """
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved/.metadata").write_text("weights")
+    result, report = plan(script, "--tpu v6e-1 --dry")
+    assert (report["raised"], result.stderr.count("is skipped")) == (False, 4), result.stderr
+    assert [file.read_text() for file in (tmp_path / "saved").iterdir()] == ["weights"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Sets the stage for a script that is being planned. These changes last until the process ends."""
 
+import functools
 import importlib
+import importlib.util
 import os
 import sys
 import warnings
@@ -96,10 +98,23 @@ class ImaginedWorld:
         return _groups.backend_over(host, None, options)
 
 
-def go_dry() -> None:
-    def skip_save(*_: object, **__: object) -> None:
-        print("torchtpu: torch.save is skipped, since a dry plan has no values", file=sys.stderr)
+# These would replace the user's checkpoints with zeros. Asynchronous saves go through the third.
+_SAVERS = [
+    "torch.save",
+    "torch.distributed.checkpoint.save",
+    "torch.distributed.checkpoint.state_dict_saver.save",
+    "safetensors.torch.save_file",
+]
 
-    torch.save = skip_save
+
+def _skip_save(saver: str, *_: object, **__: object) -> None:
+    print(f"torchtpu: {saver} is skipped, since a dry plan has no values", file=sys.stderr)
+
+
+def go_dry() -> None:
+    for saver in _SAVERS:
+        module, _, name = saver.rpartition(".")
+        if importlib.util.find_spec(saver.partition(".")[0]):
+            setattr(importlib.import_module(module), name, functools.partial(_skip_save, saver))
     command("swap_dry", dry=True)
     shim().torchtpu_skip_large_cpu_work()
