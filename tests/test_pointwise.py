@@ -45,6 +45,10 @@ def test_a_tensor_as_a_foreach_factor_is_not_ignored():
     assert torch._foreach_addcmul([x], [x], [x], torch.tensor(3.0).tpu())[0].tolist() == [4, 14]
 
 
+def test_a_least_common_multiple_wraps_as_on_the_cpu():
+    assert_matches_cpu(torch.lcm, *torch.tensor([[-127, 100, 0], [2, 3, 5]], dtype=torch.int8))
+
+
 def test_ops_on_bits_are_exact():
     def apply(x, y, n):
         return x.frexp(), x.nextafter(y), x.copysign(y).signbit(), y.ldexp(n)

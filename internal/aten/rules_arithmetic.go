@@ -49,7 +49,9 @@ func init() {
 	binaryOp("gcd", onIntegers, commonDivisor)
 	binaryOp("lcm", onIntegers, func(x, y hlo.Value) hlo.Value {
 		shared := commonDivisor(x, y)
-		return shared.Eq(0).Select(0, x.Div(shared).Mul(y).Abs())
+		// As in C, narrow integers multiply in 32 bits, and wrap only after the sign is dropped.
+		wide := promoteTypes(x.DType(), hlo.Int32)
+		return shared.Eq(0).Select(0, x.Div(shared).Convert(wide).Mul(y.Convert(wide)).Abs().Convert(x.DType()))
 	})
 
 	pointwise("pow", 2, onAll, power).Branching(func(a Args) int {

@@ -99,11 +99,11 @@ func (v *variant) build(poison bool) (refusals map[int]*hlo.NoRuleError) {
 	}
 	var grown []string
 	for variable, limit := range v.limits {
-		if v.volume += limit; limit > 0 && !v.derived[variable] {
+		if v.volume += limit; limit > v.extents[v.firsts[variable]] && !v.derived[variable] {
 			grown = append(grown, fmt.Sprintf("%d to %d", v.extents[v.firsts[variable]], limit))
 		}
 	}
-	v.padded, v.note = v.program.WithSteps(kernels, len(v.limits)), "it now takes its offsets at run time"
+	v.padded, v.note = v.program.WithSteps(kernels, len(v.limits)), "it now takes its sizes and offsets at run time"
 	if grown != nil {
 		v.note = "it is padded from " + strings.Join(slices.Compact(grown), " and from ")
 	}
