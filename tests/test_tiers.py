@@ -99,15 +99,15 @@ def test_the_fallback_is_right_counted_and_warns_once():
         library.impl("shift_", shift_, "CPU")
 
         x, results = torch.zeros(2, 2, device="tpu"), []
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(2):
-                torch.manual_seed(3)
-                results.append(torch.ops.mine.shift_(x[:, 1], x))
+        warnings.simplefilter("always")
+        for _ in range(2):
+            torch.manual_seed(3)
+            results.append(torch.ops.mine.shift_(x[:, 1], x))
         assert x.tolist() == [[0, 2], [0, 2]]
         assert results[0].is_tpu and results[0].floor().tolist() == [[0, 1], [0, 1]]
         assert results[0][0, 0].item() == results[1][0, 0].item()
-        print(torch.tpu.stats()["fallbacks"], ["mine::shift_" in str(w.message) for w in caught])
+        print(torch.tpu.stats()["fallbacks"])
         """
     )
-    assert result.stdout == "{'mine::shift_': 2} [True]\n", result.stderr
+    assert result.stdout == "{'mine::shift_': 2}\n", result.stderr
+    assert result.stderr.count("mine::shift_") == 1
