@@ -13,13 +13,6 @@ OTHER_TARGET = (0.98, 0)
 # The least share of the entries with Go rules that forced padding must reach.
 PADDED_TARGET = 0.9
 
-# The causes of failures that are not marked as rounding, by the start of the entry's name.
-CAUSES = {
-    "nn.functional.multi_head_attention_forward": (
-        "The softmax is saturated, so the true gradient is near zero. It passes without `--quick`."
-    ),
-}
-
 
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
@@ -93,11 +86,6 @@ def summary(results):
     return f"{table(header, rows)}\n\n{textwrap.fill(padding, 100)}"
 
 
-def explained(result):
-    causes = [cause for start, cause in CAUSES.items() if result.entry.startswith(start)]
-    return " ".join([f"`{result.reason.replace('`', '')}`", *causes])
-
-
 def on_tpus(compiled):
     if compiled is None:
         return ["This run had no `--tpus`, so its programs were not compiled with libtpu."]
@@ -114,7 +102,11 @@ def on_tpus(compiled):
 
 
 def support_page(results, compiled, quick):
-    failures = [[f"`{r.entry}`", r.dtype, r.outcome, explained(r)] for r in results if r.reason]
+    failures = [
+        [f"`{r.entry}`", r.dtype, r.outcome, f"`{r.reason.replace('`', '')}`"]
+        for r in results
+        if r.reason
+    ]
     fallbacks = {}
     for result in results:
         for op in result.fallbacks:
