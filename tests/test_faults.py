@@ -59,6 +59,8 @@ def preempted(*_):
     print("saving", flush=True)
     raise SystemExit(3)
 signal.signal(signal.SIGTERM, preempted)
+# A shell's background job inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 kept = list(long_compile())
 threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
 try:
