@@ -23,7 +23,7 @@ def test_a_code_sample_runs_and_prints(code, capsys, tmp_path):
     if "init_process_group" in code:
         (tmp_path / "sample.py").write_text(code)
         result = torchrun(2, tmp_path / "sample.py")
-        assert (result.returncode, len(result.stdout.split())) == (0, 4), result.stderr
+        assert (result.returncode, len(result.stdout.split())) == (0, 1), result.stderr
     else:
         exec(code, {})
         assert capsys.readouterr().out
