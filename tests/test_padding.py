@@ -27,7 +27,8 @@ def attended(x):
 
 # Each takes [batch, length, 6] and a weight, and gives the same shape.
 STEPS = [
-    lambda x, w: (x @ w).tanh(),
+    # A saturated tanh would round to ties, which later steps break by position.
+    lambda x, w: (x @ w / 8).tanh(),
     lambda x, w: x.softmax(1) + x.log_softmax(0),
     lambda x, w: x - x.mean((0, 1)) + x.var(1, keepdim=True),
     lambda x, w: x + x.amax(1, keepdim=True) - x.amin(0),
@@ -70,11 +71,16 @@ def test_random_programs_at_changing_sizes_never_read_their_padding(seed):
             x = step(x, w)
         return x
 
-    with torch.tpu.padding(Padding.POISON), torch.tpu.capture_programs() as programs:
-        for _ in range(7):
-            x = torch.randn(draw.randint(2, 7), draw.randint(3, 15), 6)
+    # An input with a gradient looks like a weight, so the first sizes run exactly.
+    padded_runs = 0
+    for _ in range(20):
+        x = torch.randn(draw.randint(2, 7), draw.randint(3, 15), 6)
+        with torch.tpu.padding(Padding.POISON), torch.tpu.capture_programs() as programs:
             assert_matches_cpu(program, x, torch.randn(6, 6), gradients=True, rtol=1e-3, atol=1e-3)
-    assert any(program.padded_rules for program in programs)
+        padded_runs += any(program.padded_rules for program in programs)
+        if padded_runs == 3:
+            break
+    assert padded_runs == 3
 
 
 @pytest.mark.parametrize(
