@@ -137,20 +137,34 @@ func (b *Builder) Parameter(t Type) Value {
 	return x
 }
 
+// idOf returns the id of a value of this builder. Any other value is a mistake in the calling code,
+// and not in a user's shapes, so the panic is no ShapeError.
+//
+// The comparison must not become an argument of require. Go's compiler for amd64 would keep one of
+// the two pointers in an integer slot while it prepares the other arguments. A builder may lie on
+// the stack, and if the stack moves just then, that slot is left with the old address.
+func (b *Builder) idOf(x Value, user string) int {
+	if x.b != b {
+		panic("hlo: an operand of " + user + " is absent or from another function")
+	}
+	return x.id
+}
+
 func (b *Builder) append(in instr, operands ...Value) Value {
-	require(in.typ.DType != Invalid, "%s has no element type", in.prim.name)
 	elements := 1.0
 	for _, size := range in.typ.Dims {
-		require(size >= 0, "%s has the negative size %d", in.prim.name, size)
-		elements *= float64(size)
+		if elements *= float64(size); size < 0 {
+			require(false, "%s has the negative size %d", in.prim.name, size)
+		}
 	}
 	// XLA aborts when a size in bytes overflows.
-	require(elements < 1<<56, "%s has too many elements", in.prim.name)
+	if in.typ.DType == Invalid || elements >= 1<<56 {
+		require(false, "%s cannot give %v", in.prim.name, in.typ)
+	}
 	in.origin = b.Scope + cmp.Or(in.origin, b.Op)
 	in.operands = make([]int, len(operands))
 	for i, x := range operands {
-		require(x.b == b, "operand %d of %s is absent or from another function", i, in.prim.name)
-		in.operands[i] = x.id
+		in.operands[i] = b.idOf(x, in.prim.name)
 	}
 	b.f.instrs = append(b.f.instrs, in)
 	return Value{b, len(b.f.instrs) - 1}
@@ -186,8 +200,7 @@ func (b *Builder) Finish(results ...Value) *Func {
 	instrs := b.f.instrs
 	live := make([]bool, len(instrs))
 	for _, x := range results {
-		require(x.b == b, "a result is absent or from another function")
-		live[x.id] = true
+		live[b.idOf(x, "return")] = true
 	}
 	for id := len(instrs) - 1; id >= 0; id-- {
 		if live[id] {
