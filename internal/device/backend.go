@@ -175,7 +175,13 @@ func (h Host) connect() (*pjrt.Client, error) {
 		"cuda": {"platform_name": "cuda", "allocator": "default", "preallocate": false},
 	}[backend]
 	maps.Copy(options, joining)
-	client, err := plugin.NewClient(options, h.World.Store)
+	var client *pjrt.Client
+	create := func() { client, err = plugin.NewClient(options, h.World.Store) }
+	if backend == "tpu" || backend == "cuda" {
+		create()
+	} else {
+		pjrt.WithoutSignals(create)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("the backend %s did not start (%w): set TORCH_TPU_BACKEND=cpu to run without it", backend, err)
 	}
