@@ -1,6 +1,7 @@
 """Turns a text or JSONL file into rows of tokens for a chat model."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,17 +39,37 @@ def _is_turn(turn: Any) -> bool:
     )
 
 
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each row with its place. Exports have a row on each line, or all in one JSON array."""
+    text = read_text(path)
+    is_array = text.lstrip().startswith("[")
+    for number, part in enumerate([text] if is_array else text.split("\n"), 1):
+        if not part.strip():
+            continue
+        try:
+            value = json.loads(part)
+        except json.JSONDecodeError as error:
+            place = f"line {number + error.lineno - 1}, column {error.colno}"
+            raise InputError(
+                f"{path}, {place}: {error.msg}. It needs a JSON object on each line, or one array."
+            ) from None
+        if is_array:
+            yield from ((f"row {index}", row) for index, row in enumerate(value, 1))
+        else:
+            yield f"line {number}", value
+
+
 def _documents(path: Path | None, tokenizer: Any) -> list[str]:
     if path is None:
         return [_text_of({"prompt": q, "completion": a}, tokenizer) for q, a in FACTS.items()]
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         return [read_text(path).strip()]
     documents = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for place, row in _records(path):
         try:
-            documents += [_text_of(json.loads(line), tokenizer)] if line.strip() else []
+            documents.append(_text_of(row, tokenizer))
         except ValueError as error:
-            raise InputError(f"{path}, line {number}, is not a row of JSONL: {error}") from None
+            raise InputError(f"{path}, {place}: {error}") from None
     return documents
 
 

@@ -1,7 +1,5 @@
 """Train a DLRM on Criteo-style rows (a label, 13 counts and 26 categories), and report its AUC."""
 
-import csv
-import io
 import itertools
 import math
 import random
@@ -12,13 +10,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 import training
+from criteo import CATEGORIES, COUNTS, Row, read_rows
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 from training import InputError, Options, Task, say
 
-COUNTS, CATEGORIES = 13, 26
-FIELDS = 1 + COUNTS + CATEGORIES
 PRESETS = {
     "small": {
         "rows": 500,
@@ -80,42 +77,23 @@ class DLRM(nn.Module):
         return logits.squeeze(1)
 
 
-def generated_rows(count: int) -> Iterator[tuple[int, list[str]]]:
+def generated_rows(count: int) -> Iterator[Row]:
     """A click is likelier with a large first count, and with an even first category."""
     draw = random.Random(0)
-    for line in range(count):
+    for _ in range(count):
         values = [draw.randrange(20) for _ in range(COUNTS + CATEGORIES)]
         is_click = draw.gauss(0, 1) < (values[0] - 10) / 8 + (1 if values[COUNTS] % 2 == 0 else -1)
-        yield line, list(map(str, [int(is_click), *values]))
-
-
-def rows_of(path: Path) -> Iterator[tuple[int, list[str]]]:
-    text = training.read_text(path)
-    reader = csv.reader(io.StringIO(text), delimiter=max("\t,;", key=text.count))
-    for index, row in enumerate(row for row in reader if "".join(row).strip()):
-        cells = [cell.strip() for cell in row]
-        is_header = index == 0 and all(cell[:1].isalpha() for cell in cells[: COUNTS + 1])
-        # A spreadsheet may add empty columns on the right.
-        if not is_header:
-            yield reader.line_num, cells if any(cells[FIELDS:]) else cells[:FIELDS]
+        yield float(is_click), list(map(float, values[:COUNTS])), list(map(str, values[COUNTS:]))
 
 
 def read_data(options: Options) -> TensorDataset:
     counts, categories, labels = [], [], []
-    for line, cells in rows_of(options.data) if options.data else generated_rows(20_000):
-        try:
-            if len(cells) != FIELDS:
-                raise ValueError(f"it has {len(cells)} fields, not {FIELDS}")
-            label, *numbers = (float(cell or 0) for cell in cells[: COUNTS + 1])
-            if label not in (0, 1) or not cells[0] or not all(map(math.isfinite, numbers)):
-                raise ValueError("its label must be 0 or 1, and its counts numbers or empty")
-        except ValueError as error:
-            raise InputError(f"{options.data}, line {line}: {error}") from None
+    for label, numbers, names in (
+        read_rows(options.data) if options.data else generated_rows(20_000)
+    ):
         labels.append(label)
         counts.append([math.log1p(max(number, 0)) for number in numbers])
-        categories.append(
-            [zlib.crc32(cell.encode()) % options.rows for cell in cells[COUNTS + 1 :]]
-        )
+        categories.append([zlib.crc32(name.encode()) % options.rows for name in names])
     if not labels:
         raise InputError(f"{options.data} has no rows")
     say(f"Training on {len(labels):,} rows of {options.data or 'generated data'}.")

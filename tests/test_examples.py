@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import conversations
+import criteo
 import dlrm
 import images
+import mingpt
 import numpy as np
 import pytest
 import resnet
@@ -114,7 +116,11 @@ def test_resnet_trains_on_a_folder_with_ddp_and_classifies_with_real_weights(tmp
 @slow
 def test_every_full_size_preset_is_planned_dry(stand_in_plugin):
     result = run_python(EXAMPLES / "plan_presets.py", TPU_LIBRARY_PATH=stand_in_plugin)
-    assert [line.split()[1] for line in result.stdout.splitlines()[2:]] == NAMES, result.stderr
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines()[2:]]
+    assert (result.returncode, [row[0] for row in rows]) == (0, NAMES), result.stderr
+    # The stand-in's figures are the CPU compiler's, so a fit here says nothing of a TPU.
+    assert {row[0]: row[-1] for row in rows} == dict.fromkeys(NAMES, "yes"), result.stdout
+    assert all(int(row[3]) > 0 and float(row[4].split()[0]) > 0 for row in rows), result.stdout
 
 
 def as_saved_on_windows(text):
@@ -140,6 +146,54 @@ def test_criteo_rows_as_spreadsheets_save_them(tmp_path):
         read(rows.encode("utf-16"))
 
 
+CRITEO_ROW = ["1", "25000", *map(str, range(12)), "café", *(f"{i:08x}" for i in range(25))]
+
+
+def read_criteo(folder, *lines):
+    (folder / "rows.csv").write_text("".join(";".join(line) + "\n" for line in lines))
+    return list(criteo.read_rows(folder / "rows.csv"))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        pytest.param([CRITEO_ROW], id="plain"),
+        pytest.param([criteo.NAMES[::-1], CRITEO_ROW[::-1]], id="reordered"),
+        pytest.param([["", *criteo.NAMES], ["7", *CRITEO_ROW]], id="index column"),
+        pytest.param([[*criteo.NAMES, "note"], [*CRITEO_ROW, "x"]], id="further column"),
+        pytest.param([["Clicks in May"], [], criteo.NAMES, CRITEO_ROW], id="title"),
+        pytest.param([["sep=", ""], CRITEO_ROW], id="named delimiter"),
+        pytest.param([["1.0", "25000.0", *CRITEO_ROW[2:]]], id="floats"),
+        pytest.param([[*CRITEO_ROW[:14], "cafe\u0301", *CRITEO_ROW[15:]]], id="combining accent"),
+    ],
+)
+def test_each_form_of_a_criteo_row_gives_its_values(lines, tmp_path):
+    assert read_criteo(tmp_path, *lines) == [(1, [25000, *range(12)], CRITEO_ROW[14:])]
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ([["1", "25.000", *CRITEO_ROW[2:]]], "line 1: I1 is '25.000', which may be thousands"),
+        ([["1", "n/a", *CRITEO_ROW[2:]]], "line 1: I1 is 'n/a'"),
+        ([["1", "inf", *CRITEO_ROW[2:]]], "line 1: I1 is 'inf'"),
+        ([CRITEO_ROW, ["", *CRITEO_ROW[1:]]], "line 2: the label is ''"),
+        ([criteo.NAMES[:-1], CRITEO_ROW[:-1]], "line 1: the header lacks C26"),
+        ([['"1'], *[CRITEO_ROW] * 1000], "a quote that is not closed"),
+    ],
+)
+def test_a_doubtful_criteo_row_is_refused_with_its_cause(lines, message, tmp_path):
+    with pytest.raises(training.InputError, match=message):
+        read_criteo(tmp_path, *lines)
+
+
+def test_text_reads_the_same_from_windows_and_keeps_its_spaces(tmp_path):
+    text = "Un café\u00a0noir. \n" * 4
+    (tmp_path / "a.txt").write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode())
+    (windows,) = mingpt.prepare(mingpt.parse(["--data", str(tmp_path / "a.txt")])).data.tensors
+    assert bytes([*windows[:-1, 0], *windows[-1]]).decode() == text
+
+
 def test_jsonl_as_editors_save_it(tmp_path):
     def read(content):
         (tmp_path / "a.JSONL").write_bytes(content)
@@ -154,6 +208,11 @@ def test_jsonl_as_editors_save_it(tmp_path):
     assert_close(read(as_saved_on_windows(rows)), clean)
     with pytest.raises(training.InputError, match="line 3"):
         read((rows + '{"title": "x"}').encode())
+    with pytest.raises(training.InputError, match="line 3, column 2: Expecting property name"):
+        read((rows + "{'text': 'x'}").encode())
+    assert_close(read(json.dumps([{"text": "ab"}, {"messages": turns}], indent=2).encode()), clean)
+    with pytest.raises(training.InputError, match="row 2: a row needs"):
+        read(b'[{"text": "ab"}, {"text": null}]')
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "LA", "RGBA", "I;16"])
