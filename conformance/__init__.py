@@ -1,1 +1,1 @@
-"""PyTorch's OpInfo database, run on `tpu` against `cpu`."""
+"""PyTorch's test databases, run on `tpu` against `cpu`."""

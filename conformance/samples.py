@@ -1,24 +1,35 @@
 """Copies OpInfo samples to a device, with their strides, offsets and shared storages."""
 
+from typing import Any, TypeVar
+
 import torch
-from torch.testing._internal.opinfo.core import SampleInput
+from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch.utils._pytree import tree_leaves, tree_map
 
 # PyTorch requires these ops' further arguments to be on the CPU, whatever the input's device.
 ARGUMENTS_ON_THE_HOST = {"tensor_split"}
 
+Item = TypeVar("Item")
 
-def tensors_in(value):
+
+def spread(items: list[Item], count: int | None) -> list[Item]:
+    """Pick at most `count` items, evenly."""
+    if count is None or len(items) <= count:
+        return items
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, SampleInput):
         value = (value.input, value.args, value.kwargs)
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def copied_to(sample, device, op):
+def copied_to(sample: SampleInput, device: str, op: OpInfo) -> SampleInput:
     """Return a copy of an op's CPU sample that shares nothing with it."""
     storages = {}
 
-    def copy_tensor(tensor):
+    def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided:
             return tensor.to(device, copy=True)
         storage = tensor.untyped_storage()
@@ -32,13 +43,13 @@ def copied_to(sample, device, op):
         copy = copy.conj() if tensor.is_conj() else copy
         return torch._neg_view(copy) if tensor.is_neg() else copy
 
-    def copy(value):
+    def copy(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return copy_tensor(value.detach()).detach().requires_grad_(value.requires_grad)
         return value
 
-    def is_moved(arg):
-        return tensors_in(arg) and op.name not in ARGUMENTS_ON_THE_HOST
+    def is_moved(arg: object) -> bool:
+        return bool(tensors_in(arg)) and op.name not in ARGUMENTS_ON_THE_HOST
 
     kwargs = tree_map(copy, sample.kwargs)
     if "device" in kwargs:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from conformance.check import PADDED
+from conformance.results import PADDED
 from conformance.workers import run_all
 from torchtpu._runtime import command
 
