@@ -6,6 +6,10 @@ STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
 CPP := $(wildcard csrc/*) internal/pjrt/binding.h tests/stand_in_plugin.c
 # The Go tests take the CPU plugin by its path.
 CPU_PLUGIN = $(wildcard $(CURDIR)/.venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/*.so)
+# `make conformance` uses libtpu if it is there, and never installs it.
+LIBTPU = $(wildcard $(TPU_LIBRARY_PATH) .venv/lib/*/site-packages/libtpu/libtpu.so)
+UNVERIFIED := env -u TORCH_TPU_VERIFY
+VERIFIED := env TORCH_TPU_VERIFY=1
 
 .PHONY: build libtpu demo notebooks test test-go test-python test-slow test-tpu lint format bench conformance wheel clean
 
@@ -66,10 +70,13 @@ bench: build
 	$(INSTALL) --group bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-conformance: libtpu
+conformance: build
 	rm -rf build/programs/tests
-	$(BIN)/python -m pytest -m "" --save-programs build/programs/tests
-	$(BIN)/python -m conformance --tpus --table docs/support.md $(ARGS)
+	$(BIN)/python -m pytest $(if $(LIBTPU),-m "" --save-programs build/programs/tests,-m "not libtpu")
+	$(UNVERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
+	$(VERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
+	$(UNVERIFIED) $(BIN)/python -m conformance $(if $(LIBTPU),--tpus) --table docs/support.md $(ARGS)
+	$(VERIFIED) $(BIN)/python -m conformance $(ARGS)
 
 wheel: .venv/installed
 	$(BIN)/python -m hatchling build
