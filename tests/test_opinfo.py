@@ -11,8 +11,13 @@ import time
 import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import SampleInput
 
+from conformance import baseline
 from conformance.check import check
+from conformance.report import meets_targets, support_page
+from conformance.results import Result
+from conformance.suites.entry import entry
 from conformance.workers import run_all
 
 ENTRIES = """
@@ -27,16 +32,68 @@ LAYERS = """
     pad.reflect batch_norm layer_norm group_norm scaled_dot_product_attention cross_entropy
     embedding embedding_bag gelu softplus dropout
 """
+OTHER_SUITES = """
+    nn.Linear nn.BatchNorm1d nn.GRUCell optim.SGD _foreach_add _foreach_mul_ _foreach_norm
+    aten._fused_adamw_ aten._amp_update_scale_ aten.copy_
+"""
 
 
-def test_a_sample_of_entries_passes_with_no_fallback(tmp_path):
-    names = ENTRIES.split() + [f"nn.functional.{name}" for name in LAYERS.split()]
-    results = tmp_path / "results.jsonl"
-    options = ["-k", "|".join(map(re.escape, names)), "-n", "2", "--results", results]
-    subprocess.run([sys.executable, "-m", "conformance", *options], check=False)
-    rows = [json.loads(line) for line in results.read_text().splitlines()]
+def sweep(folder, names, *options):
+    """Run some entries, and return the exit status and every row of the results."""
+    results = folder / "results.jsonl"
+    options = ["-k", "|".join(map(re.escape, names)), "--results", results, *options]
+    status = subprocess.run([sys.executable, "-m", "conformance", *options], check=False).returncode
+    return status, [json.loads(line) for line in results.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [
+        (ENTRIES.split() + [f"nn.functional.{name}" for name in LAYERS.split()], ["-n2"]),
+        (OTHER_SUITES.split(), ["-n3", "-dfloat32"]),
+    ],
+    ids=["ops", "other suites"],
+)
+def test_a_sample_of_entries_passes_with_no_fallback(names, options, tmp_path):
+    status, rows = sweep(tmp_path, names, *options)
     assert {row["entry"] for row in rows} == set(names)
-    assert [r for r in rows if r["outcome"] not in ("pass", "absent") or r["fallbacks"]] == []
+    assert [r for r in rows if r["outcome"] != "pass" or r["fallbacks"] or not r["cases"]] == []
+    assert status == 0
+
+
+def test_a_resumed_run_repeats_only_sampled_entries_and_fails_on_a_drop(tmp_path):
+    done = [
+        Result("sin", "float32", cases=1, fallbacks=["aten::sin"]),
+        Result("cos", "float32", cases=1, max_samples=1),
+    ]
+    (tmp_path / "results.jsonl").write_text("".join(json.dumps(vars(r)) + "\n" for r in done))
+    status, rows = sweep(tmp_path, ["sin", "cos"], "-dfloat32", "--resume")
+    assert (status, [row["entry"] for row in rows]) == (1, ["sin", "cos", "cos"])
+
+
+def test_one_entry_that_does_worse_is_a_drop_until_it_is_accepted(tmp_path):
+    (path := tmp_path / "baseline.json").write_text('{"a bool": ["rounding"]}')
+    results = [
+        Result("a", "bool", "rounding", fallbacks=["aten::a"]),
+        Result("b", "bool", "absent"),
+        Result("c", "bool"),
+    ]
+    assert baseline.drops(results, path) == ["a bool: fallback", "b bool: absent"]
+    baseline.accept(results, path)
+    assert baseline.drops(results, path) == []
+
+
+def test_the_page_has_a_row_for_each_suite_and_claims_no_tpu():
+    results = [
+        Result("sin", "float32", cases=2),
+        Result("optim.X", "float32", cases=1, fallbacks=["aten::x"], suite="optimizers"),
+        Result("none", "float32", "absent", "no samples"),
+    ]
+    page = support_page(results, None)
+    assert "| ops | float32 | 1 | 2 | 1 (100.0%) | 1 (100.0%) |" in page
+    assert "| optimizers | float32 | 1 | 1 | 1 (100.0%) | 0 (0.0%) |" in page
+    assert "| `none` | float32 | `no samples` |" in page
+    assert "No program of this run was compiled for a TPU" in page
 
 
 @pytest.mark.parametrize(
@@ -49,10 +106,87 @@ def test_a_sample_of_entries_passes_with_no_fallback(tmp_path):
     ],
 )
 def test_a_fault_on_the_device_is_noticed(fault, reason):
-    entry = copy.copy(next(op for op in op_db if op.full_name == "sin"))
-    entry.op = lambda x, **out: fault(x.sin()) if x.is_tpu else x.sin()
-    result, _ = check(entry, "float32")
+    sine = copy.copy(next(op for op in op_db if op.full_name == "sin"))
+    sine.op = lambda x, **out: fault(x.sin()) if x.is_tpu else x.sin()
+    result, _ = check(sine, "float32")
     assert (result.outcome, reason in result.reason) == ("wrong", True)
+
+
+def check_pair(on_cpu, on_tpu, has_out=False):
+    """Check an entry that is one function on the CPU and another on the device."""
+
+    def function(x, **out):
+        return (on_tpu if x.is_tpu else on_cpu)(x, **out)
+
+    def samples(dtype, requires_grad):
+        return [SampleInput(torch.ones(size)) for size in (2, 3)]
+
+    return check(entry("made up", function, samples, has_out=has_out), "float32")[0]
+
+
+def doubled(x):
+    x.mul_(2)
+
+
+def doubled_unannounced(x):
+    x.data.mul_(2)
+
+
+def doubled_even_for_inference(x):
+    with torch.inference_mode(x.is_inference() or torch.is_inference_mode_enabled()):
+        x.mul_(2)
+
+
+def negated_into(x, out=None):
+    """Resizing advances the version of an empty `out`, but nothing does for one that fits."""
+    if out is None or out.numel() == 0:
+        return torch.neg(x, out=out)
+    return out.data.copy_(-x)
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "on_tpu", "reason"),
+    [
+        (doubled, doubled_unannounced, "versions advance for tensors [], not [0]"),
+        (torch.neg, lambda x: -x.add_(0), "versions advance for tensors [0], not []"),
+        (torch.neg, negated_into, "out=: versions advance for tensors [], not [1]"),
+        (doubled, doubled_even_for_inference, "for inference: raises nothing, not RuntimeError"),
+        (doubled_even_for_inference, doubled, "for inference: raises RuntimeError"),
+    ],
+)
+def test_a_write_that_is_tracked_differently_is_noticed(on_cpu, on_tpu, reason):
+    result = check_pair(on_cpu, on_tpu, has_out=on_tpu is negated_into)
+    assert result.outcome == "wrong"
+    assert reason in result.reason
+
+
+def refusing_three(kind):
+    def function(x):
+        if len(x) == 3:
+            raise kind
+        return -x
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "on_tpu", "expected"),
+    [
+        (refusing_three(ValueError), torch.neg, ("wrong", 0, 0)),
+        (refusing_three(ValueError), refusing_three(IndexError), ("wrong", 0, 0)),
+        (refusing_three(ValueError), refusing_three(ValueError), ("pass", 2, 0)),
+        (refusing_three(NotImplementedError), torch.neg, ("pass", 0, 2)),
+    ],
+)
+def test_a_sample_that_the_cpu_refuses_is_accounted_for(on_cpu, on_tpu, expected):
+    result = check_pair(on_cpu, on_tpu)
+    assert (result.outcome, result.refused, result.without_reference) == expected
+
+
+def test_an_entry_with_nothing_compared_does_not_pass():
+    result = check_pair(torch.Tensor.item, torch.Tensor.item)
+    assert (result.outcome, result.reason[:23]) == ("absent", "cpu raises RuntimeError")
+    assert not meets_targets([result])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
