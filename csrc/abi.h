@@ -17,7 +17,7 @@ enum {
   TT_SYNCHRONIZE,    // nothing
   TT_BEGIN_TRACE,    // the call's values -> trace id, and a stand-in for each tensor on the device
   TT_END_TRACE,      // values: the decomposition's results
-  TT_ABANDON_TRACE,  // the reason's text, which is empty if the op has no decomposition
+  TT_ABANDON_TRACE,  // whether it is a refusal, its text: empty if there is no decomposition
   TT_FALL_BACK,      // the reason's text
   TT_END_FALL_BACK,  // the reason's text, the nanoseconds that it took
   TT_DRAW_KEY,       // nothing -> the next key of the generator
@@ -27,6 +27,7 @@ enum {
   TT_LEAVE,          // group id
   TT_COLLECT,        // group id, the call's name, ReduceOp, peer, width, values: inputs, outputs
   TT_CENSUS,         // whether a step ends, values: parameters, gradients, optimizer state
+  TT_AWAIT_CHECKS,   // nothing
   TT_VERB_COUNT
 };
 
@@ -46,10 +47,12 @@ enum {
   TT_FAILED,           // error kind, text
   TT_NEEDS_RESIZE,     // argument, sizes, strides: resize that out= tensor, and call again
   TT_NEEDS_PROBE,      // let the CPU kernel raise if it would, and call again with `probed` set
-  TT_NEEDS_TRACE,      // trace the op's decomposition, and call again
+  TT_NEEDS_TRACE,      // trace the op's decomposition, and call again with `traced` set
   TT_NEEDS_COMPOSITE,  // run PyTorch's own composite kernel
   TT_NEEDS_CPU,        // the reason's text: fall back
-  TT_REJECTED,         // whether the data is at fault, the reason's text: let the CPU kernel raise
+  // Whether the data is at fault, whether the rule panicked, the reason's text: let the CPU kernel
+  // raise.
+  TT_REJECTED,
   TT_STATUS_COUNT
 };
 
@@ -116,7 +119,7 @@ typedef char* (*tt_store)(const char* key, char** value, int64_t* size);
 
 // One message and its answer. Go grows `reply` with realloc, and the shim frees it and `warning`.
 typedef struct {
-  int64_t verb, op, device, trace, in_backward, probed, default_dtype, site;
+  int64_t verb, op, device, trace, thread, in_backward, probed, traced, default_dtype, site;
   tt_generator* generator;
   const int64_t* words;
   int64_t word_count;

@@ -1,5 +1,7 @@
 // The connection to the Go core, and the encoding of what crosses it.
 #include <pthread.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <atomic>
 #include <bit>
@@ -103,6 +105,11 @@ Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
   raw.op = op;
   raw.device = device;
   raw.trace = current_trace;
+  raw.in_backward = torch::autograd::get_current_graph_task_id() >= 0;
+  // A backward pass runs on a thread of autograd's, so its ops belong to the thread that built it.
+  const auto node = raw.in_backward ? torch::autograd::get_current_node() : nullptr;
+  raw.thread =
+      static_cast<int64_t>(node ? node->thread_id() : at::RecordFunction::currentThreadId());
   raw.default_dtype = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
   raw.interrupted = poll_signals;
   raw.reply_capacity = 64;

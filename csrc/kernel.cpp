@@ -8,11 +8,6 @@
 
 #include "shim.h"
 
-// Declared here, since its header would bring in all of autograd and slow the build.
-namespace torch::autograd {
-TORCH_API int get_current_graph_task_id();
-}
-
 namespace torchtpu {
 namespace {
 
@@ -69,6 +64,25 @@ void resize_out(const Call& call, Exchange& exchange) {
   restride(out, sizes, exchange.next_ints());
 }
 
+void reject(const Call& call, Exchange& exchange) {
+  raise_as_cpu_would(call, /*with_data=*/exchange.next() != 0);
+  const bool panicked = exchange.next() != 0;
+  const std::string reason = exchange.next_text();
+  TORCH_CHECK(!panicked, "internal error in torchtpu, please report it: the rule for ",
+              call.op.operator_name(), " failed: ", reason);
+  fall_back(call, reason);
+}
+
+// PyTorch advances the version of a written tensor before the call reaches a device. For the lists
+// of an in-place foreach op it leaves that to the kernel.
+void count_list_writes(const Call& call) {
+  const auto& name = call.op.operator_name().name;
+  if (!name.starts_with("aten::_foreach_") || !name.ends_with('_')) return;
+  for (const auto& tensor : call.arguments()[0].toListRef()) {
+    tensor.toTensor().unsafeGetTensorImpl()->bump_version();
+  }
+}
+
 }  // namespace
 
 Call::Call(const c10::OperatorHandle& op, Stack* stack)
@@ -93,13 +107,14 @@ Call::Call(const c10::OperatorHandle& op, Stack* stack)
 void run_op(const c10::OperatorHandle& op, Stack* stack) {
   const Call call(op, stack);
   upload_indices(call);
-  for (bool probed = false;;) {
+  for (bool probed = false, traced = false;;) {
     Exchange exchange(TT_CALL, call.device, call.id);
     exchange.raw.generator = call.generator;
     exchange.raw.probed = probed;
-    exchange.raw.in_backward = torch::autograd::get_current_graph_task_id() >= 0;
+    exchange.raw.traced = traced;
     switch (exchange.values(call.arguments()).send()) {
       case TT_DONE:
+        count_list_writes(call);
         return push_results(call, exchange);
       case TT_NEEDS_RESIZE:
         resize_out(call, exchange);
@@ -110,12 +125,12 @@ void run_op(const c10::OperatorHandle& op, Stack* stack) {
         break;
       case TT_NEEDS_TRACE:
         trace_decomposition(call);
+        traced = true;
         break;
       case TT_NEEDS_COMPOSITE:
         return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
       case TT_REJECTED:
-        raise_as_cpu_would(call, /*with_data=*/exchange.next() != 0);
-        [[fallthrough]];
+        return reject(call, exchange);
       default:
         return fall_back(call, exchange.next_text());
     }

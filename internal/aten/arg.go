@@ -1,8 +1,6 @@
 package aten
 
 import (
-	"encoding/binary"
-	"math"
 	"slices"
 
 	"torchtpu-go/internal/hlo"
@@ -82,8 +80,7 @@ func (a *Arg) DType() hlo.DType {
 // clone returns an Arg that shares no memory with the call that a came from, and holds no storage.
 func (a *Arg) clone() Arg {
 	clone := *a
-	clone.Ints, clone.Items, clone.View = slices.Clone(a.Ints), cloneArgs(a.Items), a.View.Clone()
-	clone.View.Storage = nil
+	clone.Ints, clone.Items, clone.View = slices.Clone(a.Ints), cloneArgs(a.Items), a.View.Layout()
 	return clone
 }
 
@@ -93,29 +90,6 @@ func cloneArgs(args []Arg) []Arg {
 		clones[i] = args[i].clone()
 	}
 	return clones
-}
-
-func (a *Arg) appendSignature(key []byte, withNumbers bool) []byte {
-	key = append(key, byte(a.Kind))
-	switch a.Kind {
-	case Bool, Int, Float, Complex:
-		if key = append(key, byte(a.View.DType)); withNumbers {
-			key = binary.AppendVarint(key, int64(a.Int))
-			key = binary.AppendUvarint(binary.AppendUvarint(key, math.Float64bits(a.Float)), math.Float64bits(a.Imag))
-		}
-	case String:
-		key = append(binary.AppendUvarint(key, uint64(len(a.Text))), a.Text...)
-	case Ints:
-		key = tensor.AppendInts(key, a.Ints)
-	case List:
-		key = binary.AppendUvarint(key, uint64(len(a.Items)))
-		for i := range a.Items {
-			key = a.Items[i].appendSignature(key, true)
-		}
-	case Tensor:
-		key = a.View.AppendLayout(key)
-	}
-	return key
 }
 
 // Place is an argument, or with Item >= 0 an item of a list argument.
@@ -162,16 +136,4 @@ func (a Args) Each(visit func(Place, *Arg)) {
 			visit(Place{i, j}, &a.Values[i].Items[j])
 		}
 	}
-}
-
-// AppendSignature appends all that the op's rule may depend on. A trace depends on every number too.
-func (a Args) AppendSignature(key []byte, forTrace bool) []byte {
-	key = append(key, byte(a.DefaultDType), byte(a.Precision))
-	for i := range a.Values {
-		key = a.Values[i].appendSignature(key, forTrace || !a.Op.Params[i].varies)
-	}
-	if !forTrace && a.Op.Rule.branch != nil {
-		key = binary.AppendVarint(key, int64(a.Op.Rule.branch(a)))
-	}
-	return tensor.AppendInts(key, a.Measured)
 }

@@ -12,9 +12,11 @@ import (
 // Call is what a rule sees: the arguments of one signature, and the kernel being built for it.
 type Call struct {
 	graph.KernelBuilder
-	args     Args
+	args     Signature
 	template Template
-	loaded   map[Place]hlo.Value
+	// loaded holds the present value of each argument that the rule has read, and operands the kernel's
+	// parameter for each that is a tensor.
+	loaded, operands map[Place]hlo.Value
 
 	// narrow is the dtype from which OpMath or Promote widened the operands.
 	narrow hlo.DType
@@ -104,7 +106,7 @@ func (c *Call) load(place Place) hlo.Value {
 		x = c.Zeros(arg.View.DType, arg.View.Sizes...)
 	default:
 		x = c.Input(graph.Operand, arg.View.Type())
-		c.template.Operands = append(c.template.Operands, place)
+		c.operands[place], c.template.Operands = x, append(c.template.Operands, place)
 	}
 	c.loaded[place] = x
 	return x
@@ -208,7 +210,7 @@ func (c *Call) DType(fallback hlo.DType) hlo.DType {
 func (c *Call) DefaultDType() hlo.DType { return c.args.DefaultDType }
 
 // Branch returns the number that the rule's Branching function gave.
-func (c *Call) Branch() int { return c.args.Op.Rule.branch(c.args) }
+func (c *Call) Branch() int { return c.args.Branch }
 
 // Measured returns what the rule's Measuring function found.
 func (c *Call) Measured() []int { return c.args.Measured }
@@ -255,7 +257,8 @@ func (c *Call) UpdateItem(name string, index int, value hlo.Value) {
 // Return gives the value of a result that is no tensor. The rule returns the zero Value in its place.
 func (c *Call) Return(index int, constant Arg) { c.constants[index] = constant }
 
-// Fail makes the next read raise if any element of failed is true.
+// Fail makes the calling thread's next read raise if any element of failed is true. A tensor that the
+// op changes in place then keeps its value, and its other results raise whenever they are read.
 func (c *Call) Fail(failed hlo.Value, kind fault.Kind, message string) {
 	c.Check(graph.Check{Kind: kind, Message: c.args.Op.Name + ": " + message}, failed)
 }

@@ -5,7 +5,8 @@
 // only what the signature holds: dtypes, sizes, strides, and arguments that do not vary.
 //
 // A rule need not word PyTorch's errors. It only has to refuse what PyTorch refuses, with
-// Call.Require or by any panic: the shim then has the CPU kernel raise its own exception.
+// Call.Require or by giving a primitive operands that do not fit: the shim then has the CPU kernel
+// raise its own exception. Any other panic is an internal error, unless the CPU kernel raises too.
 package aten
 
 import (

@@ -33,7 +33,7 @@ func init() {
 	}).Branching(rangeLength)
 	rule("range", func(c *Call) hlo.Value {
 		dtype := c.DType(c.DefaultDType())
-		if dtype.IsInteger() && !hasIntegerBounds(c.args) {
+		if dtype.IsInteger() && !hasIntegerBounds(c.args.Args) {
 			decline("it truncates its bounds before it counts")
 		}
 		return progression(c, dtype)
@@ -140,7 +140,7 @@ func rangeLength(a Args) int {
 
 // progression returns start + i*step, for as many i as the rule's branch says.
 func progression(c *Call, dtype hlo.DType) hlo.Value {
-	if start, end, step := rangeBounds(c.args); start.Kind == Complex || end.Kind == Complex || step.Kind == Complex {
+	if start, end, step := rangeBounds(c.args.Args); start.Kind == Complex || end.Kind == Complex || step.Kind == Complex {
 		decline("its bounds are complex")
 	}
 	c.Require(c.Branch() >= 0 && notBool(dtype) && !dtype.IsFloat8(), "the range is not valid for %v", dtype)
@@ -187,7 +187,7 @@ func spacedBetweenBounds(c *Call, bounds, wide hlo.DType) hlo.Value {
 
 // evenlySpaced counts each half from its own end, so that both ends are exact.
 func evenlySpaced(c *Call, start, end hlo.Value, count int) hlo.Value {
-	// XLA would multiply by the reciprocal of a constant, which rounds differently.
+	// As a run-time number, the count is no part of the kernel's structure, so the result can be padded.
 	last := c.Derive(indexType(count), func(Args) Arg { return IntArg(count - 1) })
 	ahead := c.Iota(last.DType(), []int{count}, 0)
 	behind, step := last.Sub(ahead), end.Sub(start).Div(last.Convert(start.DType()))

@@ -67,8 +67,7 @@ func init() {
 		if !c.Has("decimals") {
 			return floatsOnly(hlo.Value.Round)(x[0])
 		}
-		// XLA would turn division by a constant into a product with its inexact reciprocal.
-		scale := c.Derive(x[0].DType(), func(a Args) Arg { return FloatArg(math.Pow(10, math.Abs(a.Get("decimals").AsFloat()))) })
+		scale := math.Pow(10, math.Abs(float64(c.Int("decimals"))))
 		if c.Int("decimals") < 0 {
 			return x[0].Div(scale).Round().Mul(scale)
 		}

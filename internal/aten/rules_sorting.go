@@ -26,8 +26,9 @@ func init() {
 		}
 		if last := x.Rank() - 1; c.Bool("largest") && opMath(x.DType()) == hlo.Float32 {
 			// TopK would put a NaN with a sign bit last.
-			values, indices := x.IsNaN().Select(math.NaN(), x).MoveDim(dim, last).TopK(k)
-			return []hlo.Value{values.MoveDim(last, dim), indices.MoveDim(last, dim).Convert(hlo.Int64)}
+			_, indices := x.IsNaN().Select(math.NaN(), x).MoveDim(dim, last).TopK(k)
+			indices = indices.MoveDim(last, dim)
+			return []hlo.Value{gatherAlong(x, dim, indices), indices.Convert(hlo.Int64)}
 		}
 		values, indices := sorted(x, dim, c.Bool("largest"))
 		return []hlo.Value{values.Narrow(dim, 0, k), indices.Narrow(dim, 0, k)}

@@ -10,6 +10,8 @@ import (
 
 // Op is one overload of a PyTorch operator.
 type Op struct {
+	// ID stands for the op in keys. Whoever parses ops gives each its own.
+	ID int `key:"id"`
 	// Name has the namespace but not the overload, as in "aten::add_".
 	Name     string
 	Overload string

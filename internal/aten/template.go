@@ -2,6 +2,7 @@ package aten
 
 import (
 	"fmt"
+	"reflect"
 	"slices"
 
 	"torchtpu-go/internal/graph"
@@ -51,6 +52,9 @@ type Refusal struct {
 	Reason string
 	// Invalid means that PyTorch should refuse the call too. Otherwise the next tier may serve it.
 	Invalid bool
+	// Panicked means that the rule broke down, and did not refuse. That is excused if PyTorch refuses the
+	// call. If PyTorch accepts it, the rule has a bug, which a fallback must not hide.
+	Panicked bool
 }
 
 func reject(format string, args ...any) {
@@ -92,6 +96,20 @@ func (t *Template) AppendNumbers(numbers []uint64, args Args, nextKey func() uin
 	return numbers
 }
 
+// Matches reports whether two templates would do the same for a call. It relies on no key.
+func (t *Template) Matches(other *Template, args Args) bool {
+	// Functions cannot be compared, so what they give for the call is.
+	effect := func(t Template) []any {
+		refusal, numbers := t.Admit(args), []uint64(nil)
+		if refusal == nil {
+			numbers = t.AppendNumbers(nil, args, func() uint64 { return 0 })
+		}
+		t.Kernel, t.numbers, t.guards = nil, nil, nil
+		return []any{t, refusal, numbers}
+	}
+	return t.Kernel.Matches(other.Kernel) && reflect.DeepEqual(effect(*t), effect(*other))
+}
+
 // Traced returns the template of a fused trace, whose numbers are random keys or else the kept ones.
 func Traced(kernel *graph.Kernel, operands []Place, outputs []Output, kept []uint64) *Template {
 	t := &Template{Kernel: kernel, Operands: operands, Outputs: outputs}
@@ -107,12 +125,12 @@ func Traced(kernel *graph.Kernel, operands []Place, outputs []Output, kept []uin
 }
 
 // Lower runs the op's rule.
-func Lower(args Args) (*Template, *Refusal) {
+func Lower(args Signature) (*Template, *Refusal) {
 	return lower(args, func(c *Call) { c.finish(args.Op.Rule.build(c)) })
 }
 
 // LowerMeasure runs the measuring step of the op's rule. Its template has one Int64 output, or none.
-func LowerMeasure(args Args) (*Template, *Refusal) {
+func LowerMeasure(args Signature) (*Template, *Refusal) {
 	return lower(args, func(c *Call) {
 		if counts := args.Op.Rule.measure(c); counts.Exists() {
 			c.template.Kernel = c.Kernel(counts.Convert(hlo.Int64))
@@ -123,14 +141,16 @@ func LowerMeasure(args Args) (*Template, *Refusal) {
 	})
 }
 
-func lower(args Args, build func(*Call)) (template *Template, refusal *Refusal) {
+func lower(args Signature, build func(*Call)) (template *Template, refusal *Refusal) {
 	defer func() {
 		switch cause := recover().(type) {
 		case nil:
 		case *Refusal:
 			refusal = cause
+		case *hlo.ShapeError:
+			refusal = &Refusal{Reason: cause.Message, Invalid: true}
 		default:
-			refusal = &Refusal{Reason: fmt.Sprint(cause), Invalid: true}
+			refusal = &Refusal{Reason: fmt.Sprint(cause), Invalid: true, Panicked: true}
 		}
 	}()
 	args.Values = cloneArgs(args.Values)
@@ -139,14 +159,11 @@ func lower(args Args, build func(*Call)) (template *Template, refusal *Refusal) 
 			decline("no rule takes one of its arguments")
 		}
 	})
-	c := &Call{args: args, loaded: map[Place]hlo.Value{}, strides: map[int]func([]int) []int{}, constants: map[int]Arg{}}
-	c.Precision = args.Precision
+	c := &Call{args: args, loaded: map[Place]hlo.Value{}, operands: map[Place]hlo.Value{}, strides: map[int]func([]int) []int{}, constants: map[int]Arg{}}
+	c.Precision, c.Label = args.Precision, graph.Label{Name: args.Op.Name, Rules: args.Op.Rule.names}
 	build(c)
 	// A copy, so that the memo does not keep the builder alive.
 	built := c.template
-	if built.Kernel != nil {
-		built.Kernel.Name, built.Kernel.Rules = args.Op.Name, args.Op.Rule.names
-	}
 	return &built, nil
 }
 
@@ -162,9 +179,13 @@ func (c *Call) finish(results []hlo.Value) {
 		if x.Exists() {
 			output.Type = x.Type()
 		}
-		if c.template.Outputs = append(c.template.Outputs, output); output.IsComputed() {
-			computed = append(computed, x)
+		if c.template.Outputs = append(c.template.Outputs, output); !output.IsComputed() {
+			return
 		}
+		if into := output.Into; into != nil && c.operands[*into].Exists() && c.operands[*into].Type().Equal(x.Type()) {
+			x = c.Restoring(len(computed), x, c.operands[*into])
+		}
+		computed = append(computed, x)
 	}
 	for i, x := range results {
 		output := Output{Constant: c.constants[i], Into: op.Destination(i), Returned: len(op.Returns) > 0}

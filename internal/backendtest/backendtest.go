@@ -6,6 +6,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"os"
+	"reflect"
 	"slices"
 	"sync"
 	"testing"
@@ -144,7 +145,7 @@ func CompilePadded(t testing.TB, one, other *hlo.Func) func(exact *hlo.Func, inp
 	run := Compile(t, padded.Func)
 	return func(exact *hlo.Func, inputs ...Array) []Array {
 		extents := exact.Extents().Values
-		if exact.Structure() != one.Structure() || !padded.Serves(extents) {
+		if !reflect.DeepEqual(exact.Structure(), one.Structure()) || !padded.Serves(extents) {
 			t.Fatal("the padded function does not serve this one")
 		}
 		var sizes []int32

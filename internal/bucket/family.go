@@ -3,6 +3,7 @@ package bucket
 import (
 	"slices"
 
+	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 )
@@ -29,7 +30,7 @@ type family struct {
 	// models counts the rounds, up to modelRound, that have brought weights of new sizes.
 	models, modelRound int
 	// structures holds those seen for each step, and apart marks the steps that cannot be padded.
-	structures [][]hlo.Fingerprint
+	structures [][]canon.Digest
 	apart      []bool
 }
 
@@ -89,9 +90,9 @@ func (f *family) earlier(in *instance) []example {
 
 func (f *family) noteStructures(in *instance) {
 	if f.structures == nil {
-		f.structures, f.apart = make([][]hlo.Fingerprint, len(in.structures)), make([]bool, len(in.structures))
+		f.structures, f.apart = make([][]canon.Digest, len(in.structures)), make([]bool, len(in.structures))
 		for step, structure := range f.examples[0].structures {
-			f.structures[step] = []hlo.Fingerprint{structure}
+			f.structures[step] = []canon.Digest{structure}
 		}
 	}
 	for step, structure := range in.structures {

@@ -1,6 +1,7 @@
 package bucket
 
 import (
+	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 )
@@ -8,7 +9,7 @@ import (
 // instance is a program at exact sizes, with the extents of all its steps in one list.
 type instance struct {
 	program    *graph.Program
-	structures []hlo.Fingerprint
+	structures []canon.Digest
 	extents    []int
 	// starts holds the place of each step's extents, and then their number.
 	starts []int
@@ -19,7 +20,7 @@ type instance struct {
 }
 
 func newInstance(p *graph.Program, inputs []*graph.Value) *instance {
-	in := &instance{program: p, structures: make([]hlo.Fingerprint, len(p.Steps)), starts: make([]int, len(p.Steps)+1)}
+	in := &instance{program: p, structures: make([]canon.Digest, len(p.Steps)), starts: make([]int, len(p.Steps)+1)}
 	for step, kernel := range p.Steps {
 		structure, extents := kernel.Shapes()
 		in.structures[step], in.starts[step+1] = structure, in.starts[step]+len(extents.Values)

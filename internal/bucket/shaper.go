@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"torchtpu-go/internal/cache"
+	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/graph"
 )
 
@@ -41,6 +42,24 @@ type Shaper struct {
 	step     int
 	families cache.Memo[*family]
 	members  cache.Memo[*member]
+	verifies bool
+	// wanted and key are reused from call to call.
+	wanted sighting
+	key    []byte
+}
+
+// sighting is what a member or a family is known by: a program's digest or outline, in a mode.
+type sighting struct {
+	program canon.Digest
+	mode    Mode
+}
+
+var sightings canon.Encoder[sighting]
+
+func (s *Shaper) keyOf(program canon.Digest) []byte {
+	s.wanted = sighting{program, s.mode}
+	s.key = sightings.Append(s.key[:0], &s.wanted)
+	return s.key
 }
 
 // member is what is known of one program at exact sizes.
@@ -51,8 +70,9 @@ type member struct {
 	isExact        bool
 }
 
-func NewShaper() *Shaper {
-	return &Shaper{families: cache.NewMemo[*family](maxFamilies, nil), members: cache.NewMemo[*member](maxMembers, nil)}
+// NewShaper returns a Shaper. One that verifies panics if a padded program is not what it would build anew.
+func NewShaper(verifies bool) *Shaper {
+	return &Shaper{verifies: verifies, families: cache.NewMemo[*family](maxFamilies, nil), members: cache.NewMemo[*member](maxMembers, nil)}
 }
 
 // SwapMode sets the mode, and returns the last one.
@@ -82,25 +102,27 @@ func (s *Shaper) Shape(p *graph.Program, inputs []*graph.Value) graph.Shape {
 	if m.isExact && !slices.ContainsFunc(inputs, isPadded) {
 		return graph.Shape{}
 	}
-	return m.family.shape(newInstance(p, inputs), m, s.mode == Poison)
+	in := newInstance(p, inputs)
+	shape := m.family.shape(in, m, s.mode == Poison)
+	if s.verifies && shape.Padded != nil {
+		m.family.verify(in, shape.Padded, s.mode == Poison)
+	}
+	return shape
 }
 
 func isPadded(v *graph.Value) bool { return !v.Cell().Type.Equal(v.Type) }
 
 // sighted returns a program's record, with this launch counted.
 func (s *Shaper) sighted(p *graph.Program) *member {
-	digest := p.Digest()
-	key := append(digest[:], byte(s.mode))
-	m, known := s.members.Get(key)
+	m, known := s.members.Get(s.keyOf(p.Digest()))
 	if !known {
-		outline := append(outlineOf(p), byte(s.mode))
-		f, known := s.families.Get(outline)
+		f, known := s.families.Get(s.keyOf(p.Outline()))
 		if !known {
 			f = &family{step: -1}
-			s.families.Put(outline, f)
+			s.families.Put(s.key, f)
 		}
 		m = &member{family: f, lastRound: -1}
-		s.members.Put(key, m)
+		s.members.Put(s.keyOf(p.Digest()), m)
 	}
 	f := m.family
 	if f.step != s.step {
@@ -115,18 +137,4 @@ func (s *Shaper) sighted(p *graph.Program) *member {
 	}
 	m.lastRound = f.round
 	return m
-}
-
-// outlineOf is equal for the members of a family.
-func outlineOf(p *graph.Program) (key []byte) {
-	for _, kernel := range p.Steps {
-		key = append(append(key, kernel.Name...), 0, byte(len(kernel.Outputs)))
-		for i, role := range kernel.Roles {
-			key = kernel.Params[i].AppendOutline(append(key, byte(role)))
-		}
-		for _, t := range kernel.Outputs {
-			key = t.AppendOutline(key)
-		}
-	}
-	return p.AppendWiring(key)
 }

@@ -32,6 +32,8 @@ type Built struct {
 type Entry struct {
 	// CompileTime is in nanoseconds. It is zero until the compilation has ended, or if there was none.
 	CompileTime atomic.Int64
+	// Source is for callers of Get to note what the entry was built from.
+	Source Key
 
 	ready, finished chan struct{}
 	executable      *pjrt.Executable
@@ -49,11 +51,13 @@ func NewPrograms(capacity int) *Programs {
 }
 
 // Get returns the entry for key, which the caller must release. On a miss it starts build in the
-// background.
+// background. A build that has failed is tried again, since its cause may have been a passing one.
 func (c *Programs) Get(key []byte, build func() Built) (entry *Entry, hit bool) {
-	if entry, hit = c.entries.Get(key); hit {
+	if entry, hit = c.entries.Get(key); hit && !entry.hasFailed() {
 		entry.holders.Add(1)
 		return entry, true
+	} else if hit {
+		entry.Release()
 	}
 	entry = &Entry{ready: make(chan struct{}), finished: make(chan struct{})}
 	entry.holders.Store(3)
@@ -85,6 +89,15 @@ func (c *Programs) Unfinished() (entries []*Entry) {
 		}
 	}
 	return entries
+}
+
+func (e *Entry) hasFailed() bool {
+	select {
+	case <-e.ready:
+		return e.err != nil
+	default:
+		return false
+	}
 }
 
 // Ready is closed once Wait would not block.

@@ -3,6 +3,7 @@ package cache
 import (
 	"errors"
 	"testing"
+	"time"
 )
 
 func TestProgramsDropTheLeastRecentlyUsed(t *testing.T) {
@@ -11,9 +12,9 @@ func TestProgramsDropTheLeastRecentlyUsed(t *testing.T) {
 		key string
 		hit bool
 	}{{"a", false}, {"b", false}, {"a", true}, {"c", false}, {"a", true}, {"b", false}} {
-		entry, hit := programs.Get([]byte(step.key), func() Built { return Built{Err: errors.New(step.key)} })
-		if _, err := entry.Wait(); hit != step.hit || err.Error() != step.key {
-			t.Errorf("step %d: hit is %v, with the result of %v", i, hit, err)
+		entry, hit := programs.Get([]byte(step.key), func() Built { return Built{CompileTime: time.Duration(step.key[0])} })
+		if <-entry.Ready(); hit != step.hit || entry.CompileTime.Load() != int64(step.key[0]) {
+			t.Errorf("step %d: hit is %v, with the result of %c", i, hit, entry.CompileTime.Load())
 		}
 		entry.Release()
 	}
@@ -26,5 +27,19 @@ func TestAnEntryInUseOutlivesItsEviction(t *testing.T) {
 	programs.Get([]byte("b"), compile)
 	if holders := entry.holders.Load(); holders != 1 {
 		t.Errorf("the evicted entry has %d holders, want the launch alone", holders)
+	}
+}
+
+func TestAFailedBuildIsTriedAgain(t *testing.T) {
+	programs := NewPrograms(2)
+	for i, step := range []struct {
+		outcome error
+		hit     bool
+	}{{errors.New("out of memory"), false}, {nil, false}, {nil, true}} {
+		entry, hit := programs.Get([]byte("a"), func() Built { return Built{Err: step.outcome} })
+		if _, err := entry.Wait(); hit != step.hit || err != step.outcome {
+			t.Errorf("step %d: hit is %v, and the error %v", i, hit, err)
+		}
+		entry.Release()
 	}
 }

@@ -30,6 +30,11 @@ type Lowered struct {
 	IsSymmetric bool
 }
 
+// Matches compares two lowerings without relying on any key.
+func (l Lowered) Matches(other Lowered) bool {
+	return l.IsSymmetric == other.IsSymmetric && l.Pack.Matches(other.Pack) && l.Exchange.Matches(other.Exchange) && l.Unpack.Matches(other.Unpack)
+}
+
 // form says how a function uses a primitive, and which of its sides have a piece for each rank.
 type form struct {
 	primitive                                   Primitive
@@ -131,8 +136,7 @@ func (g *Group) Lower(c *Call) (l Lowered) {
 				return x.At(0, c.Peer)
 			}
 			if f.reduces && c.Reduction == Average {
-				// XLA would multiply by the reciprocal of a constant, which rounds twice.
-				return x.Div(hlo.Barrier(x.Const(g.Size))[0])
+				return x.Div(g.Size)
 			}
 			return x
 		})
@@ -142,7 +146,7 @@ func (g *Group) Lower(c *Call) (l Lowered) {
 }
 
 func (c *Call) pack(to hlo.Type, width int) *graph.Kernel {
-	var b graph.KernelBuilder
+	b := graph.KernelBuilder{Label: graph.Label{Name: c.Name}}
 	var rows []hlo.Value
 	for _, t := range c.Inputs {
 		if t.Elements() == 0 {
@@ -155,11 +159,11 @@ func (c *Call) pack(to hlo.Type, width int) *graph.Kernel {
 	if rows != nil {
 		packed = hlo.Concat(0, rows...).Resize([]int{to.Elements()}).Reshape(to.Dims...)
 	}
-	return c.named(b.Kernel(packed))
+	return b.Kernel(packed)
 }
 
 func (c *Call) unpack(from hlo.Type, finish func(hlo.Value) hlo.Value) *graph.Kernel {
-	var b graph.KernelBuilder
+	b := graph.KernelBuilder{Label: graph.Label{Name: c.Name}}
 	x := finish(b.Input(graph.Operand, from))
 	var outputs []hlo.Value
 	for i, t := range c.Outputs {
@@ -174,10 +178,5 @@ func (c *Call) unpack(from hlo.Type, finish func(hlo.Value) hlo.Value) *graph.Ke
 			outputs = append(outputs, piece.Reshape(t.Dims...))
 		}
 	}
-	return c.named(b.Kernel(outputs...))
-}
-
-func (c *Call) named(kernel *graph.Kernel) *graph.Kernel {
-	kernel.Name = c.Name
-	return kernel
+	return b.Kernel(outputs...)
 }

@@ -86,9 +86,7 @@ func (e *exchange) Meet(key []byte) error {
 	var token int64
 	if key != nil {
 		hash := fnv.New64a()
-		if hash.Write(key); !e.isBetweenTwo() {
-			hash.Write([]byte(e.name))
-		}
+		hash.Write(key)
 		token = int64(hash.Sum64()>>2) + 1
 	}
 	own := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, uint64(token)), uint64(-token))
@@ -140,9 +138,12 @@ func (e *exchange) Run(input, output []byte) error {
 	return e.Failed(e.transfer(e.primitive, e.argument, dtype, input, output))
 }
 
-// kernel builds the exchange in StableHLO. Its text is the same on every rank.
+// kernel builds the exchange in StableHLO. Its text and its key are the same on every rank.
 func (e *exchange) kernel() *graph.Kernel {
-	var b graph.KernelBuilder
+	b := graph.KernelBuilder{Label: graph.Label{Name: e.name}, Collective: e}
+	if e.isBetweenTwo() {
+		b.Label.Name = "send and recv"
+	}
 	x := b.Input(graph.Operand, e.from)
 	switch e.primitive {
 	case AllReduce:
@@ -163,9 +164,7 @@ func (e *exchange) kernel() *graph.Kernel {
 	default:
 		x = asWords(x, hlo.Value.SendToSecond)
 	}
-	kernel := b.Kernel(x.Reshape(e.to.Dims...))
-	kernel.Name, kernel.Collective = e.name, e
-	return kernel
+	return b.Kernel(x.Reshape(e.to.Dims...))
 }
 
 // rows returns the dimensions of an array as count rows, and keeps its inner ones where it can.

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"torchtpu-go/internal/cache"
+	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/pjrt"
 )
 
@@ -41,19 +42,28 @@ func (h Host) Disk() (*cache.Disk, error) {
 
 var cpuDescription = regexp.MustCompile(`(?m)^(?:model name|flags|Features|CPU part)\s*:.*$`)
 
-// identity describes all that an executable depends on, other than its program.
+// identity is all that an executable depends on, other than what the plugin is given to compile.
+type identity struct {
+	version, plugin, platform, kind string
+	devices                         int
+	xlaFlags, libtpuFlags           []string
+	processor                       []string
+}
+
+var identities canon.Encoder[identity]
+
 func (h Host) identity(client *pjrt.Client) string {
-	parts := []any{h.Version, checksumOf(client.PluginPath()), client.Platform}
-	for _, name := range []string{"XLA_FLAGS", "LIBTPU_INIT_ARGS"} {
-		parts = append(parts, flagsThatMatter(h.Environment[name]))
+	id := identity{
+		version: h.Version, plugin: checksumOf(client.PluginPath()), platform: client.Platform,
+		kind: client.Devices[0].Kind, devices: len(client.Devices),
+		xlaFlags: flagsThatMatter(h.Environment["XLA_FLAGS"]), libtpuFlags: flagsThatMatter(h.Environment["LIBTPU_INIT_ARGS"]),
 	}
-	parts = append(parts, client.Devices[0].Kind, len(client.Devices))
 	if client.Platform == "cpu" {
 		// The CPU compiler uses every instruction that this processor has.
 		text, _ := os.ReadFile("/proc/cpuinfo")
-		parts = append(parts, slices.Compact(slices.Sorted(slices.Values(cpuDescription.FindAllString(string(text), -1)))))
+		id.processor = slices.Compact(slices.Sorted(slices.Values(cpuDescription.FindAllString(string(text), -1))))
 	}
-	return fmt.Sprintln(parts...)
+	return string(identities.Append(nil, &id))
 }
 
 func flagsThatMatter(flags string) []string {

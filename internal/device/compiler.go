@@ -1,6 +1,7 @@
 package device
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"sync"
@@ -10,6 +11,7 @@ import (
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/optimized"
 	"torchtpu-go/internal/pjrt"
 )
 
@@ -20,6 +22,7 @@ type compiler struct {
 	counters *Counters
 	timeline *Timeline
 	stopping *atomic.Bool
+	verifies bool
 	// disk is nil if the cache is off. identity stands for all but the program that a key covers.
 	disk     *cache.Disk
 	identity func() string
@@ -36,8 +39,25 @@ func (c *compiler) diskFailed(err error) {
 	})
 }
 
-func (c *compiler) build(program *graph.Program, results int) (built cache.Built) {
+// source is all that the plugin is given to compile.
+type source struct {
+	text    string
+	options pjrt.CompileOptions
+	results int
+}
+
+func (c *compiler) sourceOf(launch *graph.Launch) (source, error) {
+	p := launch.Program
+	text, err := p.Module(c.target)
+	return source{text, CompileOptions(c.client.Platform, p.Options, p.Devices()), len(launch.Outputs) + min(len(launch.Checks), 1)}, err
+}
+
+// parts returns the very bytes that cross to the plugin. The number of results follows from the text.
+func (s source) parts() []string { return []string{s.text, string(s.options.Encode(true))} }
+
+func (c *compiler) build(launch *graph.Launch) (built cache.Built) {
 	defer fault.Recover(&built.Err)
+	program := launch.Program
 	if c.stopping.Load() {
 		return cache.Built{Err: errStopping}
 	}
@@ -48,24 +68,24 @@ func (c *compiler) build(program *graph.Program, results int) (built cache.Built
 			c.timeline.add("load", program, start)
 		}
 	}(time.Now())
-	text, err := program.Module(c.target)
+	s, err := c.sourceOf(launch)
 	if err != nil {
 		return cache.Built{Err: err}
 	}
-	options := CompileOptions(c.client.Platform, program.Options, program.Devices())
 	// An executable is bound to its devices, and each process of a job would load it for its own.
-	if c.disk == nil || options.Devices != nil {
-		return c.compile(text, results, options)
+	if c.disk == nil || s.options.Devices != nil {
+		return c.compile(s)
 	}
-	key := cache.NewKey("executable", c.identity(), fmt.Sprint(options), text)
-	if executable := c.load(key, results); executable != nil {
-		return cache.Built{Executable: executable}
+	key := cache.NewKey(append(s.parts(), "executable", c.identity())...)
+	if built = c.load(key, s); built.Executable != nil {
+		return built
 	}
 	release := c.disk.Claim(key, c.stopping.Load)
-	if executable := c.load(key, results); executable != nil {
-		return cache.Built{Executable: executable, Finish: release}
+	if built = c.load(key, s); built.Executable != nil {
+		built.Finish = release
+		return built
 	}
-	built = c.compile(text, results, options)
+	built = c.compile(s)
 	executable := built.Executable
 	built.Finish = func() {
 		defer release()
@@ -76,12 +96,12 @@ func (c *compiler) build(program *graph.Program, results int) (built cache.Built
 	return built
 }
 
-func (c *compiler) compile(text string, results int, options pjrt.CompileOptions) cache.Built {
+func (c *compiler) compile(s source) cache.Built {
 	if c.stopping.Load() {
 		return cache.Built{Err: errStopping}
 	}
 	start := time.Now()
-	executable, err := c.client.Compile(text, results, options)
+	executable, err := c.client.Compile(s.text, s.results, s.options)
 	if err != nil {
 		err = fmt.Errorf("XLA could not compile a program: %w", err)
 	}
@@ -91,16 +111,35 @@ func (c *compiler) compile(text string, results int, options pjrt.CompileOptions
 	return cache.Built{Executable: executable, Err: err, CompileTime: elapsed}
 }
 
-func (c *compiler) load(key cache.Key, results int) *pjrt.Executable {
+// load gives no executable for an entry that is absent or cannot be loaded.
+func (c *compiler) load(key cache.Key, s source) (built cache.Built) {
 	payload := c.disk.Load(key)
 	if payload == nil {
-		return nil
+		return built
 	}
-	executable, err := c.client.Deserialize(payload, results)
-	if err == nil {
-		c.counters.cacheHits.Add(1)
+	if built.Executable, _ = c.client.Deserialize(payload, s.results); built.Executable == nil {
+		return built
 	}
-	return executable
+	// The GPU's compiler chooses kernels by timing them, so two of its results need not agree.
+	if c.counters.cacheHits.Add(1); c.verifies && c.client.Platform != "cuda" {
+		built.Err = c.verify(built.Executable, s)
+	}
+	return built
+}
+
+// verify compiles a program that was loaded, and compares what the compiler made of the two.
+func (c *compiler) verify(loaded *pjrt.Executable, s source) error {
+	fresh, err := c.client.Compile(s.text, s.results, s.options)
+	if err != nil {
+		return err
+	}
+	defer fresh.Destroy()
+	want, err := fresh.Optimized()
+	have, other := loaded.Optimized()
+	if err = cmp.Or(err, other); err == nil && !optimized.Same(have, want) {
+		return fault.Stale("executable on disk")
+	}
+	return err
 }
 
 func (c *compiler) store(key cache.Key, executable *pjrt.Executable) {

@@ -1,8 +1,11 @@
 package device
 
 import (
+	"cmp"
 	"errors"
+	"slices"
 
+	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/pjrt"
@@ -17,24 +20,33 @@ type Device struct {
 	limitNote string
 	runtime   *Runtime
 	queue     *queue
+	*failures
 }
 
 var errNotRun = errors.New("this tensor has no values: it was computed or updated in a dry run")
 
+// submit runs in the middle of a cut, so it lets no panic through, and always queues the launch.
 func (d *Device) submit(launch *graph.Launch) {
-	r, event := d.runtime, Launched{Launch: launch, Clock: d.Memory.Launches}
+	r, event, j := d.runtime, Launched{Launch: launch, Clock: d.Memory.Launches}, &job{Launch: launch}
 	if launch.Program != nil {
 		r.Counters.launches++
 		if onHost := launch.Collective != nil && launch.Collective.RunsOnHost(); !r.IsDry && !onHost {
-			event.Entry, event.Compiles = r.executable(launch)
+			j.refusal = fault.Catch(func() {
+				if event.Entry, event.Compiles = r.executable(launch); r.Verifies {
+					r.verifyEntry(event)
+				}
+			})
+			j.program = event.Entry
 		}
-		r.Observe(event)
+		launch.Failure = cmp.Or(launch.Failure, fault.Catch(func() { r.Observe(event) }))
 	}
 	if r.IsDry {
-		(&job{Launch: launch, err: errNotRun}).settleCells()
+		j.err = errNotRun
+		j.settleCells()
+		d.failures.add(launch.Failure, nil)
 		return
 	}
-	d.queue.push(launch, event.Entry)
+	d.queue.push(j)
 }
 
 // Idle returns the fence after everything that has been launched.
@@ -48,16 +60,13 @@ func (d *Device) AfterCollectives() Fence {
 	return d.queue.markAfter(func(j *job) bool { return j.Collective != nil }).Fence
 }
 
-// AfterChecks returns the fence after every launch that checks its data.
-func (d *Device) AfterChecks() Fence {
-	return d.queue.markAfter(func(j *job) bool { return len(j.Checks) > 0 }).Fence
+// AfterChecks returns the fence after every launch that checks the data of some callers.
+func (d *Device) AfterChecks(matches func(graph.Caller) bool) Fence {
+	return d.queue.markAfter(func(j *job) bool { return slices.ContainsFunc(j.Checks, matches) }).Fence
 }
 
 // Room returns the fence after which the queue is short enough for recording to go on.
 func (d *Device) Room() Fence { return d.queue.fence(maxQueued) }
-
-// TakeError returns, once, the first failure of a launch that has ended.
-func (d *Device) TakeError() error { return d.queue.takeError() }
 
 // Upload copies row-major data to the device. It needs no lock.
 func (d *Device) Upload(t hlo.Type, data []byte) (pjrt.Buffer, error) {
@@ -105,6 +114,9 @@ func (r *Read) CopyTo(data []byte) error {
 	if r.IsPlaceholder() {
 		clear(data)
 		return nil
+	}
+	if r.cell.Fault != nil {
+		return refusal(r.cell.Fault)
 	}
 	return download(r.cell, r.Type, data)
 }

@@ -2,7 +2,6 @@ package device
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"time"
@@ -20,11 +19,21 @@ type job struct {
 	// program is nil for a job that the host does.
 	program *cache.Entry
 	done    chan struct{}
-	// Issuing sets either err, or running and, if the launch has checks, verdict.
-	err          error
-	running      pjrt.Event
-	verdict      pjrt.Buffer
-	began, ended time.Time
+	// refusal is a reason not to launch that was known before the job was queued.
+	refusal error
+	// Issuing sets either err, or running and, if the launch has checks, the buffer of its verdict.
+	err           error
+	running       pjrt.Event
+	verdictBuffer pjrt.Buffer
+	verdict       []byte
+	began, ended  time.Time
+}
+
+// mustFollow reports whether the job may be issued only once an earlier one has ended. The plugin does
+// not order a job on the host after the launches that use its memory. And other ranks must not be sent
+// what a failed check has made up, which is known only at the end.
+func (j *job) mustFollow(earlier *job) bool {
+	return j.program == nil || j.Collective != nil && (len(earlier.Checks) > 0 || earlier.HasFaultyInput())
 }
 
 func (q *queue) issue(j *job) (err error) {
@@ -46,7 +55,7 @@ func (q *queue) issue(j *job) (err error) {
 	if j.program == nil {
 		return exchangeOnHost(q.hardware, j.Launch)
 	}
-	return j.execute(q.hardware, executable)
+	return j.execute(q.hardware, executable, q.nan)
 }
 
 // prepare waits for the executable, and returns the first reason not to launch it.
@@ -64,12 +73,15 @@ func (q *queue) prepare(j *job) (executable *pjrt.Executable, err error) {
 		if input.Err != nil {
 			return nil, input.Err
 		}
+		if j.Collective != nil && input.Fault != nil {
+			return nil, refusal(input.Fault)
+		}
 	}
-	return executable, classify(err)
+	return executable, cmp.Or(j.refusal, classify(err))
 }
 
-func (j *job) execute(hardware pjrt.Device, executable *pjrt.Executable) error {
-	args := make([]pjrt.Buffer, len(j.Inputs), len(j.Inputs)+1)
+func (j *job) execute(hardware pjrt.Device, executable *pjrt.Executable, nan pjrt.Buffer) error {
+	args := make([]pjrt.Buffer, len(j.Inputs), len(j.Inputs)+2)
 	for i, input := range j.Inputs {
 		args[i] = input.Buffer
 	}
@@ -81,7 +93,7 @@ func (j *job) execute(hardware pjrt.Device, executable *pjrt.Executable) error {
 		defer numbers.Destroy()
 		args = append(args, numbers)
 	}
-	results, running, err := executable.Execute(hardware, args)
+	results, running, err := executable.Execute(hardware, append(args, nan))
 	if err != nil {
 		return classify(err)
 	}
@@ -89,7 +101,7 @@ func (j *job) execute(hardware pjrt.Device, executable *pjrt.Executable) error {
 		output.Buffer = results[i]
 	}
 	if j.running = running; len(j.Checks) > 0 {
-		j.verdict = results[len(j.Outputs)]
+		j.verdictBuffer = results[len(j.Outputs)]
 	}
 	return nil
 }
@@ -157,21 +169,15 @@ func (q *queue) awaitWithin(j *job) error {
 
 func (j *job) await() error {
 	defer j.program.Release()
-	defer j.verdict.Destroy()
+	defer j.verdictBuffer.Destroy()
 	if j.err != nil {
 		return j.err
 	}
 	if err := j.running.Await(); err != nil || len(j.Checks) == 0 {
 		return classify(err)
 	}
-	verdict := make([]byte, 4)
-	if err := j.verdict.Download(verdict, 0); err != nil {
-		return classify(err)
-	}
-	if failed := int32(binary.LittleEndian.Uint32(verdict)); failed >= 0 {
-		return &j.Checks[failed]
-	}
-	return nil
+	j.verdict = make([]byte, len(j.Checks))
+	return classify(j.verdictBuffer.Download(j.verdict, 1))
 }
 
 // classify gives a plugin's error its Python exception type.

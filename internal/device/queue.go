@@ -1,15 +1,17 @@
 package device
 
 import (
-	"errors"
+	"cmp"
+	"encoding/binary"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/pjrt"
 )
 
@@ -83,20 +85,26 @@ type queue struct {
 	hardware pjrt.Device
 	stopping *atomic.Bool
 	timeline *Timeline
+	failures failures
+	// nan is the last argument of every program.
+	nan pjrt.Buffer
 	// stuck is the failure of a collective that never ended.
 	stuck atomic.Pointer[error]
 
 	lock sync.Mutex
 	// jobs holds the launches that have not ended. The first issued of them have been taken up.
-	jobs     []*job
-	issued   int
-	changed  sync.Cond
-	firstErr error
-	lastEnd  time.Time
+	jobs    []*job
+	issued  int
+	changed sync.Cond
+	lastEnd time.Time
 }
 
-func newQueue(hardware pjrt.Device, stopping *atomic.Bool, timeline *Timeline) *queue {
-	q := &queue{hardware: hardware, stopping: stopping, timeline: timeline}
+func newQueue(hardware pjrt.Device, stopping *atomic.Bool, timeline *Timeline) (*queue, error) {
+	nan, err := hardware.Upload(binary.LittleEndian.AppendUint32(nil, math.Float32bits(float32(math.NaN()))), hlo.Float32.String(), nil)
+	if err != nil {
+		return nil, err
+	}
+	q := &queue{hardware: hardware, nan: nan, stopping: stopping, timeline: timeline}
 	q.changed.L = &q.lock
 	running := make(chan *job, maxIssued)
 	go func() {
@@ -112,13 +120,13 @@ func newQueue(hardware pjrt.Device, stopping *atomic.Bool, timeline *Timeline) *
 			q.retire(j, q.await(j))
 		}
 	}()
-	return q
+	return q, nil
 }
 
-func (q *queue) push(launch *graph.Launch, program *cache.Entry) {
+func (q *queue) push(j *job) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	q.jobs = append(q.jobs, &job{Launch: launch, program: program, done: make(chan struct{})})
+	j.done, q.jobs = make(chan struct{}), append(q.jobs, j)
 	q.changed.Signal()
 }
 
@@ -144,18 +152,10 @@ func (q *queue) markAfter(matches func(*job) bool) *Mark {
 	return &Mark{made: time.Now()}
 }
 
-func (q *queue) takeError() (err error) {
-	q.lock.Lock()
-	defer q.lock.Unlock()
-	err, q.firstErr = q.firstErr, nil
-	return err
-}
-
 func (q *queue) next() *job {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	// The plugin does not order a job on the host after the launches that use its memory.
-	for q.issued >= min(len(q.jobs), maxIssued) || q.issued > 0 && q.jobs[q.issued].program == nil {
+	for q.issued >= min(len(q.jobs), maxIssued) || slices.ContainsFunc(q.jobs[:q.issued], q.jobs[q.issued].mustFollow) {
 		q.changed.Wait()
 	}
 	q.issued++
@@ -165,9 +165,11 @@ func (q *queue) next() *job {
 func (q *queue) retire(j *job, err error) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	if q.firstErr == nil && !errors.Is(err, errStopping) {
-		q.firstErr = err
+	var faults []*graph.Fault
+	if err == nil {
+		faults = j.Spread(j.verdict)
 	}
+	q.failures.add(cmp.Or(err, j.Failure), faults)
 	if j.began.Before(q.lastEnd) {
 		j.began = q.lastEnd
 	}

@@ -31,8 +31,8 @@ func TestAFailedLaunchPoisonsOnlyWhatDependsOnIt(t *testing.T) {
 	independent := launched(d, small.Kernel(small.Float(hlo.Float32, math.Pi)))
 	bt.Must(t, d.Idle().Wait(never))
 
-	first := d.TakeError()
-	if fault.KindOf(first) != fault.OutOfMemory || d.TakeError() != nil {
+	first := d.TakeError(0)
+	if fault.KindOf(first) != fault.OutOfMemory || d.TakeError(0) != nil {
 		t.Fatalf("want one report of no memory, got %v", first)
 	}
 	data := make([]byte, 4)

@@ -29,6 +29,8 @@ type Runtime struct {
 	Observe func(Launched)
 	// IsDry makes launches compile and run nothing.
 	IsDry bool
+	// Verifies has every hit in a cache built anew and compared.
+	Verifies bool
 	// Warnings wait here until replies take them to the user. Each kind is given once.
 	Warnings chan string
 
@@ -60,16 +62,20 @@ func Start(host Host) (*Runtime, error) {
 	if err != nil {
 		return nil, err
 	}
+	verifies, err := host.Switch("TORCH_TPU_VERIFY", false)
+	if err != nil {
+		return nil, err
+	}
 	client, err := host.connect()
 	if err != nil {
 		return nil, err
 	}
 	r := &Runtime{
-		Platform: client.Platform, Shaper: bucket.NewShaper(), Observe: func(Launched) {},
+		Platform: client.Platform, Verifies: verifies, Shaper: bucket.NewShaper(verifies), Observe: func(Launched) {},
 		programs: cache.NewPrograms(maxPrograms), Warnings: make(chan string, 4),
 	}
 	r.compiler = &compiler{
-		client: client, target: graph.Target{Platform: client.Platform, RoundsAsTPU: numerics == "tpu"},
+		client: client, verifies: verifies, target: graph.Target{Platform: client.Platform, RoundsAsTPU: numerics == "tpu"},
 		counters: &r.Counters, timeline: &r.Timeline, stopping: &r.stopping, warn: func(text string) { r.Warnings <- text },
 	}
 	if disk != nil {
@@ -81,11 +87,14 @@ func Start(host Host) (*Runtime, error) {
 		}
 	}
 	for _, hardware := range client.Devices {
-		d := &Device{runtime: r, Hardware: hardware, Limit: capacity(hardware), queue: newQueue(hardware, &r.stopping, &r.Timeline)}
+		d := &Device{runtime: r, Hardware: hardware, Limit: capacity(hardware)}
+		if d.queue, err = newQueue(hardware, &r.stopping, &r.Timeline); err != nil {
+			return nil, err
+		}
 		if limit < d.Limit {
 			d.Limit, d.limitNote = limit, " That limit is set by "+limitVariable+"."
 		}
-		d.Shaper, d.Submit = r.Shaper, d.submit
+		d.Shaper, d.Submit, d.failures = r.Shaper, d.submit, &d.queue.failures
 		r.Devices = append(r.Devices, d)
 	}
 	return r, nil
@@ -118,7 +127,19 @@ func (r *Runtime) Building() []*cache.Entry { return r.programs.Unfinished() }
 
 // executable returns the cache's entry for a launch's program, and whether it is yet to be built.
 func (r *Runtime) executable(launch *graph.Launch) (entry *cache.Entry, isNew bool) {
-	program, results := launch.Program, len(launch.Outputs)+min(len(launch.Checks), 1)
-	entry, hit := r.programs.Get(program.Key(), func() cache.Built { return r.build(program, results) })
+	entry, hit := r.programs.Get(launch.Program.Key(), func() cache.Built { return r.build(launch) })
 	return entry, !hit
+}
+
+// verifyEntry panics unless a cached executable was compiled from all that this launch would be.
+func (r *Runtime) verifyEntry(event Launched) {
+	s, err := r.sourceOf(event.Launch)
+	if err != nil {
+		panic(err)
+	}
+	if digest := cache.NewKey(s.parts()...); event.Compiles {
+		event.Entry.Source = digest
+	} else if event.Entry.Source != digest {
+		panic(fault.Stale("executable for %v", event.Program.Ops()))
+	}
 }

@@ -35,9 +35,7 @@ func (e *Engine) call(request *Request, d *device.Device, reply *Reply) error {
 		}
 	}
 	if err == nil && reply.Status == Done && request.Trace == 0 && e.EagerMode() == Blocking {
-		if err = settle(request, d); err != nil {
-			e.releaseResults(reply)
-		}
+		err = settle(request, d)
 	}
 	return err
 }

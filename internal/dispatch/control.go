@@ -12,6 +12,7 @@ import (
 type Description struct {
 	Platform string       `json:"platform"`
 	Devices  []Properties `json:"devices"`
+	Verifies bool         `json:"verifies"`
 }
 
 // Properties describe one device.
@@ -22,7 +23,7 @@ type Properties struct {
 }
 
 func (e *Engine) Describe() Description {
-	description := Description{Platform: e.runtime.Platform}
+	description := Description{Platform: e.runtime.Platform, Verifies: e.verifies}
 	for _, d := range e.runtime.Devices {
 		description.Devices = append(description.Devices, Properties{d.Hardware.Kind, d.Limit, d.Hardware.Place})
 	}

@@ -28,8 +28,10 @@ type Engine struct {
 	host            device.Host
 	runtime         *device.Runtime
 	forbidsFallback bool
-	started         time.Time
-	eagerMode       atomic.Int32
+	// verifies has every hit in a memo built anew and compared.
+	verifies  bool
+	started   time.Time
+	eagerMode atomic.Int32
 	// placeholderReads counts those of a dry run since the last optimizer step.
 	placeholderReads atomic.Int32
 	planning         *planning
@@ -61,6 +63,7 @@ type Engine struct {
 
 	// These are reused from call to call.
 	decoder  decoder
+	wanted   call
 	key      []byte
 	operands []*graph.Value
 	numbers  []uint64
@@ -69,7 +72,6 @@ type Engine struct {
 // op is an operator that the shim has defined, with what has been learnt about it.
 type op struct {
 	*aten.Op
-	id             int
 	undecomposable bool
 }
 
@@ -88,8 +90,8 @@ func Start(host device.Host) (*Engine, error) {
 		return nil, err
 	}
 	e := &Engine{
-		host: host, runtime: runtime, forbidsFallback: fallback == "error",
-		lowerings: cache.NewMemo[lowering](maxSignatures, nil), accessor: tensor.NewAccessor(),
+		host: host, runtime: runtime, forbidsFallback: fallback == "error", verifies: runtime.Verifies,
+		lowerings: cache.NewMemo[lowering](maxSignatures, nil), accessor: tensor.NewAccessor(runtime.Verifies),
 		opIDs: map[string]int{}, traces: map[int]*trace{}, warned: map[string]bool{}, inBackward: make([]bool, len(runtime.Devices)),
 		regions: make([]region, len(runtime.Devices)), groups: map[int]*collective.Group{},
 		exchanges: cache.NewMemo[collective.Lowered](maxSignatures, nil), events: map[int]*device.Mark{}, started: time.Now(),
@@ -104,6 +106,7 @@ func Start(host device.Host) (*Engine, error) {
 func (e *Engine) Serve(request *Request, reply *Reply) {
 	*reply = Reply{Words: reply.Words[:0], handles: reply.handles[:0]}
 	if err := e.serve(request, reply); err != nil {
+		e.releaseResults(reply)
 		reply.Status, reply.Words = Failed, append(reply.Words[:0], int(fault.KindOf(err)))
 		reply.addText(err.Error())
 	} else if reply.Warning == nil {
@@ -126,6 +129,8 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		return e.download(request, d)
 	case Synchronize:
 		return e.synchronize(request, d)
+	case AwaitChecks:
+		return e.awaitChecks(request)
 	case Event:
 		return e.event(request, d, reply)
 	case Join:
@@ -154,7 +159,7 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 	case EndTrace:
 		e.endTrace(request, words.args())
 	case AbandonTrace:
-		e.abandonTrace(request, words.text())
+		e.abandonTrace(request, words.int() != 0, words.text())
 	case DrawKey:
 		reply.add(int(request.Generator.NextKey()))
 	case FallBack:
@@ -183,7 +188,8 @@ func (e *Engine) define(schema string, reply *Reply) error {
 		if err != nil {
 			return err
 		}
-		e.opIDs[schema], e.ops = len(e.ops), append(e.ops, &op{Op: parsed, id: len(e.ops)})
+		parsed.ID = len(e.ops)
+		e.opIDs[schema], e.ops = parsed.ID, append(e.ops, &op{Op: parsed})
 	}
 	reply.add(e.opIDs[schema])
 	return nil
@@ -194,6 +200,6 @@ func (e *Engine) recorder(request *Request, d *device.Device) *graph.Recorder {
 	if request.Trace != 0 {
 		return &e.traces[request.Trace].Recorder
 	}
-	d.Site = request.Site
+	d.Caller = request.Caller
 	return &d.Recorder
 }

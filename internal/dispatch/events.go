@@ -40,7 +40,7 @@ func (e *Engine) event(request *Request, d *device.Device, reply *Reply) error {
 		if err := mark.Wait(request.Interrupted); err != nil {
 			return err
 		}
-		return d.TakeError()
+		return d.TakeError(request.Thread)
 	case timeEvent:
 		if !mark.IsPassed() {
 			return fault.New(fault.Runtime, "Both events must be completed before calculating elapsed time.")

@@ -2,12 +2,12 @@ package dispatch
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"time"
 
 	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/collective"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
@@ -17,6 +17,14 @@ import (
 )
 
 var collectiveKind = graph.NewOpKind("collective", false, false)
+
+// groupCall is what an exchange is remembered under. No id is ever given to a second group.
+type groupCall struct {
+	group int
+	collective.Call
+}
+
+var groupCalls canon.Encoder[groupCall]
 
 // region is a device's place in spmd_safe blocks.
 type region struct {
@@ -116,11 +124,13 @@ func (e *Engine) collect(request *Request, d *device.Device) error {
 	inputs, call.Inputs = viewsOf(call.Name, sides[0].Items, recorder)
 	outputs, call.Outputs = viewsOf(call.Name, sides[1].Items, recorder)
 
-	e.key = fmt.Append(e.key[:0], id, call)
+	e.key = groupCalls.Append(e.key[:0], &groupCall{id, call})
 	lowered, known := e.exchanges.Get(e.key)
 	if !known {
 		lowered = group.Lower(&call)
 		e.exchanges.Put(e.key, lowered)
+	} else if e.verifies && !lowered.Matches(group.Lower(&call)) {
+		return fault.Stale("exchange for %s", call.Name)
 	}
 	if lowered.Exchange != nil {
 		e.hasCollectives = e.hasCollectives || call.Name != "barrier"
@@ -148,7 +158,8 @@ func viewsOf(name string, items []aten.Arg, recorder *graph.Recorder) (views []*
 
 func (e *Engine) recordCollective(d *device.Device, r *region, group *collective.Group, l *collective.Lowered, inputs, outputs []*tensor.View) {
 	fuses := r.depth > 0 && l.IsSymmetric && (!group.IsOnHost || group.IsAlone && e.runtime.IsDry)
-	if fuses && r.group != nil && r.group != group {
+	// A check must have passed before the data behind it is sent, so it cannot share the program.
+	if fuses && (r.group != nil && r.group != group || d.HasChecks(graph.AnyCaller)) {
 		d.Flush()
 	}
 	var operands []*graph.Value

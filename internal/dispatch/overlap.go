@@ -1,11 +1,15 @@
 package dispatch
 
 import (
-	"slices"
-
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/tensor"
 )
+
+// overlap says how a written argument shares its memory with another.
+type overlap struct {
+	written, other aten.Place
+	kind           tensor.Overlap
+}
 
 // needsProbe handles a call that writes to memory that another of its arguments uses. Values are
 // immutable, so any such call would work here. But PyTorch refuses many, op by op, and code that is
@@ -14,7 +18,7 @@ func (in *invocation) needsProbe(template *aten.Template, args aten.Args) bool {
 	if in.op.IsGraph() {
 		return false
 	}
-	var pattern []int
+	var overlaps []overlap
 	for i := range template.Outputs {
 		into := template.Outputs[i].Into
 		if into == nil {
@@ -25,18 +29,18 @@ func (in *invocation) needsProbe(template *aten.Template, args aten.Args) bool {
 			if arg.View.Storage != written.Storage || place == *into {
 				return
 			}
-			if overlap := written.Overlap(&arg.View); overlap == tensor.Partial || overlap == tensor.Full && !template.Pointwise {
-				pattern = append(pattern, into.Arg, place.Arg, place.Item, int(overlap))
+			if kind := written.Overlap(&arg.View); kind == tensor.Partial || kind == tensor.Full && !template.Pointwise {
+				overlaps = append(overlaps, overlap{*into, place, kind})
 			}
 		})
 	}
-	if pattern == nil || in.Trace != 0 {
+	if overlaps == nil || in.Trace != 0 {
 		return false
 	}
-	key := tensor.AppendInts(slices.Clone(in.signature(byProbe, in.op, args)), pattern)
+	key := in.keyOf(byProbe, args, overlaps)
 	if in.Probed {
 		in.lowerings.Put(key, lowering{})
-	} else if _, allowed := in.lowerings.Get(key); !allowed {
+	} else if _, allowed := in.lowerings.Get(key); !allowed || in.verifies {
 		in.reply.Status = NeedsProbe
 	}
 	return in.reply.Status == NeedsProbe

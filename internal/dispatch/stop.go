@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/graph"
 )
 
 const (
@@ -28,18 +29,18 @@ func (e *Engine) Stop() (ending Ending) {
 	ofGroups, deadline := e.drainGroups(), time.Now().Add(checkPatience)
 	for _, d := range e.runtime.Devices {
 		e.locked(func() {
-			if d.HasChecks() {
+			if d.HasChecks(graph.AnyCaller) {
 				d.Flush()
 			}
 		})
-		d.AfterChecks().WaitFor(time.Until(deadline))
+		d.AfterChecks(graph.AnyCaller).WaitFor(time.Until(deadline))
 	}
 	e.runtime.Stop()
 	deadline = time.Now().Add(stopPatience)
 	var unread error
 	for _, d := range e.runtime.Devices {
 		ending.IsBusy = !d.Idle().WaitFor(time.Until(deadline)) || ending.IsBusy
-		unread = errors.Join(unread, d.TakeError())
+		unread = errors.Join(unread, d.UnseenError())
 	}
 	for _, entry := range e.building() {
 		// What has been compiled is worth storing.

@@ -1,10 +1,11 @@
 package dispatch
 
 import (
-	"encoding/binary"
 	"fmt"
+	"reflect"
 
 	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/fault"
 )
@@ -26,22 +27,46 @@ const (
 	byProbe
 )
 
-// signature leaves the memo's key for a call in e.key.
-func (e *Engine) signature(from source, o *op, args aten.Args) []byte {
-	e.key = args.AppendSignature(binary.AppendUvarint(append(e.key[:0], byte(from)), uint64(o.id)), from == byTrace || o.Rule == nil)
+// call is what a lowering is remembered under.
+type call struct {
+	from source
+	aten.Signature
+	// overlaps belongs to a probe.
+	overlaps []overlap
+}
+
+var calls canon.Encoder[call]
+
+// keyOf returns the memo's key for a call, and leaves the call in e.wanted. Both last until the next use.
+func (e *Engine) keyOf(from source, args aten.Args, overlaps []overlap) []byte {
+	e.wanted.from, e.wanted.overlaps = from, overlaps
+	e.wanted.Take(args, from == byTrace || args.Op.Rule == nil)
+	e.key = calls.Append(e.key[:0], &e.wanted)
 	return e.key
+}
+
+// verify panics unless a remembered lowering does for a call what a new one does.
+func (l lowering) verify(fresh lowering, args aten.Args) {
+	if !reflect.DeepEqual(l.refusal, fresh.refusal) || l.template != nil && !l.template.Matches(fresh.template, args) {
+		panic(fault.Stale("kernel for %s", args.Op.Name))
+	}
 }
 
 // lowered runs the op's rule or its measuring step, once for each signature.
 func (in *invocation) lowered(from source, args aten.Args) lowering {
-	l, known := in.lowerings.Get(in.signature(from, in.op, args))
-	if !known {
+	l, known := in.lowerings.Get(in.keyOf(from, args, nil))
+	if !known || in.verifies {
 		lower := aten.Lower
 		if from == byMeasure {
 			lower = aten.LowerMeasure
 		}
-		l.template, l.refusal = lower(args)
-		in.lowerings.Put(in.key, l)
+		var fresh lowering
+		if fresh.template, fresh.refusal = lower(in.wanted.Signature); known {
+			l.verify(fresh, args)
+		} else {
+			l = fresh
+			in.lowerings.Put(in.key, l)
+		}
 	}
 	if l.template != nil {
 		if refusal := l.template.Admit(args); refusal != nil {
@@ -62,20 +87,21 @@ func (in *invocation) choose(args aten.Args) *aten.Template {
 		}
 		if reason = l.refusal.Reason; l.refusal.Invalid {
 			in.reply.Status = Rejected
-			in.reply.add(len(args.Measured))
+			in.reply.add(len(args.Measured), aten.BoolArg(l.refusal.Panicked).Int)
 			in.reply.addText(reason)
 			return nil
 		}
 	}
 	if in.mayTrace(args) {
-		l, known := in.lowerings.Get(in.signature(byTrace, in.op, args))
-		if !known {
+		switch l, known := in.lowerings.Get(in.keyOf(byTrace, args, nil)); {
+		case !known || in.verifies && !in.Traced:
 			in.reply.Status = NeedsTrace
-		}
-		if !known || l.template != nil {
+			return nil
+		case l.template != nil:
 			return l.template
+		case l.refusal.Reason != "":
+			reason += ", and its decomposition failed: " + l.refusal.Reason
 		}
-		reason += ", and its decomposition failed: " + l.refusal.Reason
 	}
 	in.reply.Status = NeedsCPU
 	in.reply.addText(reason)

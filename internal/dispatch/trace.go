@@ -35,7 +35,7 @@ var errUntraceable = errors.New("it reads values on the host")
 
 // mayTrace reports whether a decomposition could serve the call.
 func (in *invocation) mayTrace(args aten.Args) bool {
-	ok := !in.op.undecomposable
+	ok := !in.op.undecomposable || in.verifies
 	// Some decompositions end in the op that they began with.
 	for t := in.traces[in.Trace]; t != nil; t = t.parent {
 		ok = ok && t.op.Family() != in.op.Family()
@@ -50,7 +50,7 @@ func (in *invocation) mayTrace(args aten.Args) bool {
 func (e *Engine) beginTrace(request *Request, reply *Reply) {
 	t := &trace{op: e.ops[request.Op], parent: e.traces[request.Trace]}
 	args := e.argsOf(request)
-	t.key = slices.Clone(e.signature(byTrace, t.op, args))
+	t.key = slices.Clone(e.keyOf(byTrace, args, nil))
 	t.isDynamic = t.op.IsGraph() && args.Get("dynamic").Int != 0
 	e.lastTrace++
 	e.traces[e.lastTrace] = t
@@ -71,18 +71,37 @@ func (e *Engine) beginTrace(request *Request, reply *Reply) {
 	})
 }
 
-// abandonTrace leaves the signature to the CPU. With no reason, the op has no decomposition at all.
-func (e *Engine) abandonTrace(request *Request, reason string) *trace {
+func (e *Engine) takeTrace(request *Request) *trace {
 	t := e.traces[request.Trace]
 	delete(e.traces, request.Trace)
-	t.op.undecomposable = reason == ""
-	e.lowerings.Put(t.key, lowering{refusal: &aten.Refusal{Reason: reason}})
 	return t
+}
+
+// remember keeps the outcome of a trace for its signature.
+func (e *Engine) remember(t *trace, fresh lowering) {
+	if l, known := e.lowerings.Get(t.key); known && e.verifies {
+		// The words of Python's exception may differ from run to run.
+		if l.refusal != nil && fresh.refusal != nil {
+			return
+		}
+		l.verify(fresh, aten.Args{Op: t.op.Op})
+	}
+	e.lowerings.Put(t.key, fresh)
+}
+
+// abandonTrace ends a trace with no result. A refusal leaves the signature to the CPU, and one with no
+// reason says that the op has no decomposition at all. Any other end, such as Ctrl-C, says nothing
+// about the signature, and so is not remembered.
+func (e *Engine) abandonTrace(request *Request, isRefusal bool, reason string) {
+	if t := e.takeTrace(request); isRefusal {
+		t.op.undecomposable = reason == ""
+		e.remember(t, lowering{refusal: &aten.Refusal{Reason: reason}})
+	}
 }
 
 // endTrace turns the decomposition's results into the signature's template, if they can be replayed.
 func (e *Engine) endTrace(request *Request, results []aten.Arg) {
-	t := e.abandonTrace(request, "a result is no tensor on the device")
+	t := e.takeTrace(request)
 	if t.op.ReturnsList() {
 		results = results[0].Items
 	}
@@ -103,6 +122,7 @@ func (e *Engine) endTrace(request *Request, results []aten.Arg) {
 			output.Constant = *result
 			outputs = append(outputs, output)
 		default:
+			e.remember(t, lowering{refusal: &aten.Refusal{Reason: "a result is no tensor on the device"}})
 			return
 		}
 	}
@@ -111,7 +131,6 @@ func (e *Engine) endTrace(request *Request, results []aten.Arg) {
 			add(aten.Output{Into: &s.place}, s.view)
 		}
 	}
-	kernel, kept := t.Fuse(computed, t.isDynamic)
-	kernel.Name = t.op.Name
-	e.lowerings.Put(t.key, lowering{template: aten.Traced(kernel, t.operands, outputs, kept)})
+	kernel, kept := t.Fuse(t.op.Name, computed, t.isDynamic)
+	e.remember(t, lowering{template: aten.Traced(kernel, t.operands, outputs, kept)})
 }

@@ -77,7 +77,7 @@ func (e *Engine) download(request *Request, d *device.Device) error {
 	slicesOnHost := false
 	e.locked(func() {
 		value := view.Storage.Value()
-		if d.Site = request.Site; !view.SlicesOnHost() {
+		if d.Caller = request.Caller; !view.SlicesOnHost() {
 			value = e.accessor.Read(&view)
 		} else {
 			slicesOnHost = !view.IsStoredAsIs()
@@ -146,10 +146,30 @@ func (e *Engine) synchronize(request *Request, d *device.Device) error {
 	return settle(request, d)
 }
 
-// settle waits for all that has been launched, and reports the first failure among it.
+// awaitChecks raises a fault in the data before an optimizer lets it into the weights. A backward pass
+// checks what its forward pass did, so the wait leaves it running, and the device stays busy.
+func (e *Engine) awaitChecks(request *Request) error {
+	inForward := func(caller graph.Caller) bool { return !caller.InBackward }
+	for _, d := range e.runtime.Devices {
+		e.locked(func() {
+			if d.HasChecks(inForward) {
+				d.Flush()
+			}
+		})
+		if err := d.AfterChecks(inForward).Wait(request.Interrupted); err != nil {
+			return err
+		}
+		if d.HasFault(request.Thread) {
+			return e.synchronize(request, d)
+		}
+	}
+	return nil
+}
+
+// settle waits for all that has been launched, and reports the first failure that is the caller's.
 func settle(request *Request, d *device.Device) error {
 	if err := d.Idle().Wait(request.Interrupted); err != nil {
 		return err
 	}
-	return d.TakeError()
+	return d.TakeError(request.Thread)
 }

@@ -6,6 +6,7 @@ import (
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/collective"
 	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/tensor"
 )
@@ -35,6 +36,7 @@ const (
 	Leave
 	Collect
 	Census
+	AwaitChecks
 	VerbCount
 )
 
@@ -78,14 +80,12 @@ type Request struct {
 	Verb Verb
 	// Op and Trace are ids from earlier replies. Trace is zero outside a trace.
 	Op, Device, Trace int
-	// Site is Python's id for the user's line. It is zero unless a report is being collected.
-	Site       int
-	InBackward bool
-	// Probed says that the CPU kernel has accepted the call.
-	Probed       bool
-	DefaultDType int
-	Generator    *device.Generator
-	Words        []int
+	graph.Caller
+	// Probed says that the CPU kernel has accepted the call, and Traced that it has just been traced.
+	Probed, Traced bool
+	DefaultDType   int
+	Generator      *device.Generator
+	Words          []int
 	// Data returns the host memory of an Upload or a Download.
 	Data func(bytes int) []byte
 	// Peers belongs to a Join. It is nil for a group whose other ranks are imagined.

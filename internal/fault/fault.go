@@ -34,6 +34,12 @@ func New(kind Kind, format string, args ...any) *Error {
 	return &Error{kind, fmt.Sprintf(format, args...)}
 }
 
+// Stale is the error of TORCH_TPU_VERIFY, for a cached thing that differs from one built anew.
+func Stale(format string, args ...any) *Error {
+	return New(Runtime, "internal error in torchtpu, please report it: TORCH_TPU_VERIFY found that the cached %s is not what this call needs",
+		fmt.Sprintf(format, args...))
+}
+
 // KindOf returns the kind of the first Error in err's chain, or else Runtime.
 func KindOf(err error) Kind {
 	var known *Error
@@ -52,4 +58,11 @@ func Recover(err *error) {
 	default:
 		*err = New(Runtime, "internal error in torchtpu, please report it: %v", cause)
 	}
+}
+
+// Catch runs a step, and returns its panic as an error.
+func Catch(step func()) (err error) {
+	defer Recover(&err)
+	step()
+	return nil
 }

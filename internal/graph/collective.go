@@ -25,9 +25,13 @@ func (l *Launch) mayDonate() bool {
 }
 
 // Devices returns the devices that the program runs on together, or nil if any one can run it.
-func (p *Program) Devices() []int {
-	if p.collective == nil {
-		return nil
+func (p *Program) Devices() []int { return p.devices }
+
+func collectiveOf(steps []*Kernel) Collective {
+	for _, kernel := range steps {
+		if kernel.Collective != nil {
+			return kernel.Collective
+		}
 	}
-	return p.collective.Devices()
+	return nil
 }

@@ -5,8 +5,11 @@
 package graph
 
 import (
+	"cmp"
+	"reflect"
 	"slices"
 
+	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 )
@@ -31,74 +34,124 @@ var KeyType = hlo.Type{DType: hlo.Uint32, Dims: []int{2}}
 // Check is a condition on data, such as an index being in range, that a launch reports if it fails.
 type Check = fault.Error
 
-// Kernel is the function for one signature of one op.
+// Label says what built a kernel. Its name also reaches a program's text, for profilers.
+type Label struct {
+	Name  string
+	Rules []string
+}
+
+// Kernel is the function for one signature of one op. It must not be changed once it is built.
 type Kernel struct {
+	Label
 	// Func returns the outputs, and then for each check a Bool scalar that is true if it failed.
 	Func    *hlo.Func
 	Roles   []Role
 	Outputs []hlo.Type
 	Checks  []Check
-	// Name and Rules say what built the kernel. They are no part of a key.
-	Name   string
-	Rules  []string
-	Params []hlo.Type
+	Params  []hlo.Type
+	// Restored lists the outputs that are an operand, unchanged, whenever one of the kernel's checks fails.
+	Restored []int
 	// Appends lists the outputs that begin with an operand, and so may take its memory.
 	Appends []hlo.Append
-	// Collective is set if other ranks run the kernel too.
-	Collective Collective
+	// Collective is set if other ranks run the kernel too. It is each rank's own. An executable
+	// depends only on its devices, which a program's key holds.
+	Collective Collective `key:"-"`
 
-	id          hlo.Fingerprint
 	numberBytes []int
 	// fused counts the kernels of the trace that this one was made from, if any.
 	fused int
-	// structure and extents are found when they are first needed.
-	structure hlo.Fingerprint
-	extents   *hlo.Extents
+	id    canon.Digest `key:"id"`
+	// shapes follows from Func, and is found when it is first needed.
+	shapes *shapes `key:"-"`
+}
+
+type shapes struct {
+	structure canon.Digest
+	extents   hlo.Extents
 }
 
 const viewName = "a view"
 
-func newKernel(f *hlo.Func, roles []Role, checks []Check) *Kernel {
-	results := f.Results()
-	k := &Kernel{Func: f, Roles: roles, Outputs: results[:len(results)-len(checks)], Checks: checks, Name: viewName, Params: f.Params(), id: f.Fingerprint()}
+var (
+	kernels   canon.Encoder[Kernel]
+	functions canon.Encoder[hlo.Func]
+)
+
+// sealed derives the rest of a kernel from its function, roles and checks.
+func (k Kernel) sealed() *Kernel {
+	results := k.Func.Results()
+	k.Outputs, k.Params, k.numberBytes, k.shapes = results[:len(results)-len(k.Checks)], k.Func.Params(), nil, nil
 	// Only where operands come first is a parameter's place also that of its operand.
-	k.Appends = slices.DeleteFunc(f.Appends(), func(a hlo.Append) bool { return slices.Max(roles[:a.Param+1]) != Operand })
-	for i, role := range roles {
+	k.Appends = slices.DeleteFunc(k.Func.Appends(), func(a hlo.Append) bool { return slices.Max(k.Roles[:a.Param+1]) != Operand })
+	for i, role := range k.Roles {
 		if role == Number || role == RandomKey {
 			k.numberBytes = append(k.numberBytes, k.Params[i].Bytes())
 		}
 	}
-	return k
+	k.id = kernels.Sum(&k)
+	return &k
 }
 
-// Equal reports whether two kernels compute the same.
+// Equal reports whether two kernels have the same key.
 func (k *Kernel) Equal(other *Kernel) bool { return k.id == other.id }
+
+// Matches compares two kernels field by field, and so does not rely on their keys. Either may be nil.
+func (k *Kernel) Matches(other *Kernel) bool {
+	if k == nil || other == nil {
+		return k == other
+	}
+	left, right := *k, *other
+	left.shapes, right.shapes = nil, nil
+	return reflect.DeepEqual(&left, &right)
+}
 
 // IsLarge reports whether the kernel is a program's worth of work by itself.
 func (k *Kernel) IsLarge() bool { return k.fused >= minWeight }
 
-// Shapes returns the kernel's structure and extents. It needs the recording lock.
-func (k *Kernel) Shapes() (hlo.Fingerprint, *hlo.Extents) {
-	if k.extents == nil {
-		extents := k.Func.Extents()
-		k.structure, k.extents = k.Func.Structure(), &extents
+// Shapes returns the key of the kernel's structure, and its extents. It needs the recording lock.
+func (k *Kernel) Shapes() (canon.Digest, *hlo.Extents) {
+	if k.shapes == nil {
+		k.shapes = &shapes{functions.Sum(k.Func.Structure()), k.Func.Extents()}
 	}
-	return k.structure, k.extents
+	return k.shapes.structure, &k.shapes.extents
 }
 
-// Padded returns the kernel with a padded function in place of its own.
+// Padded returns the kernel with a padded function in place of its own. The messages of checks may
+// hold sizes, so a launch takes those from its exact kernels.
 func (k *Kernel) Padded(padded *hlo.Padded) *Kernel {
-	other := newKernel(padded.Func, append(slices.Clip(k.Roles), Sizes), k.Checks)
-	other.Name, other.Rules = k.Name, k.Rules
-	return other
+	other := *k
+	other.Func, other.Roles, other.Checks = padded.Func, append(slices.Clip(k.Roles), Sizes), make([]Check, len(k.Checks))
+	return other.sealed()
+}
+
+// outline returns what a kernel shares with those for the same op at other sizes. A decomposition may
+// take other steps for other sizes, so the function and all that follows from it are erased too.
+func (k *Kernel) outline() *Kernel {
+	erased := *k
+	erased.Func, erased.Rules, erased.Checks, erased.Restored, erased.Appends, erased.fused = nil, nil, nil, nil, nil, 0
+	erased.Params, erased.Outputs = outlines(k.Params), outlines(k.Outputs)
+	erased.id = kernels.Sum(&erased)
+	return &erased
+}
+
+func outlines(types []hlo.Type) []hlo.Type {
+	erased := make([]hlo.Type, len(types))
+	for i, t := range types {
+		erased[i] = t.Outline()
+	}
+	return erased
 }
 
 // KernelBuilder builds a Kernel.
 type KernelBuilder struct {
 	hlo.Builder
-	roles    []Role
-	checks   []Check
-	failures []hlo.Value
+	Label      Label
+	Collective Collective
+	roles      []Role
+	checks     []Check
+	failures   []hlo.Value
+	restored   []int
+	fused      int
 }
 
 // Input adds a parameter.
@@ -112,7 +165,19 @@ func (b *KernelBuilder) Check(check Check, failed hlo.Value) {
 	b.checks, b.failures = append(b.checks, check), append(b.failures, failed.Any(failed.AllDims()...))
 }
 
+// Restoring returns the value for an output that overwrites an operand, such that the operand stays as
+// it was if a check fails. All checks must have been added.
+func (b *KernelBuilder) Restoring(output int, next, earlier hlo.Value) hlo.Value {
+	if len(b.failures) == 0 {
+		return next
+	}
+	b.restored = append(b.restored, output)
+	return next.Unless(hlo.Stack(0, b.failures...).Any(0), earlier)
+}
+
 // Kernel finishes the kernel.
 func (b *KernelBuilder) Kernel(outputs ...hlo.Value) *Kernel {
-	return newKernel(b.Finish(slices.Concat(outputs, b.failures)...), b.roles, b.checks)
+	k := Kernel{Label: b.Label, Roles: b.roles, Checks: b.checks, Restored: b.restored, Collective: b.Collective, fused: b.fused}
+	k.Func, k.Name = b.Finish(slices.Concat(outputs, b.failures)...), cmp.Or(k.Name, viewName)
+	return k.sealed()
 }

@@ -3,6 +3,7 @@ package graph
 import (
 	"encoding/binary"
 
+	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 )
 
@@ -16,14 +17,18 @@ type Launch struct {
 	Note   string
 	Inputs []*Cell
 	// Numbers is the argument that follows the inputs, as little-endian Uint32 words. It may be empty.
+	// The last argument of all is a Float32 NaN, for the program's fences.
 	Numbers []byte
 	Outputs []*Cell
-	// Checks, if there are any, add a last result: the Int32 index of the first that failed, or -1.
-	Checks []Check
+	// Checks holds the caller behind each check of the steps. If there are any, the program has a last
+	// result, the verdict, with a byte for each that is not zero if it failed.
+	Checks []Caller
 	// OtherBytes is the device memory that is held meanwhile by values other than the inputs.
 	OtherBytes int
 	// Collective is set if other ranks launch the program too.
 	Collective Collective
+	// Failure is an error of ours that came up during the cut. The launch runs, and the next read raises it.
+	Failure error
 }
 
 // Shaper chooses the sizes at which each program runs.
@@ -56,8 +61,13 @@ func (r *Recorder) launch(nodes []node) {
 	})
 	exact.seal()
 	var shape Shape
-	if r.Shaper != nil && exact.collective == nil {
-		shape = r.Shaper.Shape(exact, inputs)
+	var failure error
+	collective := collectiveOf(exact.Steps)
+	if collective != nil {
+		exact.devices = collective.Devices()
+	} else if r.Shaper != nil {
+		// The cut is half made, so a panic must not end it. The exact program is always right.
+		failure = fault.Catch(func() { shape = r.Shaper.Shape(exact, inputs) })
 	}
 	if shape.Splits != nil {
 		addUsers(nodes, 1)
@@ -71,13 +81,13 @@ func (r *Recorder) launch(nodes []node) {
 	}
 
 	launch := &Launch{
-		Program: exact, Exact: exact, Note: shape.Note, Collective: exact.collective,
+		Program: exact, Exact: exact, Note: shape.Note, Collective: collective, Failure: failure,
 		Inputs: make([]*Cell, len(inputs)), Outputs: make([]*Cell, len(outputs)),
 	}
 	if shape.Padded != nil {
 		// Donations are no part of a shape, so each launch has a copy of its own.
-		padded := *shape.Padded
-		padded.scopes, padded.Options = exact.scopes, exact.Options
+		padded := *exact
+		padded.dataflow = shape.Padded.dataflow
 		launch.Program = &padded
 	}
 	launch.addNumbers(nodes, shape.Sizes)
@@ -173,6 +183,9 @@ func (l *Launch) addNumbers(nodes []node, sizes []int) {
 			size := len(l.Numbers) + n.kernel.numberBytes[j]
 			l.Numbers = binary.LittleEndian.AppendUint64(l.Numbers, number)[:size]
 		}
-		l.Checks, l.Sites[i] = append(l.Checks, n.kernel.Checks...), n.site
+		for range n.kernel.Checks {
+			l.Checks = append(l.Checks, n.caller)
+		}
+		l.Sites[i] = int32(n.caller.Site)
 	}
 }

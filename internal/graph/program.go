@@ -1,11 +1,9 @@
 package graph
 
 import (
-	"crypto/sha256"
-	"encoding/binary"
-	"fmt"
 	"slices"
 
+	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 )
@@ -18,32 +16,43 @@ func (r ref) input() int    { return int(-r - 1) }
 
 // Program is kernels and their wiring, with no data. It is immutable once launched.
 type Program struct {
-	Inputs []hlo.Type
-	Steps  []*Kernel
+	*dataflow
 	// Options are the user's, for XLA.
 	Options map[string]string
 	// scopes holds the scope of each step, or is nil if none has one.
-	scopes []string
-	// operands lists the operands of every step, in order.
-	operands  []ref
-	outputs   []ref
+	scopes    []string
 	donations []donation
+	// devices is set for a program with collectives.
+	devices []int
+}
+
+// dataflow is what a program computes. Launches that differ in the rest of a Program share it.
+type dataflow struct {
+	Inputs []hlo.Type
+	Steps  []*Kernel
+	// operands lists the operands of every step, in order.
+	operands []ref
+	outputs  []ref
 	// variables is the number of true sizes that a padded program takes.
 	variables int
-	// seal derives these.
-	results    []hlo.Type
-	digest     hlo.Fingerprint
-	collective Collective
+	// seal derives these from the rest.
+	results []hlo.Type   `key:"-"`
+	digest  canon.Digest `key:"id"`
 }
 
 type donation struct{ input, output int }
+
+var (
+	programs  canon.Encoder[Program]
+	dataflows canon.Encoder[dataflow]
+)
 
 // addSteps wires up nodes, and returns the inputs: the given ones, then any others it meets.
 func (p *Program) addSteps(nodes []node, inputs []*Value) []*Value {
 	for i, input := range inputs {
 		input.ref = ref(-i - 1)
 	}
-	p.Steps, p.operands = make([]*Kernel, len(nodes)), make([]ref, 0, 2*len(nodes))
+	p.dataflow = &dataflow{Steps: make([]*Kernel, len(nodes)), operands: make([]ref, 0, 2*len(nodes))}
 	var last ref
 	for i := range nodes {
 		n := &nodes[i]
@@ -75,12 +84,8 @@ func (p *Program) addSteps(nodes []node, inputs []*Value) []*Value {
 // seal finishes a program whose outputs are in the order of their steps.
 func (p *Program) seal() {
 	p.results = make([]hlo.Type, 0, len(p.outputs))
-	key, next := make([]byte, 0, 24*len(p.Steps)), ref(1)
+	next := ref(1)
 	for _, kernel := range p.Steps {
-		key = append(key, kernel.id[:]...)
-		if p.collective == nil {
-			p.collective = kernel.Collective
-		}
 		for i := range kernel.Outputs {
 			if found := len(p.results); found < len(p.outputs) && p.outputs[found] == next {
 				p.results = append(p.results, kernel.Outputs[i])
@@ -88,20 +93,17 @@ func (p *Program) seal() {
 			next++
 		}
 	}
-	sum := sha256.Sum256(p.AppendWiring(key))
-	p.digest = hlo.Fingerprint(sum[:])
+	p.digest = dataflows.Sum(p.dataflow)
 }
 
-// AppendWiring appends which values the steps take, and which are the outputs.
-func (p *Program) AppendWiring(key []byte) []byte {
-	key = binary.AppendUvarint(key, uint64(len(p.Steps)))
-	for _, refs := range [][]ref{p.operands, p.outputs} {
-		key = binary.AppendUvarint(key, uint64(len(refs)))
-		for _, r := range refs {
-			key = binary.AppendVarint(key, int64(r))
-		}
+// Outline is equal for programs that have the same ops and wiring, whatever their sizes.
+func (p *Program) Outline() canon.Digest {
+	erased := *p.dataflow
+	erased.Inputs, erased.Steps = outlines(p.Inputs), make([]*Kernel, len(p.Steps))
+	for i, kernel := range p.Steps {
+		erased.Steps[i] = kernel.outline()
 	}
-	return key
+	return dataflows.Sum(&erased)
 }
 
 // EachInputUse visits each parameter of a step that an input of the program supplies.
@@ -122,7 +124,9 @@ func (p *Program) EachInputUse(visit func(input, step, param int)) {
 
 // WithSteps returns the program with padded kernels, which share the given number of variables.
 func (p *Program) WithSteps(steps []*Kernel, variables int) *Program {
-	padded := &Program{Inputs: slices.Clone(p.Inputs), Steps: steps, operands: p.operands, outputs: p.outputs, variables: variables}
+	flow := *p.dataflow
+	flow.Inputs, flow.Steps, flow.variables = slices.Clone(p.Inputs), steps, variables
+	padded := &Program{dataflow: &flow}
 	padded.EachInputUse(func(input, step, param int) { padded.Inputs[input] = steps[step].Params[param] })
 	padded.seal()
 	return padded
@@ -140,8 +144,8 @@ func (p *Program) Rules(onlyPadded bool) []string {
 	return slices.Compact(names)
 }
 
-// Digest is equal for programs that differ at most in their donations. Kernels fix the inputs' types.
-func (p *Program) Digest() hlo.Fingerprint { return p.digest }
+// Digest is equal for programs that compute the same, whatever their donations, scopes and options.
+func (p *Program) Digest() canon.Digest { return p.digest }
 
 // Ops returns the names of the ops behind the kernels, each once, in order.
 func (p *Program) Ops() (names []string) {
@@ -171,19 +175,7 @@ func (p *Program) Bytes() (inputs, outputs, donated int) {
 func (p *Program) Donates() bool { return len(p.donations) > 0 }
 
 // Key is equal for programs that can share an executable.
-func (p *Program) Key() []byte {
-	key := append(make([]byte, 0, len(p.digest)+2*len(p.donations)), p.digest[:]...)
-	for _, d := range p.donations {
-		key = binary.AppendUvarint(binary.AppendUvarint(key, uint64(d.input)), uint64(d.output))
-	}
-	if devices := p.Devices(); devices != nil {
-		key = fmt.Append(key, devices)
-	}
-	if p.scopes != nil || len(p.Options) > 0 {
-		key = fmt.Appendf(key, "%q%q", p.scopes, p.Options)
-	}
-	return key
-}
+func (p *Program) Key() []byte { return programs.Append(make([]byte, 0, 32+6*len(p.donations)), p) }
 
 // SharedKey is what the ranks of a collective must agree on. If they run it on the host, that is only its kernel.
 func (p *Program) SharedKey(isCompiled bool) []byte {
@@ -266,11 +258,7 @@ func (p *Program) Module(target Target) (text string, err error) {
 		return words.Narrow(0, used-count, count).Bitcast(t.DType).Reshape(t.Dims...)
 	})
 	if len(failures) > 0 {
-		first := b.Int(hlo.Int32, -1)
-		for i := len(failures) - 1; i >= 0; i-- {
-			first = failures[i].Select(i, first)
-		}
-		results = append(results, first)
+		results = append(results, hlo.Stack(0, failures...).Convert(hlo.Uint8))
 	}
 	donated := map[int]int{}
 	for _, d := range p.donations {
@@ -281,7 +269,7 @@ func (p *Program) Module(target Target) (text string, err error) {
 		f = f.RoundedAsTPU()
 	}
 	if target.Platform == "cpu" {
-		f = f.ForCPU()
+		f = f.ForCPU().MovingBits()
 	}
-	return f.Module(donated)
+	return f.Fenced().Module(donated)
 }

@@ -12,6 +12,18 @@ const (
 	maxHeldBytes      = 1 << 30
 )
 
+// Caller says where a call came from.
+type Caller struct {
+	// Site is Python's id for the user's line. It is zero unless a report is being collected.
+	Site int
+	// Thread is PyTorch's id for the thread. In a backward pass it is that of the forward op.
+	Thread     int
+	InBackward bool
+}
+
+// AnyCaller matches every Caller.
+func AnyCaller(Caller) bool { return true }
+
 // node is one pending call of a kernel.
 type node struct {
 	kernel   *Kernel
@@ -19,7 +31,7 @@ type node struct {
 	numbers  []uint64
 	outputs  []Value
 	scope    string
-	site     int32
+	caller   Caller
 	dead     bool
 	// inList marks the work of a foreach op.
 	inList bool
@@ -29,10 +41,10 @@ type node struct {
 type Recorder struct {
 	// Shaper, if set, may have programs run padded.
 	Shaper Shaper
-	// Submit takes each launch, in the order in which they must run.
+	// Submit takes each launch, in the order in which they must run. It must not panic.
 	Submit func(*Launch)
-	// Site is the caller's name for the line of the script that is being run, or zero.
-	Site int
+	// Caller is behind the ops recorded from now on.
+	Caller Caller
 	// Scope goes before the names of the ops recorded from now on, and Options to the compiler.
 	Scope   string
 	Options map[string]string
@@ -80,7 +92,7 @@ func (r *Recorder) Record(kernel *Kernel, operands []*Value, numbers []uint64) [
 	}
 	r.nodes = append(r.nodes, node{
 		kernel: kernel, operands: r.operands.clone(operands), numbers: r.numbers.clone(numbers), outputs: outputs,
-		scope: r.Scope, site: int32(r.Site),
+		scope: r.Scope, caller: r.Caller,
 	})
 	return outputs
 }
@@ -128,9 +140,9 @@ func (r *Recorder) Flush() {
 	r.cutter.reset()
 }
 
-// HasChecks reports whether any pending kernel checks its data.
-func (r *Recorder) HasChecks() bool {
-	return slices.ContainsFunc(r.nodes, func(n node) bool { return len(n.kernel.Checks) > 0 })
+// HasChecks reports whether any pending kernel, among those of some callers, checks its data.
+func (r *Recorder) HasChecks(matches func(Caller) bool) bool {
+	return slices.ContainsFunc(r.nodes, func(n node) bool { return len(n.kernel.Checks) > 0 && matches(n.caller) })
 }
 
 // dropDead marks the nodes that nothing needs. A check is needed even when its op's result is not.

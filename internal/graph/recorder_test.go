@@ -146,3 +146,33 @@ func TestMemoryHeldOnlyByPendingWorkForcesACut(t *testing.T) {
 		}
 	}
 }
+
+type panickingShaper struct{}
+
+func (panickingShaper) Shape(*Program, []*Value) Shape { panic("broken") }
+
+func TestAPanicWhileShapingLeavesTheRecorderWhole(t *testing.T) {
+	x := newVariable(newRecorder(), vector)
+	for _, shaper := range []Shaper{panickingShaper{}, nil} {
+		x.Shaper = shaper
+		x.apply(plus(1), 0)
+		x.apply(plus(2), 0)
+		launch := x.flushed()
+		if (launch.Failure != nil) != (shaper != nil) || len(launch.Program.Steps) != 2 || x.value.cell != launch.Outputs[0] {
+			t.Errorf("the launch has %d steps, and the failure %v", len(launch.Program.Steps), launch.Failure)
+		}
+		if x.value.users != 1 || x.value.ref != 0 || len(x.nodes) != 0 || x.Memory.Held != vector.Bytes() {
+			t.Errorf("%d users, %d nodes and %d bytes are left", x.value.users, len(x.nodes), x.Memory.Held)
+		}
+	}
+}
+
+func TestTheRolesOfParametersArePartOfTheKey(t *testing.T) {
+	difference := func(left, right Role) *Kernel {
+		var b KernelBuilder
+		return b.Kernel(b.Input(left, hlo.Type{DType: hlo.Float32}).Sub(b.Input(right, hlo.Type{DType: hlo.Float32})))
+	}
+	if !difference(Operand, Number).Equal(difference(Operand, Number)) || difference(Operand, Number).Equal(difference(Number, Operand)) {
+		t.Error("the key does not follow the roles")
+	}
+}

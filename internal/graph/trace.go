@@ -20,7 +20,7 @@ func (t *Trace) Input(typ hlo.Type) *Value {
 
 // Fuse ends the trace. The kernel takes a parameter for each RandomKey. Numbers become constants,
 // unless it keepsNumbers, so that traces at other sizes can share a padded program: then kept holds them.
-func (t *Trace) Fuse(outputs []*Value, keepsNumbers bool) (kernel *Kernel, kept []uint64) {
+func (t *Trace) Fuse(name string, outputs []*Value, keepsNumbers bool) (kernel *Kernel, kept []uint64) {
 	for _, output := range outputs {
 		output.Retain()
 	}
@@ -37,7 +37,7 @@ func (t *Trace) Fuse(outputs []*Value, keepsNumbers bool) (kernel *Kernel, kept 
 		numbers, checks = append(numbers, n.numbers...), append(checks, n.kernel.Checks...)
 	}
 
-	var b KernelBuilder
+	b := KernelBuilder{Label: Label{name, p.Rules(false)}, fused: len(nodes)}
 	inputs := make([]hlo.Value, len(p.Inputs))
 	for i, typ := range p.Inputs {
 		inputs[i] = b.Input(Operand, typ)
@@ -56,7 +56,5 @@ func (t *Trace) Fuse(outputs []*Value, keepsNumbers bool) (kernel *Kernel, kept 
 	for i, check := range checks {
 		b.Check(check, failures[i])
 	}
-	kernel = b.Kernel(results...)
-	kernel.Rules, kernel.fused = p.Rules(false), len(nodes)
-	return kernel, kept
+	return b.Kernel(results...), kept
 }

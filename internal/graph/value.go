@@ -56,6 +56,9 @@ type Cell struct {
 	Buffer pjrt.Buffer
 	// Err is the failure that kept the buffer from being computed.
 	Err error
+	// Fault is set if the content depends on data that failed a check. It is known only once the launch
+	// has ended, so later launches may have run on the buffer by then.
+	Fault *Fault
 	// Born is the number of launches before the one that first filled this memory.
 	Born int
 	// holders counts the Value, and the launches and reads that use the cell.

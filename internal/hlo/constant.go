@@ -16,12 +16,18 @@ var (
 	}}
 	iotaOp = &primitive{name: "stablehlo.iota", attributes: axis("iota_dimension"), pad: padAlike}
 	// A size is a constant in an exact program, and a run-time argument in a padded one.
-	sizeOp = &primitive{name: "stablehlo.constant", pad: padSize, attributes: func(f *Func, in *instr) string {
+	sizeOp = &primitive{name: "stablehlo.constant", form: "size", pad: padSize, attributes: func(f *Func, in *instr) string {
 		return fmt.Sprintf("value = dense<%d> : tensor<i64>", f.instrs[in.operands[0]].typ.Dims[in.ints[0][0]])
 	}}
 )
 
-func padConstant(p *padder, in *instr, _ []Value) []Value { return []Value{p.b.append(*in)} }
+// The same bytes are other rows at another width, so only a vector's length may be a variable.
+func padConstant(p *padder, in *instr, _ []Value) []Value {
+	if rank := len(in.typ.Dims); rank > 1 && in.text != "" {
+		p.requireFixed(p.id, Range(0, rank)...)
+	}
+	return []Value{p.b.append(*in)}
+}
 
 func padSize(p *padder, in *instr, _ []Value) []Value {
 	return []Value{p.size(in.operands[0], in.ints[0][0]).Convert(Int64)}

@@ -127,9 +127,17 @@ func (x Value) Sin() Value      { return sinOp.unary(x) }
 func (x Value) Cos() Value      { return cosOp.unary(x) }
 func (x Value) Tan() Value      { return tanOp.unary(x) }
 func (x Value) Tanh() Value     { return tanhOp.unary(x) }
-func (x Value) Erf() Value      { return erfOp.unary(x) }
 func (x Value) Erfc() Value     { return erfcOp.unary(x) }
 func (x Value) Square() Value   { return x.Mul(x) }
+
+// Erf is exactly one in its tails. XLA's own stops a rounding short of that, which GELU would multiply by x.
+func (x Value) Erf() Value {
+	saturation := 3.92
+	if x.DType() == Float64 {
+		saturation = 5.93
+	}
+	return x.Gt(saturation).Select(1, x.Lt(-saturation).Select(-1, erfOp.unary(x)))
+}
 
 // Round rounds halves to the even neighbour.
 func (x Value) Round() Value { return roundOp.unary(x) }

@@ -1,65 +1,35 @@
 package hlo
 
-import (
-	"crypto/sha256"
-	"encoding/binary"
-	"slices"
-)
+import "slices"
 
 // A function's extents are the numbers in it that follow from the sizes of its arrays: every
 // dimension, and such attributes as the start of a slice. All the rest is its structure.
 
-// Fingerprint identifies a function, or its structure, by content.
-type Fingerprint [16]byte
-
-// Fingerprint is equal for functions that render to the same text.
-func (f *Func) Fingerprint() Fingerprint { return f.digest(true) }
-
-// Structure is equal for functions that differ only in their extents. Sizes of zero and one count
-// as structure, since they vanish and broadcast.
-func (f *Func) Structure() Fingerprint { return f.digest(false) }
-
-func (f *Func) digest(withExtents bool) Fingerprint {
-	sum := sha256.Sum256(f.encode(make([]byte, 0, 64*len(f.instrs)), withExtents))
-	return Fingerprint(sum[:])
+// Structure returns a copy of f with its extents erased. It serves only to be compared or hashed.
+func (f *Func) Structure() *Func {
+	erased := *f
+	erased.instrs = slices.Clone(f.instrs)
+	for id := range erased.instrs {
+		in := &erased.instrs[id]
+		in.typ, in.ints, in.regions = in.typ.Outline(), slices.Clone(in.ints), slices.Clone(in.regions)
+		for _, list := range in.prim.extents {
+			in.ints[list] = nil
+		}
+		for i, region := range in.regions {
+			in.regions[i] = region.Structure()
+		}
+	}
+	return &erased
 }
 
-func (f *Func) encode(data []byte, withExtents bool) []byte {
-	list := func(items ...int) {
-		data = binary.AppendUvarint(data, uint64(len(items)))
-		for _, item := range items {
-			data = binary.AppendVarint(data, int64(item))
-		}
+// Outline returns the part of a type that is structure. Sizes of zero and one count as structure,
+// since they vanish and broadcast. All other sizes become two.
+func (t Type) Outline() Type {
+	t.Dims = slices.Clone(t.Dims)
+	for d, size := range t.Dims {
+		t.Dims[d] = min(size, 2)
 	}
-	list(len(f.instrs))
-	for _, in := range f.instrs {
-		list(len(in.prim.name), len(in.text), len(in.ints), len(in.regions))
-		data = append(append(data, in.prim.name...), in.text...)
-		if data = in.typ.AppendOutline(data); withExtents {
-			list(in.typ.Dims...)
-		}
-		list(in.operands...)
-		for i, items := range in.ints {
-			if withExtents || !slices.Contains(in.prim.extents, i) {
-				list(items...)
-			}
-		}
-		for _, region := range in.regions {
-			data = region.encode(data, withExtents)
-		}
-	}
-	list(f.params...)
-	list(f.results...)
-	return data
-}
-
-// AppendOutline appends the part of a type that is structure.
-func (t Type) AppendOutline(data []byte) []byte {
-	data = append(data, byte(t.DType), byte(len(t.Dims)))
-	for _, size := range t.Dims {
-		data = append(data, byte(min(size, 2)))
-	}
-	return data
+	return t
 }
 
 // Extents lists a function's extents, in an order that depends only on its structure.

@@ -77,3 +77,20 @@ func padScatter(p *padder, in *instr, operands []Value) []Value {
 	operands[1] = p.masked(in.operands[1], operands[1].AllDims(), -1)
 	return padAlike(p, in, operands)
 }
+
+// Unless returns earlier if a scalar condition holds, and otherwise x. If x is a scatter into earlier,
+// its updates are dropped instead, so that it stays in place and costs no pass over the whole array.
+func (x Value) Unless(condition, earlier Value) Value {
+	source := func(x Value) Value {
+		if in := &x.b.f.instrs[x.id]; in.prim == reshapeOp {
+			return Value{x.b, in.operands[0]}
+		}
+		return x
+	}
+	scatter := x.b.f.instrs[source(x).id]
+	if scatter.prim != scatterOp || source(Value{x.b, scatter.operands[0]}).id != source(earlier).id {
+		return condition.Select(earlier, x)
+	}
+	into, places, updates := Value{x.b, scatter.operands[0]}, Value{x.b, scatter.operands[1]}, Value{x.b, scatter.operands[2]}
+	return x.b.emit(scatter, into, condition.Select(-1, places), updates).Reshape(x.Dims()...)
+}

@@ -26,12 +26,15 @@ func require(ok bool, format string, args ...any) {
 type primitive struct {
 	// name is the MLIR operation.
 	name string
+	// form tells apart the primitives that share an operation. With the name, it stands for the two
+	// functions in a key.
+	form string
 	// attributes renders the MLIR attributes. It may be nil.
-	attributes func(f *Func, in *instr) string
+	attributes func(f *Func, in *instr) string `key:"-"`
 	// extents says which of an instruction's lists of ints follow from sizes.
 	extents []int
 	// pad rebuilds the instruction on padded operands. Its results are then cropped or extended to fit.
-	pad func(p *padder, in *instr, operands []Value) []Value
+	pad func(p *padder, in *instr, operands []Value) []Value `key:"-"`
 }
 
 // instr is one instruction. With n results it defines the n ids that start at its own position:
@@ -44,7 +47,7 @@ type instr struct {
 	ints    [][]int
 	text    string
 	regions []*Func
-	// origin names the op that the instruction came from, for profilers. It is no part of a fingerprint.
+	// origin names the op that the instruction came from, for profilers.
 	origin string
 }
 

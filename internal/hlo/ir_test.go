@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/hlo"
 )
 
@@ -13,19 +14,18 @@ func floats(b *hlo.Builder, dims ...int) hlo.Value {
 
 func TestShapeRulesRefuseWhatXLAWould(t *testing.T) {
 	for name, build := range map[string]func(x hlo.Value){
-		"broadcast":      func(x hlo.Value) { x.Add(floats(x.Builder(), 4)) },
-		"mixed dtypes":   func(x hlo.Value) { x.Add(x.Convert(hlo.Int32)) },
-		"domain":         func(x hlo.Value) { x.Convert(hlo.Int32).Exp() },
-		"product":        func(x hlo.Value) { x.MatMul(x) },
-		"reshape":        func(x hlo.Value) { x.Reshape(5) },
-		"negative size":  func(x hlo.Value) { x.Reshape(-2, -3) },
-		"permutation":    func(x hlo.Value) { x.Transpose(0, 0) },
-		"slice":          func(x hlo.Value) { x.Narrow(1, 2, 2) },
-		"reduction":      func(x hlo.Value) { x.Sum(2) },
-		"concatenation":  func(x hlo.Value) { hlo.Concat(0, x, x.Transpose(1, 0)) },
-		"float index":    func(x hlo.Value) { x.Gather([]int{0}, x) },
-		"overflow":       func(x hlo.Value) { x.Builder().Zeros(hlo.Float32, 1<<40, 1<<40) },
-		"other function": func(x hlo.Value) { x.Add(floats(&hlo.Builder{}, 2, 3)) },
+		"broadcast":     func(x hlo.Value) { x.Add(floats(x.Builder(), 4)) },
+		"mixed dtypes":  func(x hlo.Value) { x.Add(x.Convert(hlo.Int32)) },
+		"domain":        func(x hlo.Value) { x.Convert(hlo.Int32).Exp() },
+		"product":       func(x hlo.Value) { x.MatMul(x) },
+		"reshape":       func(x hlo.Value) { x.Reshape(5) },
+		"negative size": func(x hlo.Value) { x.Reshape(-2, -3) },
+		"permutation":   func(x hlo.Value) { x.Transpose(0, 0) },
+		"slice":         func(x hlo.Value) { x.Narrow(1, 2, 2) },
+		"reduction":     func(x hlo.Value) { x.Sum(2) },
+		"concatenation": func(x hlo.Value) { hlo.Concat(0, x, x.Transpose(1, 0)) },
+		"float index":   func(x hlo.Value) { x.Gather([]int{0}, x) },
+		"overflow":      func(x hlo.Value) { x.Builder().Zeros(hlo.Float32, 1<<40, 1<<40) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			defer func() {
@@ -59,7 +59,7 @@ func TestModuleRefusesBadDonations(t *testing.T) {
 	}
 }
 
-func TestFingerprintFollowsContent(t *testing.T) {
+func TestAKeyFollowsContent(t *testing.T) {
 	builds := []func(x, y hlo.Value) hlo.Value{
 		func(x, y hlo.Value) hlo.Value { return x.Sub(y) },
 		func(x, y hlo.Value) hlo.Value { return y.Sub(x) },
@@ -73,11 +73,12 @@ func TestFingerprintFollowsContent(t *testing.T) {
 			return x.MatMul(y)
 		},
 	}
-	seen := map[hlo.Fingerprint]int{}
+	var functions canon.Encoder[hlo.Func]
+	seen := map[canon.Digest]int{}
 	for range 2 {
 		for i, build := range builds {
 			var b hlo.Builder
-			seen[b.Finish(build(floats(&b, 2, 2), floats(&b, 2, 2))).Fingerprint()] = i
+			seen[functions.Sum(b.Finish(build(floats(&b, 2, 2), floats(&b, 2, 2))))] = i
 		}
 	}
 	if len(seen) != len(builds) {

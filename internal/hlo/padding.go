@@ -3,6 +3,7 @@ package hlo
 import (
 	"fmt"
 	"math"
+	"reflect"
 	"slices"
 )
 
@@ -38,6 +39,12 @@ func (p *Padded) Serves(extents []int) bool {
 		}
 	}
 	return true
+}
+
+// AssumesSame reports whether both were built on the same reading of their reshapes. A coincidence of
+// sizes can allow two readings, each of which is right wherever it Serves.
+func (p *Padded) AssumesSame(other *Padded) bool {
+	return reflect.DeepEqual(p.conserved, other.conserved)
 }
 
 // NoRuleError says that a primitive needs one of the variables to be fixed.

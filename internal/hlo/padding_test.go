@@ -1,6 +1,7 @@
 package hlo_test
 
 import (
+	"reflect"
 	"testing"
 
 	bt "torchtpu-go/internal/backendtest"
@@ -54,12 +55,12 @@ func TestPaddedPrimitivesMatchExactOnes(t *testing.T) {
 
 func TestASizeInAConstantIsStructure(t *testing.T) {
 	mean := func(x hlo.Value) hlo.Value { return x.Mean(1) }
-	if withLength(5, mean).Structure() != withLength(6, mean).Structure() {
+	if !reflect.DeepEqual(withLength(5, mean).Structure(), withLength(6, mean).Structure()) {
 		t.Error("a mean's structure depends on its length")
 	}
 	// This is what Value.Size exists to avoid.
 	folded := func(x hlo.Value) hlo.Value { return x.Sum(1).Div(x.Dim(1)) }
-	if withLength(5, folded).Structure() == withLength(6, folded).Structure() {
+	if reflect.DeepEqual(withLength(5, folded).Structure(), withLength(6, folded).Structure()) {
 		t.Error("a folded size went unnoticed")
 	}
 }

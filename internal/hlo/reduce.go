@@ -8,7 +8,7 @@ var (
 		return Window{in.ints[0], in.ints[1], in.ints[2], in.ints[3], in.ints[4]}.attributes()
 	}}
 	// XLA rewrites a window that reaches back over a whole dimension into a parallel scan.
-	scanOp = &primitive{name: "stablehlo.reduce_window", pad: padAlike, attributes: func(_ *Func, in *instr) string {
+	scanOp = &primitive{name: "stablehlo.reduce_window", form: "scan", pad: padAlike, attributes: func(_ *Func, in *instr) string {
 		dim, ones, zeros := in.ints[0][0], Repeat(1, len(in.typ.Dims)), Repeat(0, len(in.typ.Dims))
 		return Window{With(ones, dim, in.typ.Dims[dim]), ones, ones, With(zeros, dim, in.typ.Dims[dim]-1), zeros}.attributes()
 	}}

@@ -33,15 +33,15 @@ func (c *Client) Compile(text string, outputs int, options CompileOptions) (*Exe
 		client:      c.handle,
 		program:     pinnedProgram(&pins, text),
 	}
-	args.compile_options, args.compile_options_size = pinnedText(&pins, string(options.encode(true)))
+	args.compile_options, args.compile_options_size = pinnedText(&pins, string(options.Encode(true)))
 	if err := call(c.plugin, c.plugin.api.PJRT_Client_Compile, &args); err != nil {
 		return nil, err
 	}
 	return &Executable{c.plugin, args.executable, outputs}, nil
 }
 
-// Serialize returns bytes from which Deserialize rebuilds the executable.
-func (e *Executable) Serialize() ([]byte, error) {
+// unloaded shows a reader the executable apart from its devices.
+func (e *Executable) unloaded(read func(*C.PJRT_Executable) ([]byte, error)) ([]byte, error) {
 	p := e.plugin
 	inner := C.PJRT_LoadedExecutable_GetExecutable_Args{
 		struct_size: C.PJRT_LoadedExecutable_GetExecutable_Args_STRUCT_SIZE, loaded_executable: e.handle,
@@ -51,13 +51,23 @@ func (e *Executable) Serialize() ([]byte, error) {
 	}
 	destroy := C.PJRT_Executable_Destroy_Args{struct_size: C.PJRT_Executable_Destroy_Args_STRUCT_SIZE, executable: inner.executable}
 	defer call(p, p.api.PJRT_Executable_Destroy, &destroy)
-	args := C.PJRT_Executable_Serialize_Args{struct_size: C.PJRT_Executable_Serialize_Args_STRUCT_SIZE, executable: inner.executable}
-	if err := call(p, p.api.PJRT_Executable_Serialize, &args); err != nil {
-		return nil, err
-	}
-	defer C.invoke_void(unsafe.Pointer(args.serialized_executable_deleter), unsafe.Pointer(args.serialized_executable))
-	return slices.Clone(unsafe.Slice((*byte)(unsafe.Pointer(args.serialized_bytes)), args.serialized_bytes_size)), nil
+	return read(inner.executable)
 }
+
+// Serialize returns bytes from which Deserialize rebuilds the executable.
+func (e *Executable) Serialize() ([]byte, error) {
+	return e.unloaded(func(inner *C.PJRT_Executable) ([]byte, error) {
+		args := C.PJRT_Executable_Serialize_Args{struct_size: C.PJRT_Executable_Serialize_Args_STRUCT_SIZE, executable: inner}
+		if err := call(e.plugin, e.plugin.api.PJRT_Executable_Serialize, &args); err != nil {
+			return nil, err
+		}
+		defer C.invoke_void(unsafe.Pointer(args.serialized_executable_deleter), unsafe.Pointer(args.serialized_executable))
+		return slices.Clone(unsafe.Slice((*byte)(unsafe.Pointer(args.serialized_bytes)), args.serialized_bytes_size)), nil
+	})
+}
+
+// Optimized returns the final program, as XLA's HloModuleProtoWithConfig.
+func (e *Executable) Optimized() ([]byte, error) { return e.unloaded(e.plugin.optimizedProgram) }
 
 // Deserialize loads what Serialize returned. Damaged bytes may crash the plugin, or give wrong values.
 func (c *Client) Deserialize(data []byte, outputs int) (*Executable, error) {

@@ -15,7 +15,8 @@ type CompileOptions struct {
 	Devices []int
 }
 
-func (o CompileOptions) encode(portable bool) []byte {
+// Encode returns the message. A portable executable runs on any one device.
+func (o CompileOptions) Encode(portable bool) []byte {
 	const (
 		buildOptions, compilePortable, overrides = 3, 4, 7
 		replicas, partitions, deviceAssignment   = 4, 5, 9

@@ -45,7 +45,7 @@ func (t *Topology) Compile(text string, options CompileOptions) (Compiled, error
 		topology:    t.handle,
 		program:     pinnedProgram(&pins, text),
 	}
-	args.compile_options, args.compile_options_size = pinnedText(&pins, string(options.encode(false)))
+	args.compile_options, args.compile_options_size = pinnedText(&pins, string(options.Encode(false)))
 	if err := call(p, p.api.PJRT_Compile, &args); err != nil {
 		return Compiled{}, err
 	}

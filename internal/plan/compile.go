@@ -12,6 +12,7 @@ import (
 
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/optimized"
 	"torchtpu-go/internal/pjrt"
 	"torchtpu-go/internal/tpus"
 )
@@ -45,7 +46,7 @@ func Compile(host device.Host, topologyName string, program Program) (_ Cost, er
 	if err != nil {
 		return Cost{}, fmt.Errorf("libtpu could not compile a program for %s: %w", topologyName, err)
 	}
-	cycles, err := estimatedCycles(compiled.Optimized)
+	cycles, err := optimized.EstimatedCycles(compiled.Optimized)
 	return Cost{compiled.Code, compiled.Arguments, compiled.Outputs, compiled.Aliased, compiled.Temporaries, cycles}, err
 }
 

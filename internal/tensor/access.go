@@ -1,9 +1,12 @@
 package tensor
 
 import (
+	"fmt"
 	"slices"
 
 	"torchtpu-go/internal/cache"
+	"torchtpu-go/internal/canon"
+	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 )
 
@@ -11,35 +14,50 @@ const maxLayouts = 1 << 13
 
 // Accessor reads and writes views. It remembers the routes to the layouts that it has seen.
 type Accessor struct {
-	routes cache.Memo[[]*route]
-	// key and numbers are reused from call to call.
+	routes   cache.Memo[[]*route]
+	verifies bool
+	// These are reused from call to call.
+	wanted  layout
 	key     []byte
 	numbers []uint64
 }
 
-func NewAccessor() *Accessor { return &Accessor{routes: cache.NewMemo[[]*route](maxLayouts, nil)} }
+var layouts canon.Encoder[layout]
+
+// NewAccessor returns an Accessor. One that verifies panics if a route is not what it would build anew.
+func NewAccessor(verifies bool) *Accessor {
+	return &Accessor{routes: cache.NewMemo[[]*route](maxLayouts, nil), verifies: verifies}
+}
 
 // route returns the best route to v, and leaves its numbers in a.numbers.
 func (a *Accessor) route(v *View) *route {
-	content := v.Storage.content()
-	a.key = AppendInts(append(v.AppendLayout(a.key[:0]), byte(content.DType), flag(v.Conj), flag(v.Neg)), content.Dims)
-	a.key = AppendInts(a.key, []int{v.Storage.bytes})
+	a.wanted = layout{*v, v.Storage.content(), v.Storage.bytes}
+	a.key = layouts.Append(a.key[:0], &a.wanted)
 	routes, known := a.routes.Get(a.key)
 	if !known {
-		routes = newRoutes(v)
+		routes = newRoutes(a.wanted)
 		a.routes.Put(a.key, routes)
 	}
+	r := a.firstThatFits(routes, v.Offset)
+	if known && a.verifies {
+		a.verify(r, v.Offset)
+	}
+	return r
+}
+
+func (a *Accessor) firstThatFits(routes []*route, offset int) *route {
 	return routes[slices.IndexFunc(routes, func(r *route) (fits bool) {
-		a.numbers, fits = r.appendNumbers(a.numbers[:0], v.Offset)
+		a.numbers, fits = r.appendNumbers(a.numbers[:0], offset)
 		return fits
 	})]
 }
 
-func flag(set bool) byte {
-	if set {
-		return 1
+// verify compares all that a route's kernels are built from.
+func (a *Accessor) verify(known *route, offset int) {
+	fresh := a.firstThatFits(newRoutes(a.wanted), offset)
+	if fmt.Sprint(known.layout, known.box) != fmt.Sprint(fresh.layout, fresh.box) {
+		panic(fault.Stale("route to a view of size %v and strides %v", a.wanted.view.Sizes, a.wanted.view.Strides))
 	}
-	return 0
 }
 
 // Read returns the elements of a view that is in bounds and not empty.

@@ -30,7 +30,7 @@ func elementsOf(v *View, storage []float32, visit func(i int, element *float32))
 }
 
 func TestAnyStridesReadAndWriteTheRightElements(t *testing.T) {
-	random, accessor := rand.New(rand.NewPCG(1, 2)), NewAccessor()
+	random, accessor := rand.New(rand.NewPCG(1, 2)), NewAccessor(true)
 	for tried := 0; tried < 40; {
 		var trace graph.Trace
 		base := whole(&trace, accessor, 4, 6, 5)
@@ -48,7 +48,7 @@ func TestAnyStridesReadAndWriteTheRightElements(t *testing.T) {
 		negated := trace.Record(b.Kernel(b.Input(graph.Operand, read.Type).Neg()), []*graph.Value{read}, nil)
 		accessor.Write(&view, &negated[0])
 		before := bt.Random(3, base.Sizes...)
-		kernel, _ := trace.Fuse([]*graph.Value{read, accessor.Read(&base)}, false)
+		kernel, _ := trace.Fuse("view", []*graph.Value{read, accessor.Read(&base)}, false)
 		got := bt.Compile(t, kernel.Func)(bt.Bytes(before.Values))
 
 		seen, after := bt.Random(0, view.Sizes...), bt.Array{Dims: before.Dims, Values: slices.Clone(before.Values)}
@@ -74,9 +74,9 @@ func TestEverydayViewsNeedNoGather(t *testing.T) {
 		"expanded":         {Sizes: []int{3, 12}, Strides: []int{0, 1}, Offset: 12},
 	} {
 		var trace graph.Trace
-		accessor := NewAccessor()
+		accessor := NewAccessor(true)
 		view.Storage, view.DType = whole(&trace, accessor, 4, 6, 12).Storage, hlo.Float32
-		kernel, _ := trace.Fuse([]*graph.Value{accessor.Read(&view)}, false)
+		kernel, _ := trace.Fuse("view", []*graph.Value{accessor.Read(&view)}, false)
 		text, err := kernel.Func.Module(nil)
 		if err != nil || strings.Contains(text, "gather") {
 			t.Errorf("%s gave %v and\n%s", name, err, text)

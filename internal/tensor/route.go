@@ -8,13 +8,18 @@ import (
 	"torchtpu-go/internal/hlo"
 )
 
-// route is one way from a storage to a view: a box, or failing that a gather. It serves every offset
-// that it fits, since the offset is a run-time number.
-type route struct {
+// layout is all that the routes to a view depend on.
+type layout struct {
 	view View
 	// content is the type of the storage's value, or the zero Type, and bytes is the storage's size.
 	content hlo.Type
 	bytes   int
+}
+
+// route is one way from a storage to a view: a box, or failing that a gather. It serves every offset
+// that it fits, since the offset is a run-time number.
+type route struct {
+	layout
 	// box is nil for a gather.
 	box *box
 	// The kernels are built on first use. The writer takes the storage's value only if it keepsRest.
@@ -23,9 +28,9 @@ type route struct {
 }
 
 // newRoutes returns the ways to a view, best first. The last fits any offset.
-func newRoutes(v *View) []*route {
-	gather := route{view: v.Clone(), content: v.Storage.content(), bytes: v.Storage.bytes}
-	gather.view.Storage = nil
+func newRoutes(l layout) []*route {
+	l.view = l.view.Layout()
+	gather, v := route{layout: l}, &l.view
 	var routes []*route
 	runs := runsOf(v)
 	candidates := [][]run{runs}

@@ -2,7 +2,6 @@ package tensor
 
 import (
 	"cmp"
-	"encoding/binary"
 	"slices"
 
 	"torchtpu-go/internal/fault"
@@ -10,11 +9,14 @@ import (
 )
 
 // View is a PyTorch tensor: sizes, strides and an offset, in elements, into a storage.
+//
+// A key leaves out the storage and the offset, which a kernel gets at run time. So whatever is built
+// for a key is shown only the view's Layout.
 type View struct {
-	Storage        *Storage
+	Storage        *Storage `key:"-"`
 	DType          hlo.DType
 	Sizes, Strides []int
-	Offset         int
+	Offset         int `key:"-"`
 	// Conj and Neg are PyTorch's lazy conjugation and negation.
 	Conj, Neg bool
 }
@@ -31,18 +33,11 @@ func (v *View) Clone() View {
 	return clone
 }
 
-// AppendLayout appends the dtype, sizes and strides to a key.
-func (v *View) AppendLayout(key []byte) []byte {
-	return AppendInts(AppendInts(append(key, byte(v.DType)), v.Sizes), v.Strides)
-}
-
-// AppendInts appends a list to a key.
-func AppendInts(key []byte, items []int) []byte {
-	key = binary.AppendUvarint(key, uint64(len(items)))
-	for _, item := range items {
-		key = binary.AppendUvarint(key, uint64(item))
-	}
-	return key
+// Layout returns a Clone with no storage and no offset.
+func (v *View) Layout() View {
+	layout := v.Clone()
+	layout.Storage, layout.Offset = nil, 0
+	return layout
 }
 
 // Span returns how many elements of the storage lie from the view's first to its last.

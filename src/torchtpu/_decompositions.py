@@ -1,12 +1,14 @@
 """Runs PyTorch's decomposition of an op on stand-in tensors, once for each signature."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
+from torchtpu import _signals
 from torchtpu._shim import shim
 
 # The decompositions of our own ops. Their exceptions reach the caller.
@@ -54,18 +56,41 @@ def _decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     return None
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether an error follows from the traced call alone, and so may be remembered for it."""
+    passing = MemoryError | RecursionError | OSError | Warning | torch.OutOfMemoryError
+    return not isinstance(error, passing) and "internal error in torchtpu" not in str(error)
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    """Send this thread's ops to the trace that the shim has begun."""
+    bridge = shim()
+    outer = bridge.torchtpu_swap_trace(0)
+    # An outer trace holds signals back already.
+    with contextlib.nullcontext() if outer else _signals.deferred():
+        bridge.torchtpu_swap_trace(bridge.torchtpu_offered_trace())
+        try:
+            yield
+        finally:
+            bridge.torchtpu_swap_trace(outer)
+
+
 def trace(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Run the decomposition. If it fails, the CPU kernel serves the call, or says what is wrong."""
-    if op in OWN:
-        return OWN[op](*args, **kwargs)
     reason = ""
-    if (decomposition := _decomposition_of(op)) is not None:
-        try:
-            if (result := decomposition(*args, **kwargs)) is not NotImplemented:
-                return result
-            reason = "it does not cover these arguments"
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    with _recording():
+        if op in OWN:
+            return OWN[op](*args, **kwargs)
+        if (decomposition := _decomposition_of(op)) is not None:
+            try:
+                if (result := decomposition(*args, **kwargs)) is not NotImplemented:
+                    return result
+                reason = "it does not cover these arguments"
+            except Exception as error:
+                if not is_refusal(error):
+                    raise
+                reason = str(error).strip().partition("\n")[0] or type(error).__name__
     shim().torchtpu_fail_trace(reason.encode())
     # The dispatcher insists on results of the declared types, though nobody looks at these.
     blanks = {"List": [], "bool": False, "int": 0, "float": 0.0, "number": 0, "str": ""}

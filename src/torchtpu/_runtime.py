@@ -10,7 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from torchtpu import _world
 from torchtpu._host import describe_host
@@ -97,6 +100,7 @@ def start(world: _world.World | None = None) -> None:
         bridge.torchtpu_mark_started(len(description["devices"]))
         _description = description
         atexit.register(_stop)
+        register_optimizer_step_pre_hook(_begin_step)
         register_optimizer_step_post_hook(_end_step)
         while _on_start:
             _on_start.pop(0)()
@@ -105,6 +109,12 @@ def start(world: _world.World | None = None) -> None:
             print(
                 f"torchtpu: 'tpu' runs on XLA's {platform} backend, not on a TPU", file=sys.stderr
             )
+
+
+def _begin_step(*_: object) -> None:
+    """Raise a fault in the batch now, while the weights still have their values."""
+    if not torch.compiler.is_compiling() and is_started():
+        torch.ops.torchtpu.await_checks()
 
 
 def _end_step(*_: object) -> None:

@@ -133,6 +133,8 @@ class _Segment:
             try:
                 step(values)
             except Exception as error:
+                if not _decompositions.is_refusal(error):
+                    raise
                 raise _UntraceableError(node) from error
         for index in self.outputs:
             if not isinstance(values[index], torch.Tensor):

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import hashlib
+import pickle
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from torch.fx import GraphModule
 
 from torchtpu._compile.graph import Graph, from_fx
 from torchtpu._compile.plan import Plan
-from torchtpu._runtime import command
+from torchtpu._runtime import command, describe
 
 
 class CompiledGraph(OutputCode):
@@ -46,27 +47,51 @@ def _format() -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
-def _store(key: str, content: bytes) -> None:
-    command("store_graph", key=_format() + key, payload=base64.b64encode(content).decode())
+def _settings() -> str:
+    """Describe the state that changes what a graph becomes here, and that AOTAutograd's key lacks."""
+    attention = torch._C._get_overrideable_sdp_enabled()
+    autocast = torch.is_autocast_enabled("tpu") and torch.get_autocast_dtype("tpu")
+    return repr([attention, autocast, torch.get_default_dtype()])
+
+
+def _is_stale(stored: bytes, fresh: bytes) -> bool:
+    """Compare the graphs of two entries. One with other guards was no hit, and may well differ."""
+    entries = [pickle.loads(content) for content in (stored, fresh)]
+    graphs = [
+        repr([part.result.graph for part in (entry.compiled_fw, entry.compiled_bw) if part])
+        for entry in entries
+    ]
+    return entries[0].guards_expr == entries[1].guards_expr and graphs[0] != graphs[1]
 
 
 @contextlib.contextmanager
 def caching_on_disk() -> Iterator[None]:
     """AOTAutograd forms keys and checks guards. It reads from a folder, so it is given one."""
+    prefix = _format() + _settings()
+    # To be verified, a stored entry is hidden from AOTAutograd, which then builds it again.
+    hidden: dict[str, bytes] = {}
+    built: dict[str, bytes] = {}
     with contextlib.ExitStack() as stack:
 
         def folder_of(key: str) -> str:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
-            if payload := command("load_graph", key=_format() + key):
-                Path(folder, "entry").write_bytes(base64.b64decode(payload))
+            content = base64.b64decode(command("load_graph", key=prefix + key) or "")
+            if content and describe()["verifies"]:
+                hidden[key] = content
+            elif content:
+                Path(folder, "entry").write_bytes(content)
             return folder
+
+        def store(key: str, content: bytes) -> None:
+            built[key] = content
+            command("store_graph", key=prefix + key, payload=base64.b64encode(content).decode())
 
         # An entry is written once both passes have been lowered.
         settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
         stack.enter_context(torch._functorch.config.patch(settings))
         stack.enter_context(
             mock.patch.multiple(
-                AOTAutogradCache, _get_tmp_dir_for_key=folder_of, _write_to_local_cache=_store
+                AOTAutogradCache, _get_tmp_dir_for_key=folder_of, _write_to_local_cache=store
             )
         )
         # Keys would hash all of PyTorch's source and Triton's library, for half of a warm start.
@@ -74,3 +99,8 @@ def caching_on_disk() -> Iterator[None]:
         stack.enter_context(mock.patch.object(codecache, "torch_key", return_value=build))
         stack.enter_context(mock.patch.object(codecache.CacheBase, "get_system", dict))
         yield
+    if any(_is_stale(hidden[key], built[key]) for key in hidden.keys() & built.keys()):
+        raise RuntimeError(
+            "internal error in torchtpu, please report it: TORCH_TPU_VERIFY found that "
+            "the cached graph on disk is not what this call needs"
+        )

@@ -1,4 +1,4 @@
-package plan
+package optimized
 
 import (
 	"errors"
@@ -6,24 +6,13 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
-
-	"google.golang.org/protobuf/encoding/protowire"
-)
-
-// Field numbers of XLA's hlo.proto and xla_data.proto.
-const (
-	configuredModule                                          = 1
-	moduleComputations, moduleEntry                           = 3, 6
-	computationInstructions, computationID                    = 2, 5
-	instructionOpcode, instructionLiteral                     = 2, 8
-	instructionCalls, instructionConfig, literalSigned32Items = 38, 43, 4
 )
 
 var cyclesInConfig = regexp.MustCompile(`"estimated_cycles":"(\d+)"`)
 
-// estimatedCycles adds up the compiler's estimates in an optimized program. A loop counts once for
+// EstimatedCycles adds up the compiler's estimates in an optimized program. A loop counts once for
 // each trip, or just once if its trips depend on data.
-func estimatedCycles(program []byte) (int, error) {
+func EstimatedCycles(program []byte) (int, error) {
 	module := parse(parse(program).last(configuredModule))
 	computations := map[uint64][]message{}
 	for _, data := range module[moduleComputations] {
@@ -71,46 +60,4 @@ func trips(condition []message) int {
 		}
 	}
 	return count
-}
-
-// message holds the payloads of each field of a protocol buffer.
-type message map[protowire.Number][][]byte
-
-func parse(data []byte) message {
-	m := message{}
-	for len(data) > 0 {
-		field, kind, size := protowire.ConsumeField(data)
-		if size < 0 {
-			return nil
-		}
-		_, _, tagSize := protowire.ConsumeTag(data)
-		payload := data[tagSize:size]
-		if kind == protowire.BytesType {
-			payload, _ = protowire.ConsumeBytes(payload)
-		}
-		m[field], data = append(m[field], payload), data[size:]
-	}
-	return m
-}
-
-func (m message) last(field protowire.Number) []byte {
-	if payloads := m[field]; payloads != nil {
-		return payloads[len(payloads)-1]
-	}
-	return nil
-}
-
-func (m message) number(field protowire.Number) uint64 {
-	number, _ := protowire.ConsumeVarint(m.last(field))
-	return number
-}
-
-func varints(packed []byte) (numbers []uint64) {
-	for {
-		number, size := protowire.ConsumeVarint(packed)
-		if size < 0 {
-			return numbers
-		}
-		numbers, packed = append(numbers, number), packed[size:]
-	}
 }

@@ -1,0 +1,30 @@
+package bucket
+
+import (
+	"slices"
+
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
+)
+
+// verify pads an instance as the variant that was chosen for it is padded, and compares the two texts.
+func (f *family) verify(in *instance, chosen *graph.Program, poison bool) {
+	known := f.variants[slices.IndexFunc(f.variants, func(v *variant) bool { return v.padded == chosen })]
+	fresh := *known
+	fresh.instance = in
+	matches := fresh.build(poison) == nil
+	if matches {
+		kernels := slices.Clone(fresh.padded.Steps)
+		for step, padded := range known.steps {
+			if padded != nil && !padded.AssumesSame(fresh.steps[step]) {
+				kernels[step] = chosen.Steps[step]
+			}
+		}
+		want, _ := in.program.WithSteps(kernels, len(known.limits)).Module(graph.Target{})
+		have, _ := chosen.Module(graph.Target{})
+		matches = have == want
+	}
+	if !matches {
+		panic(fault.Stale("padded program for %v", in.program.Ops()))
+	}
+}

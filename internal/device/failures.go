@@ -1,0 +1,80 @@
+package device
+
+import (
+	"errors"
+	"slices"
+	"sync"
+
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
+)
+
+// A thread that has ended never takes its fault, so only the latest threads' are kept.
+const maxFaults = 1 << 10
+
+// failures holds the errors of launches that have ended, until they are raised.
+type failures struct {
+	lock sync.Mutex
+	// general is the first failure that is no thread's own, such as that of a compile.
+	general error
+	// faults holds the first fault in the data for each thread. On the CPU that call would have raised,
+	// and the thread's later calls would not have been made.
+	faults []*graph.Fault
+}
+
+func (f *failures) add(general error, faults []*graph.Fault) {
+	f.lock.Lock()
+	defer f.lock.Unlock()
+	if f.general == nil && !errors.Is(general, errStopping) {
+		f.general = general
+	}
+	for _, found := range faults {
+		if f.indexOf(found.Caller.Thread) < 0 {
+			f.faults = append(f.faults[max(len(f.faults)+1-maxFaults, 0):], found)
+		}
+	}
+}
+
+func (f *failures) indexOf(thread int) int {
+	return slices.IndexFunc(f.faults, func(found *graph.Fault) bool { return found.Caller.Thread == thread })
+}
+
+// HasFault reports whether TakeError has a fault in the data for a thread.
+func (f *failures) HasFault(thread int) bool {
+	f.lock.Lock()
+	defer f.lock.Unlock()
+	return f.indexOf(thread) >= 0
+}
+
+// TakeError returns, once, the first failure that a thread is to see, among launches that have ended.
+func (f *failures) TakeError(thread int) (err error) {
+	f.lock.Lock()
+	defer f.lock.Unlock()
+	if i := f.indexOf(thread); i >= 0 {
+		found := f.faults[i]
+		f.faults = slices.Delete(f.faults, i, i+1)
+		found.IsSeen.Store(true)
+		return found.Check
+	}
+	err, f.general = f.general, nil
+	return err
+}
+
+// UnseenError returns the failures that no thread has been given.
+func (f *failures) UnseenError() error {
+	f.lock.Lock()
+	defer f.lock.Unlock()
+	err := f.general
+	for _, found := range f.faults {
+		if !found.IsSeen.Load() {
+			err = errors.Join(err, found.Check)
+		}
+	}
+	return err
+}
+
+// refusal is the error for any use of a value that a fault has reached.
+func refusal(found *graph.Fault) error {
+	found.IsSeen.Store(true)
+	return fault.New(found.Check.Kind, "this tensor has no values, since it depends on an op that failed: %v", found.Check)
+}
