@@ -61,10 +61,14 @@ def implementations(info: OptimizerInfo) -> list[dict[str, bool]]:
 
 
 def samples(info: OptimizerInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:
+    # One step of L-BFGS is twenty updates by default. After sixty, its history has amplified
+    # rounding so far that the CPU is itself outside the tolerance, and is no reference.
+    defaults = {"max_iter": 2} if info.step_requires_closure else {}
     for implementation in implementations(info):
         for config in info.optim_inputs_func(device="cpu"):
             params, targets = ([torch.randn(shape).to(dtype) for shape in SHAPES] for _ in range(2))
-            yield SampleInput(params, args=(targets,), kwargs={**config.kwargs, **implementation})
+            options = {**defaults, **config.kwargs, **implementation}
+            yield SampleInput(params, args=(targets,), kwargs=options)
 
 
 def entries() -> list[OpInfo]:
