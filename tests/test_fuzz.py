@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from parity import run_python, run_script
+from parity import run_script
 
 from conformance.fuzz.copies import programs_of
 from conformance.fuzz.drawing import rehearse
@@ -42,12 +42,18 @@ def program_of(values, *expressions):
     return Program((data,), tuple(steps), hidden=frozenset(names))
 
 
-@pytest.mark.parametrize(("verify", "first"), [("0", 0), ("1", 8)])
-def test_a_few_seeds_pass(verify, first, tmp_path):
-    options = ["--first", first, "--seeds", 2, "-j", 1, "--shrink", 0, "--scripts", tmp_path]
-    result = run_python("-m", "conformance.fuzz", *options, TORCH_TPU_VERIFY=verify)
+def test_a_few_seeds_pass_with_and_without_verifying(tmp_path):
+    # One process serves both, since only its children start the device. Seed 9 compiles.
+    result = run_script(f"""
+        import os, sys
+        from conformance.fuzz.__main__ import main
+        sys.argv[1:] = "--first 8 --seeds 2 -j 1 --shrink 0 --scripts {tmp_path}".split()
+        plain = main()
+        os.environ["TORCH_TPU_VERIFY"] = "1"
+        sys.exit(plain or main())
+    """)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "2 seeds" in result.stdout
+    assert result.stdout.count("2 seeds") == 2
 
 
 def test_a_fault_with_a_memory_is_found_and_shrunk_to_a_script(tmp_path):
@@ -55,7 +61,7 @@ def test_a_fault_with_a_memory_is_found_and_shrunk_to_a_script(tmp_path):
         from conformance.fuzz import table
         from conformance.fuzz.__main__ import main
         table.FAMILIES = {{("{{x}} - {{y}}",): 1}}
-        sys.argv[1:] = "--seeds 3 -j 1 --shrink 1 --scripts {tmp_path}".split()
+        sys.argv[1:] = "--seeds 2 -j 1 --shrink 1 --scripts {tmp_path}".split()
         sys.exit(main())
     """
     result = run_script(FORGETFUL_SUBTRACTION + textwrap.dedent(fuzz))

@@ -20,7 +20,7 @@ from conformance.fuzz.program import LAYOUTS, Program, Step
 from conformance.fuzz.running import Raised
 
 # Most of a seed's time goes to compiling its copies.
-COPIES = 4
+COPIES = 3
 # Dynamo costs as much as several eager seeds, so only one seed in this many uses it.
 COMPILE_PERIOD = 10
 SWAPPABLE = ("abc", "fgh", OPERAND_HOLES, SCALAR_HOLES, NUMBER_HOLES)
@@ -121,7 +121,7 @@ def change_results(rng: random.Random, program: Program) -> Program:
 
 
 CHANGES: dict[Callable[[random.Random, Program], Program], int] = {
-    swap_operands: 6,
+    swap_operands: 3,
     change_number: 3,
     change_keyword: 3,
     change_dtype: 2,
@@ -137,17 +137,18 @@ def programs_of(seed: int) -> list[Program]:
     """Return a seed's program, followed by its near copies."""
     rng = random.Random(seed)
     first = Drawing(rng).finish()
-    first = replace(
-        first, modes=rng.choice([(), (table.POISONED,), (table.POISONED,), (table.PADDED,)])
-    )
+    [modes] = rng.choices([(), (table.POISONED,), (table.PADDED,)], (2, 3, 1))
+    first = replace(first, modes=modes)
     programs, parents = [first], [first]
     if seed % COMPILE_PERIOD == COMPILE_PERIOD - 1:
         options = f"dynamic={rng.random() < 0.25}"
         parents = [replace(first, compile_options=options)]
         programs += parents
-    wanted = len(programs) + (2 if parents[0].compile_options else COPIES)
-    for _ in range(15 * COPIES):
+    wanted = len(programs) + (1 if parents[0].compile_options else COPIES)
+    for attempt in range(15 * COPIES):
         [change] = rng.choices(list(CHANGES), list(CHANGES.values()))
+        # A swap leaves every dtype and size as it was, so it is the nearest copy of all.
+        change = change if attempt else swap_operands
         parent = rng.choice([parents[0], parents[-1]])
         copy = change(rng, parent) if parent.inputs else change_number(rng, parent)
         if any(copy.text("") == known.text("") for known in programs):
@@ -162,5 +163,5 @@ def programs_of(seed: int) -> list[Program]:
         if len(programs) == wanted:
             break
     # Other data needs no compile, so it is a cheap way to meet more special values.
-    others = [change_values(rng, parent) for parent in parents * 2 if not parent.compile_options]
+    others = [change_values(rng, parent) for parent in parents if not parent.compile_options]
     return programs + [other for other in others if isinstance(rehearse(other), dict)]

@@ -58,7 +58,7 @@ class Drawing:
         self.layouts: dict[str, Layout] = {}
 
     def finish(self) -> Program:
-        length = self.rng.randint(2, 7)
+        length = self.rng.randint(2, 6)
         while len(self.program.steps) < length:
             self.try_step()
         hidden = frozenset(step.name for step in self.program.steps if self.rng.random() < 0.7)

@@ -186,7 +186,8 @@ class Latitude(Defined):
     def disturb(self, op: OpOverload, before: Any, outputs: list[torch.Tensor]) -> None:
         name = _name(op)
         accumulates = _is_accumulation(name, *before)
-        converts = len({x.dtype for x in _tensors(before) + outputs if x.is_floating_point()}) > 1
+        floats = {x.dtype for x in _tensors(before) if x.is_floating_point()}
+        converts = any(floats - {output.dtype} for output in outputs)
         if name.startswith(("empty", "new_empty", "lift_fresh", "resize")) or (
             name in MOVES and not accumulates and not converts
         ):
@@ -239,7 +240,12 @@ class Latitude(Defined):
         self, op: OpOverload, before: Any, values: list[torch.Tensor]
     ) -> list[torch.Tensor]:
         """Where the terms are large enough to overflow, the order decides whether they do."""
-        sizes = _call(op, _map_floats(lambda x: x.nan_to_num(0, 0, 0).abs(), before))
+
+        def enlarged(x: torch.Tensor) -> torch.Tensor:
+            # One sign for a whole operand stops its terms cancelling. The op may subtract it.
+            return x.nan_to_num(0, 0, 0).abs() * self.choices.choice((2, -2))
+
+        sizes = _call(op, _map_floats(enlarged, before))
         if all(size.isfinite().all() for size in sizes):
             return values
         args, kwargs = _map_floats(lambda x: x.to(torch.float64, copy=True), before)

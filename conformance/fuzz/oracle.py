@@ -31,6 +31,9 @@ class Mismatch:
 def check(program: Program, counts: tuple[int, ...] = SAMPLE_COUNTS) -> Mismatch | None:
     run = load(program)
     samples, actual = [run("cpu")], run("tpu")
+    if program.compile_options and compare(actual, samples):
+        # Capturing a graph changes some strides, and turns some missing gradients into zeros.
+        samples.append(load(program, only_capture=True)("cpu"))
     for count in counts:
         while len(samples) <= count:
             with Latitude(len(samples) - 1):
@@ -58,13 +61,14 @@ def compare(actual: Outcome, samples: list[Outcome]) -> Mismatch | None:
     finished = [sample for sample in samples if not isinstance(sample, Raised)]
     if isinstance(expected, Raised) and not finished:
         return Mismatch("exception", f"only cpu raises {expected.kind}: {expected.message}")
-    if list(actual) != list(finished[0]):
+    if all(list(actual) != list(sample) for sample in finished):
         description = f"tpu gives {list(actual)}, and cpu {list(finished[0])}"
         return Mismatch("results", description, "list(tpu) == list(cpu)")
     for name, (layout, values) in actual.items():
         alike = [x[name][1] for x in finished if name in x and x[name][0] == layout]
         if not alike:
-            description = f"{name} is laid out as {layout}, not {finished[0][name][0]}"
+            wanted = next(x[name][0] for x in finished if name in x)
+            description = f"{name} is laid out as {layout}, not {wanted}"
             return Mismatch("layout", description, f"tpu[{name!r}][0] == cpu[{name!r}][0]")
         if mismatch := _compare_values(name, values, torch.stack(alike)):
             return mismatch

@@ -31,9 +31,16 @@ def _prelude() -> dict[str, Any]:
     return names
 
 
-def load(program: Program) -> Callable[[str], Outcome]:
-    """Return a function that runs the program on the device that it names."""
-    names = dict(_prelude())
+def _captured(function: Callable[..., Any], device: str, **options: Any) -> Any:
+    return torch.compile(function, backend="aot_eager", **options)
+
+
+def load(program: Program, only_capture: bool = False) -> Callable[[str], Outcome]:
+    """Return a function that runs the program on the device that it names.
+
+    With `only_capture`, a compiled program is captured, and PyTorch's own kernels run its graphs.
+    """
+    names = _prelude() | ({"compiled": _captured} if only_capture else {})
     exec(program.text("run"), names)
 
     def run(device: str) -> Outcome:

@@ -5,6 +5,7 @@ failing one may hit an earlier one's entry only while they stay alike, so each e
 of them at once.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -80,6 +81,8 @@ def _edits(programs: list[Program]) -> Iterator[Edit]:
     yield lambda p: replace(p, backward=False)
     for mode in dict.fromkeys(mode for program in programs for mode in program.modes):
         yield partial(_without_mode, mode)
+    for step in last.steps:
+        yield partial(_up_to_step, step.name)
     for step in reversed(last.steps):
         yield partial(_without_step, step.name)
     for step in last.steps:
@@ -98,12 +101,25 @@ def _edits(programs: list[Program]) -> Iterator[Edit]:
 
 
 def _pruned(program: Program) -> Program:
+    """Drop the inputs and the values that nothing uses."""
     used = program.used()
-    return replace(program, inputs=tuple(x for x in program.inputs if x.name in used))
+    inputs = [
+        replace(x, values=x.values[: max(math.prod(x.shape), 1)]) if x.layout == LAYOUTS[0] else x
+        for x in program.inputs
+        if x.name in used
+    ]
+    return replace(program, inputs=tuple(inputs))
 
 
 def _without_mode(mode: str, program: Program) -> Program:
     return replace(program, modes=tuple(other for other in program.modes if other != mode))
+
+
+def _up_to_step(name: str, program: Program) -> Program:
+    names = [step.name for step in program.steps]
+    return (
+        replace(program, steps=program.steps[: names.index(name) + 1]) if name in names else program
+    )
 
 
 def _without_step(name: str, program: Program) -> Program:
