@@ -1,5 +1,6 @@
 // Runs PyTorch's CPU kernel for an op: as the last tier, or only to have it raise its own error.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -65,7 +66,12 @@ class Mirror {
       } else if (ours.sizes() != host.sizes()) {
         restride(ours, host.sizes(), host.strides());
       }
-      ours.copy_(host);
+      if (ours.has_storage() && at::has_internal_overlap(ours) == at::MemOverlap::Yes) {
+        // A few kernels still write to an expanded tensor, which copy_ refuses.
+        bytes_of(ours.storage()).copy_(bytes_of(host.storage()));
+      } else {
+        ours.copy_(host);
+      }
     }
     torch::jit::drop(*call_.stack, call_.argument_count);
     for (const auto& result : stack_) {

@@ -27,6 +27,8 @@ MISTAKES = {
     "range": lambda x: torch.arange(0, 5, -1, device=x.device),
     "zero divisor": lambda x: x.long() // 0,
     "foreach": lambda x: torch._foreach_add_([x], [x.t()]),
+    "complex weight": lambda x: x.lerp(x, 1j),
+    "fill of repeats": lambda x: x[:1].expand(2, 3).fill_(x.sum()),
     "item": lambda x: x.item(),
 }
 
@@ -95,6 +97,10 @@ def test_dividing_by_zeros_that_the_compiler_can_see_raises(divide, dtype):
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
 def test_a_divisor_that_wraps_to_zero_raises(divide):
     assert_raises_as_cpu(lambda x: divide(x, 256), torch.ones(2, dtype=torch.int8))
+
+
+def test_an_index_that_picks_no_element_is_not_checked():
+    assert torch.ones(0, 4, device="tpu")[:, torch.tensor([8, 9])].cpu().shape == (0, 2)
 
 
 def test_a_bad_index_raises_even_if_its_result_is_dropped():

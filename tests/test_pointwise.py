@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_matches_cpu
+from parity import assert_matches_cpu, assert_raises_as_cpu
 from torch import special
 
 EDGES = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 2.5, -1e-20, 21, 1000])
@@ -100,3 +100,20 @@ def test_fill_value_that_overflows_raises(value, dtype):
     assert x.masked_fill(x > 0, torch.tensor(type(value)(5), device="tpu")).tolist() == [5, 5]
     with pytest.raises(RuntimeError, match="without overflow"):
         x.masked_fill(x > 0, torch.tensor(value, device="tpu")).cpu()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32])
+def test_a_bound_beyond_an_integer_dtype_binds_nothing_or_raises(dtype):
+    x, far = torch.tensor([0, 9, 127], dtype=dtype), 2**40
+    assert_matches_cpu(lambda x: (x.clamp(-2, far), x.clamp_min(-far), x.clamp_max(300)), x)
+    assert_raises_as_cpu(lambda x: x.clamp(max=-far), x)
+    assert_raises_as_cpu(lambda x: x.clamp_min(far), x)
+
+
+def test_zero_to_a_complex_power_is_zero():
+    assert_matches_cpu(lambda x: x ** (0.9 + 0.1j), torch.tensor([0, 1 + 1j]))
+
+
+def test_the_angle_of_denormals_is_that_of_zeros():
+    tiny = torch.tensor([1e-40, -1e-40])
+    assert torch.equal(torch.atan2(*[tiny.to("tpu")] * 2).cpu(), torch.atan2(tiny * 0, tiny * 0))

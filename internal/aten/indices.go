@@ -29,6 +29,10 @@ func checkedIndex(c *Call, index, x hlo.Value, dim int, kind fault.Kind) hlo.Val
 
 // wrappedIndex is checkedIndex for ops that count negative indices from the end.
 func wrappedIndex(c *Call, index, x hlo.Value, dim int) hlo.Value {
+	if x.IsEmpty() && x.Dim(dim) > 0 {
+		// PyTorch checks such an index as it moves each element, and there are none.
+		return index.Full(0).Convert(indexType(x.Dim(dim)))
+	}
 	wrapped := index.Lt(0).Select(index.Add(x.Size(dim).Convert(index.DType())), index)
 	return checkedIndex(c, wrapped, x, dim, fault.Index)
 }

@@ -72,6 +72,7 @@ func init() {
 		weight := &c.args.At(2).View
 		c.Require(c.args.At(0).DType() == c.args.At(1).DType() && (len(weight.Sizes) == 0 || weight.DType == c.args.At(0).DType()),
 			"its operands must have one dtype")
+		c.Require(c.args.At(0).DType().IsComplex() || notComplex(c.args.At(2).DType()), "weight cannot be complex")
 		return between(x[0], x[1], x[2])
 	})
 }
@@ -172,6 +173,10 @@ func power(c *Call, operands []hlo.Value) hlo.Value {
 	}
 	if x.DType().IsInteger() {
 		return integerPower(x, exponent)
+	}
+	if x.DType().IsComplex() {
+		// XLA goes through the logarithm of zero, unless the exponent is real.
+		return x.Eq(0).And(exponent.Real().Gt(0)).Select(0, x.Pow(exponent))
 	}
 	return x.Pow(exponent)
 }

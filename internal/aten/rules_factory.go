@@ -103,7 +103,8 @@ func orElse(arg, fallback *Arg) *Arg {
 }
 
 func filled(c *Call, value hlo.Value) hlo.Value {
-	c.writesRepeats = true
+	// PyTorch fills from a tensor by a copy, which refuses an expanded destination.
+	c.writesRepeats = !c.IsTensor("value")
 	c.StridesLike(0, "self")
 	return value.BroadcastTo(c.View("self").Sizes)
 }

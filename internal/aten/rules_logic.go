@@ -1,6 +1,7 @@
 package aten
 
 import (
+	"cmp"
 	"math"
 
 	"torchtpu-go/internal/fault"
@@ -49,8 +50,8 @@ func init() {
 	binaryOp("minimum", exactReal, hlo.Value.Min)
 	binaryOp("fmax", exactReal, skippingNaN(hlo.Value.Max))
 	binaryOp("fmin", exactReal, skippingNaN(hlo.Value.Min))
-	pointwise("clamp_min", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value { return atLeast(x[0], c.ScalarAt(1, x[0].DType())) })
-	pointwise("clamp_max", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value { return atMost(x[0], c.ScalarAt(1, x[0].DType())) })
+	pointwise("clamp_min", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value { return atLeast(x[0], clampBound(c, 1, x[0].DType(), -1)) })
+	pointwise("clamp_max", 2, exactReal, func(c *Call, x []hlo.Value) hlo.Value { return atMost(x[0], clampBound(c, 1, x[0].DType(), 1)) })
 	rule("clamp", func(c *Call) hlo.Value {
 		given := []int{0}
 		for _, name := range []string{"min", "max"} {
@@ -61,10 +62,10 @@ func init() {
 		x := c.Promote(exactReal, given...)[0]
 		c.Require(len(given) > 1 && x.DType() != hlo.Bool, "it needs a bound, and numbers to clamp")
 		if c.Has("min") {
-			x = atLeast(x, c.Scalar("min", x.DType()))
+			x = atLeast(x, clampBound(c, c.position("min"), x.DType(), -1))
 		}
 		if c.Has("max") {
-			x = atMost(x, c.Scalar("max", x.DType()))
+			x = atMost(x, clampBound(c, c.position("max"), x.DType(), 1))
 		}
 		return x
 	})
@@ -107,6 +108,21 @@ func init() {
 		}
 		return x[0].Eq(x[1]).All(x[0].AllDims()...)
 	})
+}
+
+// clampBound reads a lower bound if side is -1, and an upper one if it is 1. A number that lies beyond
+// an integer dtype on its own side binds nothing, and one beyond the other side is refused.
+func clampBound(c *Call, position int, dtype hlo.DType, side int) hlo.Value {
+	if !dtype.IsInteger() || dtype.Size() == 8 || !c.args.At(position).IsNumber() {
+		return c.ScalarAt(position, dtype)
+	}
+	low, high := 0, 1<<(8*dtype.Size())-1
+	if dtype.IsSigned() {
+		low, high = -high/2-1, high/2
+	}
+	saturated := func(a Args) int { return min(max(a.At(position).AsInt(), low), high) }
+	c.EachCall("a bound is outside the dtype", func(a Args) bool { return cmp.Compare(a.At(position).AsInt(), saturated(a)) != -side })
+	return c.Derive(dtype, func(a Args) Arg { return IntArg(saturated(a)) })
 }
 
 // atLeast and atMost are Max and Min, but leave the sign of a zero that equals the bound.

@@ -22,7 +22,11 @@ func init() {
 	unaryOp("asin", toFloat, func(x hlo.Value) hlo.Value { return onSideOf(x.Asin(), x) })
 	unaryOp("acos", toFloat, func(x hlo.Value) hlo.Value { return onSideOf(x.Acos(), x.Conj()) })
 	unaryOp("atan", toFloat, arctangent)
-	binaryOp("atan2", toRealFloat, hlo.Value.Atan2)
+	binaryOp("atan2", toRealFloat, func(y, x hlo.Value) hlo.Value {
+		// The C library tells a denormal from zero by its bits, and then divides zero by zero.
+		flushed := func(x hlo.Value) hlo.Value { return x.Eq(0).Select(x.Mul(0), x) }
+		return flushed(y).Atan2(flushed(x))
+	})
 	unaryOp("sinh", toFloat, hyperbolicSine)
 	unaryOp("cosh", toFloat, hyperbolicCosine)
 	unaryOp("tanh", toFloat, hlo.Value.Tanh)

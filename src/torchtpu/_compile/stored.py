@@ -48,7 +48,7 @@ def _format() -> str:
 
 
 def _settings() -> str:
-    """Describe the state that changes what a graph becomes here, and that AOTAutograd's key lacks."""
+    """Describe the state that changes a graph on this device. AOTAutograd's key lacks it."""
     attention = torch._C._get_overrideable_sdp_enabled()
     autocast = torch.is_autocast_enabled("tpu") and torch.get_autocast_dtype("tpu")
     return repr([attention, autocast, torch.get_default_dtype()])
