@@ -183,6 +183,12 @@ class Latitude(Defined):
         self.generator = torch.Generator().manual_seed(seed)
         self.flush_rate = (1.0, 0.5, 1.0, 0.0)[seed % 4]
 
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Flushing changes the size of this result, so it cannot be applied afterwards.
+        if _name(op) == "nonzero":
+            return op(_flushed(args[0]) if self.choices.random() < self.flush_rate else args[0])
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
     def disturb(self, op: OpOverload, before: Any, outputs: list[torch.Tensor]) -> None:
         name = _name(op)
         accumulates = _is_accumulation(name, *before)
