@@ -7,10 +7,10 @@ import (
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/bucket"
 	"torchtpu-go/internal/cache"
-	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/dispatch"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/plan"
 	"torchtpu-go/internal/tpus"
 )
@@ -18,7 +18,7 @@ import (
 // command is a call from Python. None of them is on the path of an op.
 type command struct {
 	Name      string             `json:"name"`
-	Host      device.Host        `json:"host"`
+	Host      host.Host          `json:"host"`
 	Precision hlo.Precision      `json:"precision"`
 	Topology  string             `json:"topology"`
 	TPU       string             `json:"tpu"`
@@ -147,8 +147,8 @@ func run(request []byte) (result any, err error) {
 }
 
 // upkeep needs no backend.
-func upkeep(host device.Host, action string) (any, error) {
-	disk, err := host.Disk()
+func upkeep(machine host.Host, action string) (any, error) {
+	disk, err := machine.Disk()
 	if disk == nil || err != nil {
 		return nil, err
 	}

@@ -13,16 +13,17 @@ import (
 
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/pjrt"
 )
 
 // Host returns a host whose CPU plugin is the one at the path in TORCH_TPU_BACKEND.
-func Host(t testing.TB) device.Host {
+func Host(t testing.TB) host.Host {
 	path := os.Getenv("TORCH_TPU_BACKEND")
 	if _, err := os.Stat(path); err != nil {
 		t.Fatal("set TORCH_TPU_BACKEND to the path of the CPU plugin, as `make test-go` does")
 	}
-	return device.Host{Plugins: map[string]string{"cpu": path}}
+	return host.Host{Plugins: map[string]string{"cpu": path}}
 }
 
 // Must fails the test on an error.

@@ -8,9 +8,9 @@ package bucket
 import (
 	"slices"
 
-	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/memo"
 )
 
 const (
@@ -40,8 +40,8 @@ type Shaper struct {
 	mode Mode
 	// step counts reads, backward passes and optimizer steps.
 	step     int
-	families cache.Memo[*family]
-	members  cache.Memo[*member]
+	families memo.Table[*family]
+	members  memo.Table[*member]
 	verifies bool
 	// wanted and key are reused from call to call.
 	wanted sighting
@@ -72,7 +72,7 @@ type member struct {
 
 // NewShaper returns a Shaper. One that verifies panics if a padded program is not what it would build anew.
 func NewShaper(verifies bool) *Shaper {
-	return &Shaper{verifies: verifies, families: cache.NewMemo[*family](maxFamilies, nil), members: cache.NewMemo[*member](maxMembers, nil)}
+	return &Shaper{verifies: verifies, families: memo.New[*family](maxFamilies, nil), members: memo.New[*member](maxMembers, nil)}
 }
 
 // SwapMode sets the mode, and returns the last one.

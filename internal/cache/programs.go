@@ -1,4 +1,4 @@
-// Package cache owns compiled executables, in memory and on disk, and the bounded table that other packages memoise in.
+// Package cache owns compiled executables, in memory and on disk.
 package cache
 
 import (
@@ -6,12 +6,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"torchtpu-go/internal/memo"
 	"torchtpu-go/internal/pjrt"
 )
 
 // Programs keeps the most recently used executables. Callers of Get share one lock.
 type Programs struct {
-	entries Memo[*Entry]
+	entries memo.Table[*Entry]
 	// compilers has one slot for each compilation that may run at once.
 	compilers chan struct{}
 	// unfinished holds every entry whose build may not have finished.
@@ -45,7 +46,7 @@ type Entry struct {
 // NewPrograms returns a cache of at most capacity executables.
 func NewPrograms(capacity int) *Programs {
 	return &Programs{
-		entries:   NewMemo(capacity, func(_ string, e *Entry) { e.Release() }),
+		entries:   memo.New(capacity, func(_ string, e *Entry) { e.Release() }),
 		compilers: make(chan struct{}, runtime.GOMAXPROCS(0)),
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -168,4 +169,25 @@ func (c *compiler) StoreGraph(name string, payload []byte) {
 	if err := c.disk.Store(cache.NewKey("graph", c.identity(), name), payload); err != nil {
 		c.diskFailed(err)
 	}
+}
+
+// CompileOptions returns the options for a platform, as its plugin names it, with the user's on top.
+func CompileOptions(platform string, users map[string]string, devices []int) pjrt.CompileOptions {
+	// PyTorch rounds after every op. By default XLA skips a round trip through a narrow float.
+	flags := map[string]any{"xla_allow_excess_precision": false}
+	if platform == "cpu" {
+		// With XNNPACK, some launches of a matrix product give wrong values.
+		flags["xla_cpu_use_xnnpack"] = false
+		// The fast maximum and minimum lose NaN.
+		flags["xla_cpu_enable_fast_min_max"] = false
+		// A matrix times a vector reads memory faster with AVX-512, where there is one.
+		flags["xla_cpu_prefer_vector_width"] = 512
+	}
+	for name, value := range users {
+		// XLA reads numbers and the names of enums from text, but not bools.
+		if flags[name] = value; strings.EqualFold(value, "true") || strings.EqualFold(value, "false") {
+			flags[name] = strings.EqualFold(value, "true")
+		}
+	}
+	return pjrt.CompileOptions{Flags: flags, Devices: devices}
 }

@@ -1,8 +1,6 @@
 package device
 
 import (
-	"fmt"
-	"math"
 	"syscall"
 
 	"github.com/dustin/go-humanize"
@@ -12,18 +10,6 @@ import (
 )
 
 const limitVariable = "TORCH_TPU_MEMORY_LIMIT"
-
-// size reads a variable such as "512MiB".
-func (h Host) size(name string, fallback int) (int, error) {
-	if h.setting(name) == "" {
-		return fallback, nil
-	}
-	bytes, err := humanize.ParseBytes(h.setting(name))
-	if err != nil {
-		return 0, fmt.Errorf("%s=%q is not understood: set it to a size such as 512MiB or 16 GB", name, h.setting(name))
-	}
-	return int(min(bytes, math.MaxInt64)), nil
-}
 
 // capacity returns a device's memory in bytes, which is the host's if the plugin does not say.
 func capacity(hardware pjrt.Device) int {

@@ -1,4 +1,4 @@
-// Package device owns the backend: its choice, its launch queues, its counters and its generators.
+// Package device owns the started backend: its launch queues, its counters and its generators.
 //
 // Methods that touch a Recorder or the program cache need the caller's recording lock. Those that
 // wait must be called without it.
@@ -13,6 +13,7 @@ import (
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/host"
 )
 
 // Each executable for the CPU takes many memory mappings, of which Linux allows a process 65,530.
@@ -49,24 +50,24 @@ type Launched struct {
 }
 
 // Start connects to the backend that the host asks for.
-func Start(host Host) (*Runtime, error) {
-	disk, err := host.Disk()
+func Start(machine host.Host) (*Runtime, error) {
+	disk, err := machine.Disk()
 	if err != nil {
 		return nil, err
 	}
-	numerics, err := host.Keyword("TORCH_TPU_NUMERICS", "native", "tpu")
+	numerics, err := machine.Keyword("TORCH_TPU_NUMERICS", "native", "tpu")
 	if err != nil {
 		return nil, err
 	}
-	limit, err := host.size(limitVariable, math.MaxInt)
+	limit, err := machine.Size(limitVariable, math.MaxInt)
 	if err != nil {
 		return nil, err
 	}
-	verifies, err := host.Switch("TORCH_TPU_VERIFY", false)
+	verifies, err := machine.Switch("TORCH_TPU_VERIFY", false)
 	if err != nil {
 		return nil, err
 	}
-	client, err := host.connect()
+	client, err := machine.Connect()
 	if err != nil {
 		return nil, err
 	}
@@ -82,7 +83,7 @@ func Start(host Host) (*Runtime, error) {
 		if err := disk.Open(); err != nil {
 			r.diskFailed(err)
 		} else {
-			r.disk, r.identity = disk, sync.OnceValue(func() string { return host.identity(client) })
+			r.disk, r.identity = disk, sync.OnceValue(func() string { return machine.Identity(client) })
 			go r.identity()
 		}
 	}

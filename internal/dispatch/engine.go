@@ -10,13 +10,14 @@ import (
 	"time"
 
 	"torchtpu-go/internal/aten"
-	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/collective"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/host"
+	"torchtpu-go/internal/memo"
 	"torchtpu-go/internal/plan"
 	"torchtpu-go/internal/tensor"
 )
@@ -25,7 +26,7 @@ const maxSignatures = 1 << 14
 
 // Engine is the state behind the device "tpu".
 type Engine struct {
-	host            device.Host
+	host            host.Host
 	runtime         *device.Runtime
 	forbidsFallback bool
 	// verifies has every hit in a memo built anew and compared.
@@ -39,7 +40,7 @@ type Engine struct {
 	lock       sync.Mutex
 	ops        []*op
 	opIDs      map[string]int
-	lowerings  cache.Memo[lowering]
+	lowerings  memo.Table[lowering]
 	storages   storageTable
 	accessor   *tensor.Accessor
 	traces     map[int]*trace
@@ -56,7 +57,7 @@ type Engine struct {
 	hasCollectives bool
 	regions        []region
 	groups         map[int]*collective.Group
-	exchanges      cache.Memo[collective.Lowered]
+	exchanges      memo.Table[collective.Lowered]
 	events         map[int]*device.Mark
 	// lastHandle numbers groups and events.
 	lastHandle int
@@ -76,25 +77,25 @@ type op struct {
 }
 
 // Start connects to the backend that the host asks for.
-func Start(host device.Host) (*Engine, error) {
-	fallback, err := host.Keyword("TORCH_TPU_FALLBACK", "warn", "error")
+func Start(machine host.Host) (*Engine, error) {
+	fallback, err := machine.Keyword("TORCH_TPU_FALLBACK", "warn", "error")
 	if err != nil {
 		return nil, err
 	}
-	mode, err := eagerModeOf(host)
+	mode, err := eagerModeOf(machine)
 	if err != nil {
 		return nil, err
 	}
-	runtime, err := device.Start(host)
+	runtime, err := device.Start(machine)
 	if err != nil {
 		return nil, err
 	}
 	e := &Engine{
-		host: host, runtime: runtime, forbidsFallback: fallback == "error", verifies: runtime.Verifies,
-		lowerings: cache.NewMemo[lowering](maxSignatures, nil), accessor: tensor.NewAccessor(runtime.Verifies),
+		host: machine, runtime: runtime, forbidsFallback: fallback == "error", verifies: runtime.Verifies,
+		lowerings: memo.New[lowering](maxSignatures, nil), accessor: tensor.NewAccessor(runtime.Verifies),
 		opIDs: map[string]int{}, traces: map[int]*trace{}, warned: map[string]bool{}, inBackward: make([]bool, len(runtime.Devices)),
 		regions: make([]region, len(runtime.Devices)), groups: map[int]*collective.Group{},
-		exchanges: cache.NewMemo[collective.Lowered](maxSignatures, nil), events: map[int]*device.Mark{}, started: time.Now(),
+		exchanges: memo.New[collective.Lowered](maxSignatures, nil), events: map[int]*device.Mark{}, started: time.Now(),
 	}
 	e.eagerMode.Store(int32(mode))
 	e.decoder.storages = &e.storages

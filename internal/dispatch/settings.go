@@ -4,8 +4,8 @@ import (
 	"cmp"
 
 	"torchtpu-go/internal/bucket"
-	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/host"
 )
 
 // EagerMode says when recorded ops run. The values are part of the Python API.
@@ -18,9 +18,9 @@ const (
 	Blocking
 )
 
-func eagerModeOf(host device.Host) (EagerMode, error) {
-	fuses, err := host.Switch("TORCH_TPU_DEFER_AND_FUSE", true)
-	blocks, other := host.Switch("TORCH_TPU_LAUNCH_BLOCKING", false)
+func eagerModeOf(machine host.Host) (EagerMode, error) {
+	fuses, err := machine.Switch("TORCH_TPU_DEFER_AND_FUSE", true)
+	blocks, other := machine.Switch("TORCH_TPU_LAUNCH_BLOCKING", false)
 	switch err = cmp.Or(err, other); {
 	case blocks:
 		return Blocking, err

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strings"
 
-	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/memo"
 )
 
 const (
@@ -21,7 +21,7 @@ const (
 type History struct {
 	compiled []*graph.Program
 	// loops is keyed by the names of ops, and byProgram by the digest of a program.
-	loops, byProgram cache.Memo[*loop]
+	loops, byProgram memo.Table[*loop]
 	hasWarned        bool
 }
 
@@ -33,7 +33,7 @@ type loop struct {
 }
 
 func NewHistory() *History {
-	return &History{loops: cache.NewMemo[*loop](maxKnown, nil), byProgram: cache.NewMemo[*loop](maxKnown, nil)}
+	return &History{loops: memo.New[*loop](maxKnown, nil), byProgram: memo.New[*loop](maxKnown, nil)}
 }
 
 // Add notes a launch in the given step. Once in a process, it returns a warning.

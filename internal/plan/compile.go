@@ -12,6 +12,7 @@ import (
 
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/optimized"
 	"torchtpu-go/internal/pjrt"
 	"torchtpu-go/internal/tpus"
@@ -31,9 +32,9 @@ type Cost struct {
 func (c Cost) bytes() int { return c.Arguments + c.Outputs - c.Aliased + c.Temporaries }
 
 // Compile compiles a program with libtpu for a topology such as "v6e:1x1". It needs no chip.
-func Compile(host device.Host, topologyName string, program Program) (_ Cost, err error) {
+func Compile(machine host.Host, topologyName string, program Program) (_ Cost, err error) {
 	defer fault.Recover(&err)
-	plugin, err := host.LoadPlugin("tpu")
+	plugin, err := machine.LoadPlugin("tpu")
 	if err != nil {
 		return Cost{}, err
 	}
@@ -79,10 +80,10 @@ func estimateOf(programs []Program, costs []Cost) (estimate Estimate) {
 }
 
 // NewEstimate compiles captured programs, and adds up their launches.
-func NewEstimate(host device.Host, topologyName string, programs []Program) (Estimate, error) {
+func NewEstimate(machine host.Host, topologyName string, programs []Program) (Estimate, error) {
 	costs := make([]Cost, len(programs))
 	err := inParallel(len(programs), func(i int) (err error) {
-		costs[i], err = Compile(host, topologyName, programs[i])
+		costs[i], err = Compile(machine, topologyName, programs[i])
 		return err
 	})
 	return estimateOf(programs, costs), err
@@ -97,7 +98,7 @@ type Progress struct {
 var excessTemporaries = regexp.MustCompile(`HLO temporaries \(([\d.]+[KMGT])\)`)
 
 // compile gives each of the run's programs its cost or its failure.
-func (r *Run) compile(host device.Host, slice tpus.Slice, progress *Progress) {
+func (r *Run) compile(machine host.Host, slice tpus.Slice, progress *Progress) {
 	_ = inParallel(len(r.programs), func(i int) error {
 		defer progress.Done.Add(1)
 		p, topology := r.programs[i], slice.Slices()[0].Topology()
@@ -106,7 +107,7 @@ func (r *Run) compile(host device.Host, slice tpus.Slice, progress *Progress) {
 		}
 		var program Program
 		if program, p.err = p.render(); p.err == nil {
-			p.cost, p.err = Compile(host, topology, program)
+			p.cost, p.err = Compile(machine, topology, program)
 		}
 		if p.err == nil {
 			return nil

@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	"torchtpu-go/internal/aten"
-	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/explain"
+	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/tpus"
 )
 
@@ -66,8 +66,8 @@ type Report struct {
 }
 
 // Report compiles the run's programs, and weighs them against a TPU.
-func (r *Run) Report(host device.Host, slice tpus.Slice, script Script, events []explain.Event, progress *Progress) *Report {
-	r.compile(host, slice, progress)
+func (r *Run) Report(machine host.Host, slice tpus.Slice, script Script, events []explain.Event, progress *Progress) *Report {
+	r.compile(machine, slice, progress)
 	report := &Report{
 		TPU: slice.String(), Topology: slice.Topology(), Ranks: script.Ranks, Command: script.Command, IsDry: script.IsDry,
 		Raised: script.Raised, Steps: len(r.steps), Programs: len(r.programs), Memory: slice.Memory, ParameterDTypes: script.ParameterDTypes,

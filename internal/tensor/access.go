@@ -4,17 +4,17 @@ import (
 	"fmt"
 	"slices"
 
-	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/memo"
 )
 
 const maxLayouts = 1 << 13
 
 // Accessor reads and writes views. It remembers the routes to the layouts that it has seen.
 type Accessor struct {
-	routes   cache.Memo[[]*route]
+	routes   memo.Table[[]*route]
 	verifies bool
 	// These are reused from call to call.
 	wanted  layout
@@ -26,7 +26,7 @@ var layouts canon.Encoder[layout]
 
 // NewAccessor returns an Accessor. One that verifies panics if a route is not what it would build anew.
 func NewAccessor(verifies bool) *Accessor {
-	return &Accessor{routes: cache.NewMemo[[]*route](maxLayouts, nil), verifies: verifies}
+	return &Accessor{routes: memo.New[[]*route](maxLayouts, nil), verifies: verifies}
 }
 
 // route returns the best route to v, and leaves its numbers in a.numbers.

@@ -1,4 +1,4 @@
-package device
+package host
 
 import (
 	"strings"
@@ -31,7 +31,7 @@ func TestChooseBackend(t *testing.T) {
 }
 
 func TestATPUWithoutLibtpuIsAnError(t *testing.T) {
-	_, err := Start(Host{TPUs: []string{"0x006f"}, Plugins: map[string]string{"cpu": "plugin.so"}})
+	_, err := (Host{TPUs: []string{"0x006f"}, Plugins: map[string]string{"cpu": "plugin.so"}}).Connect()
 	if err == nil || !strings.Contains(err.Error(), "[tpu]") {
 		t.Errorf("got %v", err)
 	}

@@ -1,4 +1,4 @@
-package device
+package host
 
 import (
 	"cmp"
@@ -30,8 +30,6 @@ type World struct {
 	// Store is torch's.
 	Store pjrt.Store `json:"-"`
 }
-
-func (h Host) setting(name string) string { return strings.TrimSpace(h.Environment[name]) }
 
 // localDevices returns how many ranks a host of a backend can serve.
 func (h Host) localDevices(backend string) int {

@@ -1,4 +1,4 @@
-package device
+package host
 
 import (
 	"cmp"
@@ -32,7 +32,7 @@ func (h Host) Disk() (*cache.Disk, error) {
 	if err != nil {
 		return nil, err
 	}
-	limit, err := h.size("TORCH_TPU_CACHE_LIMIT", defaultCacheLimit)
+	limit, err := h.Size("TORCH_TPU_CACHE_LIMIT", defaultCacheLimit)
 	if err != nil {
 		return nil, err
 	}
@@ -52,7 +52,8 @@ type identity struct {
 
 var identities canon.Encoder[identity]
 
-func (h Host) identity(client *pjrt.Client) string {
+// Identity encodes the identity of a client, as a part of the keys on disk.
+func (h Host) Identity(client *pjrt.Client) string {
 	id := identity{
 		version: h.Version, plugin: checksumOf(client.PluginPath()), platform: client.Platform,
 		kind: client.Devices[0].Kind, devices: len(client.Devices),

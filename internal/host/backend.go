@@ -1,10 +1,10 @@
-package device
+// Package host knows the machine: its variables, its plugins and chips, and this process's place in a job.
+package host
 
 import (
 	"fmt"
 	"maps"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -31,27 +31,6 @@ var requirements = map[string]string{
 	"cpu":  "run `pip install xla-cpu-pjrt`",
 	"tpu":  "install torchtpu-go with the extra [tpu]",
 	"cuda": "install torchtpu-go with the extra [cuda]",
-}
-
-// Keyword reads a variable that takes one of choices, the first of which is its default.
-func (h Host) Keyword(name string, choices ...string) (string, error) {
-	value := strings.ToLower(strings.TrimSpace(h.Environment[name]))
-	if value == "" {
-		return choices[0], nil
-	}
-	if !slices.Contains(choices, value) {
-		return "", fmt.Errorf("%s=%q is not understood: set it to one of %s", name, h.Environment[name], strings.Join(choices, ", "))
-	}
-	return value, nil
-}
-
-// Switch reads a variable that is on or off.
-func (h Host) Switch(name string, fallback bool) (bool, error) {
-	if h.setting(name) == "" {
-		return fallback, nil
-	}
-	value, err := h.Keyword(name, "1", "true", "0", "false")
-	return value == "1" || value == "true", err
 }
 
 func (h Host) cpuDevices() (int, error) {
@@ -152,8 +131,8 @@ func setDefault(name, value string) {
 	}
 }
 
-// connect starts the backend that the host asks for.
-func (h Host) connect() (*pjrt.Client, error) {
+// Connect starts the backend that the host asks for.
+func (h Host) Connect() (*pjrt.Client, error) {
 	backend, err := h.ChooseBackend()
 	if err != nil {
 		return nil, err
@@ -186,25 +165,4 @@ func (h Host) connect() (*pjrt.Client, error) {
 		return nil, fmt.Errorf("the backend %s did not start (%w): set TORCH_TPU_BACKEND=cpu to run without it", backend, err)
 	}
 	return client, nil
-}
-
-// CompileOptions returns the options for a platform, as its plugin names it, with the user's on top.
-func CompileOptions(platform string, users map[string]string, devices []int) pjrt.CompileOptions {
-	// PyTorch rounds after every op. By default XLA skips a round trip through a narrow float.
-	flags := map[string]any{"xla_allow_excess_precision": false}
-	if platform == "cpu" {
-		// With XNNPACK, some launches of a matrix product give wrong values.
-		flags["xla_cpu_use_xnnpack"] = false
-		// The fast maximum and minimum lose NaN.
-		flags["xla_cpu_enable_fast_min_max"] = false
-		// A matrix times a vector reads memory faster with AVX-512, where there is one.
-		flags["xla_cpu_prefer_vector_width"] = 512
-	}
-	for name, value := range users {
-		// XLA reads numbers and the names of enums from text, but not bools.
-		if flags[name] = value; strings.EqualFold(value, "true") || strings.EqualFold(value, "false") {
-			flags[name] = strings.EqualFold(value, "true")
-		}
-	}
-	return pjrt.CompileOptions{Flags: flags, Devices: devices}
 }
