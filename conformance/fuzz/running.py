@@ -40,7 +40,9 @@ def load(program: Program, only_capture: bool = False) -> Callable[[str], Outcom
 
     With `only_capture`, a compiled program is captured, and PyTorch's own kernels run its graphs.
     """
-    names = _prelude() | ({"compiled": _captured} if only_capture else {})
+    names = dict(_prelude())
+    if only_capture:
+        names["compiled"] = _captured
     exec(program.text("run"), names)
 
     def run(device: str) -> Outcome:
