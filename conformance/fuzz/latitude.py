@@ -4,6 +4,7 @@ An op is exact unless it is listed here. The freedom of one op is small and easy
 later ops amplify it is not, so we find that out by running the whole program in this mode.
 """
 
+import math
 import random
 from collections.abc import Callable
 from typing import Any
@@ -120,6 +121,8 @@ def _check_arguments(name: str, args: Any, kwargs: dict[str, Any]) -> None:
     is_skipped = name == "addmm" and kwargs.get("alpha") == 0
     if is_skipped and not (args[1].abs() @ args[2].abs()).isfinite().all():
         raise UndefinedError("a product that is not finite is scaled by zero")
+    if name == "addmm" and math.isnan(kwargs.get("alpha", 1)):
+        raise UndefinedError("the CPU's BLAS may drop a product that is scaled by NaN")
     # The CPU's vector code gives NaN for these, and its scalar code the true remainder.
     if name in ("fmod", "remainder") or _is_floor_division(name, kwargs):
         x, y = (torch.as_tensor(operand, dtype=torch.float64) for operand in args[:2])
