@@ -138,6 +138,8 @@ func run(request []byte) (result any, err error) {
 		return engine.Estimate(c.Topology, c.Programs)
 	case "rules":
 		return aten.RuleNames(), nil
+	case "stablehlo_for":
+		return c.Programs[0].TextFor(c.TPU)
 	case "compile_for":
 		return engine.CompileFor(c.Topology, c.Programs[0])
 	default:

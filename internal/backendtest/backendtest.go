@@ -11,10 +11,10 @@ import (
 	"sync"
 	"testing"
 
-	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/target"
 )
 
 // Host returns a host whose CPU plugin is the one at the path in TORCH_TPU_BACKEND.
@@ -112,7 +112,7 @@ func Compile(t testing.TB, f *hlo.Func) func(args ...[]byte) []Array {
 	client := Client(t)
 	text, err := f.Module(nil)
 	Must(t, err)
-	executable, err := client.Compile(text, len(f.Results()), device.CompileOptions("cpu", nil, nil))
+	executable, err := client.Compile(text, len(f.Results()), pjrt.CompileOptions{Flags: target.CPU.Flags})
 	Must(t, err)
 	t.Cleanup(executable.Destroy)
 	return func(args ...[]byte) (results []Array) {

@@ -20,8 +20,8 @@ func (f *family) verify(in *instance, chosen *graph.Program, poison bool) {
 				kernels[step] = chosen.Steps[step]
 			}
 		}
-		want, _ := in.program.WithSteps(kernels, len(known.limits)).Module(graph.Target{})
-		have, _ := chosen.Module(graph.Target{})
+		want, _ := in.program.WithSteps(kernels, len(known.limits)).Func().Module(nil)
+		have, _ := chosen.Func().Module(nil)
 		matches = have == want
 	}
 	if !matches {

@@ -23,6 +23,8 @@ type Programs struct {
 type Built struct {
 	Executable *pjrt.Executable
 	Err        error
+	// Temporaries is the memory that a launch needs beside its inputs and outputs, in bytes.
+	Temporaries int
 	// CompileTime is zero for an executable that was loaded.
 	CompileTime time.Duration
 	// Finish, if set, runs once launches have been let go ahead.
@@ -38,6 +40,7 @@ type Entry struct {
 
 	ready, finished chan struct{}
 	executable      *pjrt.Executable
+	temporaries     int
 	err             error
 	// holders counts the cache, the compilation, and the launches that use the entry.
 	holders atomic.Int32
@@ -54,10 +57,12 @@ func NewPrograms(capacity int) *Programs {
 // Get returns the entry for key, which the caller must release. On a miss it starts build in the
 // background. A build that has failed is tried again, since its cause may have been a passing one.
 func (c *Programs) Get(key []byte, build func() Built) (entry *Entry, hit bool) {
-	if entry, hit = c.entries.Get(key); hit && !entry.hasFailed() {
+	entry, hit = c.entries.Get(key)
+	if hit && !entry.hasFailed() {
 		entry.holders.Add(1)
 		return entry, true
-	} else if hit {
+	}
+	if hit {
 		entry.Release()
 	}
 	entry = &Entry{ready: make(chan struct{}), finished: make(chan struct{})}
@@ -68,7 +73,7 @@ func (c *Programs) Get(key []byte, build func() Built) (entry *Entry, hit bool) 
 		c.compilers <- struct{}{}
 		built := build()
 		<-c.compilers
-		entry.executable, entry.err = built.Executable, built.Err
+		entry.executable, entry.temporaries, entry.err = built.Executable, built.Temporaries, built.Err
 		entry.CompileTime.Store(int64(built.CompileTime))
 		close(entry.ready)
 		if built.Finish != nil {
@@ -112,6 +117,9 @@ func (e *Entry) Wait() (*pjrt.Executable, error) {
 	<-e.ready
 	return e.executable, e.err
 }
+
+// Temporaries may be called once the entry is ready.
+func (e *Entry) Temporaries() int { return e.temporaries }
 
 // Release drops one hold on the entry. The last one frees the executable.
 func (e *Entry) Release() {

@@ -2,15 +2,16 @@ package device
 
 import (
 	"maps"
-	"sync/atomic"
 	"time"
+
+	"torchtpu-go/internal/compile"
 )
 
-// Counters count what the runtime has done. Those that are not atomic need the recording lock.
+// Counters count what the runtime has done. They need the recording lock.
 type Counters struct {
-	Ops, launches, hostReads         int
-	fallbacks                        map[string]int
-	compiles, compileTime, cacheHits atomic.Int64
+	Ops, launches, hostReads int
+	fallbacks                map[string]int
+	compiler                 *compile.Compiler
 }
 
 // Stats is what torch.tpu.stats() returns.
@@ -38,15 +39,15 @@ func (c *Counters) Stats() Stats {
 	maps.Copy(fallbacks, c.fallbacks)
 	return Stats{
 		Ops: c.Ops, Launches: c.launches, HostReads: c.hostReads, Fallbacks: fallbacks,
-		Compiles: int(c.compiles.Load()), CacheHits: int(c.cacheHits.Load()),
-		CompileSeconds: time.Duration(c.compileTime.Load()).Seconds(),
+		Compiles: int(c.compiler.Compiles.Load()), CacheHits: int(c.compiler.DiskHits.Load()),
+		CompileSeconds: time.Duration(c.compiler.CompileTime.Load()).Seconds(),
 	}
 }
 
 // Reset zeroes the counters.
 func (c *Counters) Reset() {
 	c.Ops, c.hostReads, c.launches, c.fallbacks = 0, 0, 0, nil
-	c.compiles.Store(0)
-	c.cacheHits.Store(0)
-	c.compileTime.Store(0)
+	c.compiler.Compiles.Store(0)
+	c.compiler.DiskHits.Store(0)
+	c.compiler.CompileTime.Store(0)
 }

@@ -15,12 +15,10 @@ import (
 type Device struct {
 	Hardware pjrt.Device
 	graph.Recorder
-	// Limit is the most that its storages may hold, in bytes.
-	Limit     int
-	limitNote string
-	runtime   *Runtime
-	queue     *queue
+	runtime *Runtime
+	queue   *queue
 	*failures
+	*budget
 }
 
 var errNotRun = errors.New("this tensor has no values: it was computed or updated in a dry run")
@@ -31,19 +29,18 @@ func (d *Device) submit(launch *graph.Launch) {
 	if launch.Program != nil {
 		r.Counters.launches++
 		if onHost := launch.Collective != nil && launch.Collective.RunsOnHost(); !r.IsDry && !onHost {
-			j.refusal = fault.Catch(func() {
-				if event.Entry, event.Compiles = r.executable(launch); r.Verifies {
-					r.verifyEntry(event)
-				}
-			})
-			j.program = event.Entry
+			j.entry, event.Compiles, j.refusal = r.Compiler.Get(launch.Program)
+			event.Entry, j.isInDoubt = j.entry, !d.surelyAdmits(launch, j.entry)
+			if !j.isInDoubt {
+				d.count(launch, j.entry)
+			}
 		}
 		launch.Failure = cmp.Or(launch.Failure, fault.Catch(func() { r.Observe(event) }))
 	}
 	if r.IsDry {
 		j.err = errNotRun
 		j.settleCells()
-		d.failures.add(launch.Failure, nil)
+		d.failures.add(launch.Failure, nil, nil)
 		return
 	}
 	d.queue.push(j)
@@ -63,6 +60,12 @@ func (d *Device) AfterCollectives() Fence {
 // AfterChecks returns the fence after every launch that checks the data of some callers.
 func (d *Device) AfterChecks(matches func(graph.Caller) bool) Fence {
 	return d.queue.markAfter(func(j *job) bool { return slices.ContainsFunc(j.Checks, matches) }).Fence
+}
+
+// AfterDoubts returns the fence after every launch that was not known to compile and fit when it was made.
+// In a loop that has settled there are none.
+func (d *Device) AfterDoubts() Fence {
+	return d.queue.markAfter(func(j *job) bool { return j.isInDoubt }).Fence
 }
 
 // Room returns the fence after which the queue is short enough for recording to go on.
@@ -98,7 +101,8 @@ type Read struct {
 
 // BeginRead launches the work that a value waits for, and keeps it from being donated until End.
 func (d *Device) BeginRead(v *graph.Value) *Read {
-	if v.Retain(); v.Cell() == nil {
+	v.Retain()
+	if v.Cell() == nil {
 		d.Flush()
 	}
 	d.runtime.Counters.hostReads++

@@ -1,10 +1,13 @@
 package device
 
 import (
+	"cmp"
 	"errors"
+	"maps"
 	"slices"
 	"sync"
 
+	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 )
@@ -17,16 +20,23 @@ type failures struct {
 	lock sync.Mutex
 	// general is the first failure that is no thread's own, such as that of a compile.
 	general error
+	// undone holds the cells that kept their earlier value because of a failure. Until that is raised, the
+	// script believes that they were updated, so work that uses them must not run either.
+	undone map[*graph.Cell]error
 	// faults holds the first fault in the data for each thread. On the CPU that call would have raised,
 	// and the thread's later calls would not have been made.
 	faults []*graph.Fault
 }
 
-func (f *failures) add(general error, faults []*graph.Fault) {
+func (f *failures) add(general error, faults []*graph.Fault, salvaged *graph.Salvaged) {
 	f.lock.Lock()
 	defer f.lock.Unlock()
-	if f.general == nil && !errors.Is(general, errStopping) {
+	if f.general == nil && !errors.Is(general, compile.ErrStopping) {
 		f.general = general
+	}
+	if salvaged != nil && len(salvaged.Undone) > 0 {
+		maps.Copy(salvaged.Undone, f.undone)
+		f.undone = salvaged.Undone
 	}
 	for _, found := range faults {
 		if f.indexOf(found.Caller.Thread) < 0 {
@@ -35,15 +45,28 @@ func (f *failures) add(general error, faults []*graph.Fault) {
 	}
 }
 
+// of returns the failure behind each cell, or nil if none has one.
+func (f *failures) of(cells []*graph.Cell) (errs []error) {
+	f.lock.Lock()
+	defer f.lock.Unlock()
+	for i, cell := range cells {
+		if err := cmp.Or(cell.Err, f.undone[cell]); err != nil {
+			errs = append(errs, make([]error, len(cells)-len(errs))...)
+			errs[i] = err
+		}
+	}
+	return errs
+}
+
 func (f *failures) indexOf(thread int) int {
 	return slices.IndexFunc(f.faults, func(found *graph.Fault) bool { return found.Caller.Thread == thread })
 }
 
-// HasFault reports whether TakeError has a fault in the data for a thread.
-func (f *failures) HasFault(thread int) bool {
+// HasError reports whether TakeError has anything for a thread.
+func (f *failures) HasError(thread int) bool {
 	f.lock.Lock()
 	defer f.lock.Unlock()
-	return f.indexOf(thread) >= 0
+	return f.general != nil || f.indexOf(thread) >= 0
 }
 
 // TakeError returns, once, the first failure that a thread is to see, among launches that have ended.
@@ -56,7 +79,7 @@ func (f *failures) TakeError(thread int) (err error) {
 		found.IsSeen.Store(true)
 		return found.Check
 	}
-	err, f.general = f.general, nil
+	err, f.general, f.undone = f.general, nil, nil
 	return err
 }
 

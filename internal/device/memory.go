@@ -1,32 +1,97 @@
 package device
 
 import (
+	"fmt"
+	"strings"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/dustin/go-humanize"
 
+	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/pjrt"
 )
 
 const limitVariable = "TORCH_TPU_MEMORY_LIMIT"
 
-// capacity returns a device's memory in bytes, which is the host's if the plugin does not say.
-func capacity(hardware pjrt.Device) int {
-	if limit := hardware.MemoryStats().Limit; limit > 0 {
-		return limit
+// budget is the memory that a device may use. Every figure that is held against it follows from the order
+// of recording and from the compiler's account, so whether work fits never depends on timing.
+type budget struct {
+	// Limit is the most that tensors and temporaries may take together, in bytes.
+	Limit  int
+	advice string
+	// peak is the most that a launch has needed, with all that was held beside it.
+	peak atomic.Int64
+}
+
+// newBudget takes the host's memory if the plugin does not say what the device has.
+func newBudget(hardware pjrt.Device, usersLimit int) *budget {
+	b := &budget{Limit: hardware.MemoryStats().Limit, advice: "Use a smaller batch, or free tensors."}
+	if b.Limit == 0 {
+		var host syscall.Sysinfo_t
+		_ = syscall.Sysinfo(&host)
+		b.Limit = int(host.Totalram) * int(host.Unit)
 	}
-	var host syscall.Sysinfo_t
-	_ = syscall.Sysinfo(&host)
-	return int(host.Totalram) * int(host.Unit)
+	if usersLimit < b.Limit {
+		b.Limit, b.advice = usersLimit, b.advice+" That limit is set by "+limitVariable+"."
+	}
+	return b
+}
+
+func size(bytes int) string { return humanize.IBytes(uint64(bytes)) }
+
+func (b *budget) exceeded(wanted string, held int) error {
+	return fault.New(fault.OutOfMemory, "tpu is out of memory. Tried to allocate %s, while tensors hold %s of the device's %s. %s",
+		wanted, size(held), size(b.Limit), b.advice)
 }
 
 // Reserve panics unless new storages fit beside the others. It counts them as PyTorch does, when they
 // are made, so the op that does not fit is never recorded, and all that came before stays right.
 func (d *Device) Reserve(bytes int) {
 	if held := d.Memory.InStorages; bytes > 0 && bytes > d.Limit-held && !d.runtime.IsDry {
-		size := func(bytes int) string { return humanize.IBytes(uint64(bytes)) }
-		panic(fault.New(fault.OutOfMemory, "tpu is out of memory. Tried to allocate %s, while tensors hold %s of the device's %s. "+
-			"Use a smaller batch, or free tensors.%s", size(bytes), size(held), size(d.Limit), d.limitNote))
+		panic(d.exceeded(size(bytes), held))
 	}
+}
+
+// admit waits for a launch's executable, and returns it only if the launch fits. This comes before
+// anything is donated, since a donated buffer is gone even if its launch fails.
+func (b *budget) admit(launch *graph.Launch, entry *cache.Entry) (*pjrt.Executable, error) {
+	executable, err := entry.Wait()
+	if err != nil {
+		return nil, classify(err)
+	}
+	if launch.Bytes+entry.Temporaries() > b.Limit {
+		_, outputs, donated := launch.Program.Bytes()
+		wanted := fmt.Sprintf("%s for the results and temporaries of %s", size(outputs-donated+entry.Temporaries()), strings.Join(launch.Program.Ops(), ", "))
+		return nil, b.exceeded(wanted, launch.Bytes-outputs+donated)
+	}
+	return executable, nil
+}
+
+// count adds a launch that fits to the peak. That is done once, by whoever first knows that it fits.
+func (b *budget) count(launch *graph.Launch, entry *cache.Entry) {
+	needed := int64(launch.Bytes + entry.Temporaries())
+	for peak := b.peak.Load(); needed > peak && !b.peak.CompareAndSwap(peak, needed); {
+		peak = b.peak.Load()
+	}
+}
+
+// surelyAdmits reports, without waiting, whether admit will succeed.
+func (b *budget) surelyAdmits(launch *graph.Launch, entry *cache.Entry) bool {
+	if !Fence(entry.Ready()).IsPassed() {
+		return false
+	}
+	_, err := entry.Wait()
+	return err == nil && launch.Bytes+entry.Temporaries() <= b.Limit
+}
+
+// Peak returns the most memory that has been in use since ResetPeak. Both need the recording lock, and
+// count on the caller to have waited for AfterDoubts.
+func (d *Device) Peak() int { return max(d.Memory.Peak, int(d.peak.Load())) }
+
+func (d *Device) ResetPeak() {
+	d.Memory.Peak = d.Memory.Held
+	d.peak.Store(0)
 }

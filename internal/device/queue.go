@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
@@ -83,7 +84,8 @@ func (m *Mark) Time() time.Time {
 // queue runs launches in order. One goroutine issues them, and another sees each to its end.
 type queue struct {
 	hardware pjrt.Device
-	stopping *atomic.Bool
+	compiler *compile.Compiler
+	*budget
 	timeline *Timeline
 	failures failures
 	// nan is the last argument of every program.
@@ -99,12 +101,12 @@ type queue struct {
 	lastEnd time.Time
 }
 
-func newQueue(hardware pjrt.Device, stopping *atomic.Bool, timeline *Timeline) (*queue, error) {
+func newQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, timeline *Timeline) (*queue, error) {
 	nan, err := hardware.Upload(binary.LittleEndian.AppendUint32(nil, math.Float32bits(float32(math.NaN()))), hlo.Float32.String(), nil)
 	if err != nil {
 		return nil, err
 	}
-	q := &queue{hardware: hardware, nan: nan, stopping: stopping, timeline: timeline}
+	q := &queue{hardware: hardware, nan: nan, compiler: compiler, budget: newBudget(hardware, limit), timeline: timeline}
 	q.changed.L = &q.lock
 	running := make(chan *job, maxIssued)
 	go func() {
@@ -117,7 +119,8 @@ func newQueue(hardware pjrt.Device, stopping *atomic.Bool, timeline *Timeline) (
 	}()
 	go func() {
 		for j := range running {
-			q.retire(j, q.await(j))
+			verdict, err := q.await(j)
+			q.retire(j, verdict, err)
 		}
 	}()
 	return q, nil
@@ -162,14 +165,14 @@ func (q *queue) next() *job {
 	return q.jobs[q.issued-1]
 }
 
-func (q *queue) retire(j *job, err error) {
+func (q *queue) retire(j *job, verdict []byte, err error) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
 	var faults []*graph.Fault
-	if err == nil {
-		faults = j.Spread(j.verdict)
+	if err == nil || j.salvaged != nil {
+		faults = j.Spread(verdict)
 	}
-	q.failures.add(cmp.Or(err, j.Failure), faults)
+	q.failures.add(cmp.Or(err, j.Failure), faults, j.salvaged)
 	if j.began.Before(q.lastEnd) {
 		j.began = q.lastEnd
 	}

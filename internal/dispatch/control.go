@@ -3,7 +3,6 @@ package dispatch
 import (
 	"time"
 
-	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/plan"
 )
@@ -33,17 +32,12 @@ func (e *Engine) Describe() Description {
 // AwaitBuilds waits a moment, and reports whether each launch so far has been counted as a compile or a
 // load, and stored. Python calls it in a loop, so that signals get through.
 func (e *Engine) AwaitBuilds() bool {
-	for _, entry := range e.building() {
+	for _, entry := range e.runtime.Compiler.Building() {
 		if !device.Fence(entry.Finished()).WaitFor(50 * time.Millisecond) {
 			return false
 		}
 	}
 	return true
-}
-
-func (e *Engine) building() (entries []*cache.Entry) {
-	e.locked(func() { entries = e.runtime.Building() })
-	return entries
 }
 
 func (e *Engine) Stats() (stats device.Stats) {
@@ -54,8 +48,10 @@ func (e *Engine) Stats() (stats device.Stats) {
 func (e *Engine) ResetStats() { e.locked(e.runtime.Counters.Reset) }
 
 // LoadGraph and StoreGraph keep captured graphs in the cache on disk.
-func (e *Engine) LoadGraph(name string) []byte           { return e.runtime.LoadGraph(name) }
-func (e *Engine) StoreGraph(name string, payload []byte) { e.runtime.StoreGraph(name, payload) }
+func (e *Engine) LoadGraph(name string) []byte { return e.runtime.Compiler.LoadGraph(name) }
+func (e *Engine) StoreGraph(name string, payload []byte) {
+	e.runtime.Compiler.StoreGraph(name, payload)
+}
 
 // Flush launches the pending work of every device, and does not wait for it.
 func (e *Engine) Flush() {

@@ -91,8 +91,8 @@ func Start(machine host.Host) (*Engine, error) {
 		return nil, err
 	}
 	e := &Engine{
-		host: machine, runtime: runtime, forbidsFallback: fallback == "error", verifies: runtime.Verifies,
-		lowerings: memo.New[lowering](maxSignatures, nil), accessor: tensor.NewAccessor(runtime.Verifies),
+		host: machine, runtime: runtime, forbidsFallback: fallback == "error", verifies: runtime.Compiler.Verifies,
+		lowerings: memo.New[lowering](maxSignatures, nil), accessor: tensor.NewAccessor(runtime.Compiler.Verifies),
 		opIDs: map[string]int{}, traces: map[int]*trace{}, warned: map[string]bool{}, inBackward: make([]bool, len(runtime.Devices)),
 		regions: make([]region, len(runtime.Devices)), groups: map[int]*collective.Group{},
 		exchanges: memo.New[collective.Lowered](maxSignatures, nil), events: map[int]*device.Mark{}, started: time.Now(),
@@ -132,6 +132,8 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		return e.synchronize(request, d)
 	case AwaitChecks:
 		return e.awaitChecks(request)
+	case MemoryStats:
+		return e.memoryStats(request, d, reply)
 	case Event:
 		return e.event(request, d, reply)
 	case Join:
@@ -169,8 +171,6 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		e.endFallBack(request, words.text(), words.int())
 	case Census:
 		e.census(d, words.int() != 0, words)
-	case MemoryStats:
-		memoryStats(d, words.int() != 0, reply)
 	}
 	return nil
 }

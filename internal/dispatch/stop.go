@@ -35,14 +35,14 @@ func (e *Engine) Stop() (ending Ending) {
 		})
 		d.AfterChecks(graph.AnyCaller).WaitFor(time.Until(deadline))
 	}
-	e.runtime.Stop()
+	e.runtime.Compiler.Stop()
 	deadline = time.Now().Add(stopPatience)
 	var unread error
 	for _, d := range e.runtime.Devices {
 		ending.IsBusy = !d.Idle().WaitFor(time.Until(deadline)) || ending.IsBusy
 		unread = errors.Join(unread, d.UnseenError())
 	}
-	for _, entry := range e.building() {
+	for _, entry := range e.runtime.Compiler.Building() {
 		// What has been compiled is worth storing.
 		if device.Fence(entry.Ready()).WaitFor(time.Until(deadline)) {
 			<-entry.Finished()

@@ -56,11 +56,19 @@ func (e *Engine) Release(handle int) (err error) {
 	return nil
 }
 
-// memoryStats replies as csrc/abi.h describes. Pending work is launched first, so that its results count.
-func memoryStats(d *device.Device, resetsPeak bool, reply *Reply) {
-	if d.Flush(); resetsPeak {
-		d.Memory.Peak = d.Memory.Held
+// memoryStats replies as csrc/abi.h describes. Pending work is launched first, so that its results count,
+// and new programs are waited for, so that their temporaries do.
+func (e *Engine) memoryStats(request *Request, d *device.Device, reply *Reply) error {
+	e.locked(d.Flush)
+	if err := d.AfterDoubts().Wait(request.Interrupted); err != nil {
+		return err
 	}
 	plugin := d.Hardware.MemoryStats()
-	reply.add(d.Memory.Held, d.Memory.Peak, max(plugin.Reserved, d.Memory.Held), max(plugin.PeakReserved, d.Memory.Peak), d.Limit)
+	e.locked(func() {
+		if resetsPeak := request.Words[0] != 0; resetsPeak {
+			d.ResetPeak()
+		}
+		reply.add(d.Memory.Held, d.Peak(), max(plugin.Reserved, d.Memory.Held), max(plugin.PeakReserved, d.Peak()), d.Limit)
+	})
+	return nil
 }

@@ -146,20 +146,22 @@ func (e *Engine) synchronize(request *Request, d *device.Device) error {
 	return settle(request, d)
 }
 
-// awaitChecks raises a fault in the data before an optimizer lets it into the weights. A backward pass
-// checks what its forward pass did, so the wait leaves it running, and the device stays busy.
+// awaitChecks raises a fault in the data, or a lack of memory, before an optimizer changes anything. A
+// backward pass checks what its forward pass did, so the wait leaves it running, and the device stays busy.
 func (e *Engine) awaitChecks(request *Request) error {
 	inForward := func(caller graph.Caller) bool { return !caller.InBackward }
-	for _, d := range e.runtime.Devices {
+	for index, d := range e.runtime.Devices {
 		e.locked(func() {
-			if d.HasChecks(inForward) {
+			if e.inBackward[index] || d.HasChecks(inForward) {
 				d.Flush()
 			}
 		})
-		if err := d.AfterChecks(inForward).Wait(request.Interrupted); err != nil {
-			return err
+		for _, fence := range []device.Fence{d.AfterChecks(inForward), d.AfterDoubts()} {
+			if err := fence.Wait(request.Interrupted); err != nil {
+				return err
+			}
 		}
-		if d.HasFault(request.Thread) {
+		if d.HasError(request.Thread) {
 			return e.synchronize(request, d)
 		}
 	}

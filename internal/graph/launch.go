@@ -24,11 +24,14 @@ type Launch struct {
 	// result, the verdict, with a byte for each that is not zero if it failed.
 	Checks []Caller
 	// OtherBytes is the device memory that is held meanwhile by values other than the inputs.
-	OtherBytes int
+	// Bytes is all that is held while the launch runs, other than its temporaries.
+	OtherBytes, Bytes int
 	// Collective is set if other ranks launch the program too.
 	Collective Collective
 	// Failure is an error of ours that came up during the cut. The launch runs, and the next read raises it.
 	Failure error
+
+	overwrites []overwrite
 }
 
 // Shaper chooses the sizes at which each program runs.
@@ -91,9 +94,14 @@ func (r *Recorder) launch(nodes []node) {
 		launch.Program = &padded
 	}
 	launch.addNumbers(nodes, shape.Sizes)
+	eachOutput(nodes, func(v *Value) {
+		if v.overwrites && v.replaces.ref != 0 {
+			launch.overwrites = append(launch.overwrites, overwrite{v.ref, v.replaces.ref})
+		}
+	})
 	r.bind(launch, inputs, outputs)
 	clearRefs(nodes, inputs)
-	eachOutput(nodes, func(v *Value) { v.replaces = nil })
+	eachOutput(nodes, func(v *Value) { v.replaces, v.overwrites = nil, false })
 	r.Submit(launch)
 	r.Memory.Launches++
 }
@@ -118,7 +126,8 @@ func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
 			donor.ref, launch.Outputs[i].Born = 0, donor.cell.Born
 		}
 	}
-	r.Memory.Peak = max(r.Memory.Peak, r.Memory.Held-donatedBytes)
+	launch.Bytes = r.Memory.Held - donatedBytes
+	r.Memory.Peak = max(r.Memory.Peak, launch.Bytes)
 	for i, v := range outputs {
 		v.cell = launch.Outputs[i]
 	}

@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"torchtpu-go/internal/canon"
-	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 )
 
@@ -228,17 +227,9 @@ func (p *Program) numberWords() int {
 	return words
 }
 
-// Target is what a program is rendered for.
-type Target struct {
-	Platform string
-	// RoundsAsTPU has another platform's products round as a TPU's do.
-	RoundsAsTPU bool
-}
-
-// Module renders the program, with the arguments and results that Launch describes. Every kernel's
-// arguments and every donation are checked on the way, since a plugin may abort on a bad program.
-func (p *Program) Module(target Target) (text string, err error) {
-	defer fault.Recover(&err)
+// Func builds the program as one function, with the arguments and results that Launch describes. It
+// panics if a kernel's arguments do not fit.
+func (p *Program) Func() *hlo.Func {
 	var b hlo.Builder
 	inputs := make([]hlo.Value, len(p.Inputs))
 	for i, t := range p.Inputs {
@@ -260,16 +251,14 @@ func (p *Program) Module(target Target) (text string, err error) {
 	if len(failures) > 0 {
 		results = append(results, hlo.Stack(0, failures...).Convert(hlo.Uint8))
 	}
+	return b.Finish(results...)
+}
+
+// Donations maps each input that gives its memory away to the output that takes it.
+func (p *Program) Donations() map[int]int {
 	donated := map[int]int{}
 	for _, d := range p.donations {
 		donated[d.input] = d.output
 	}
-	f := b.Finish(results...)
-	if target.RoundsAsTPU && target.Platform != "tpu" {
-		f = f.RoundedAsTPU()
-	}
-	if target.Platform == "cpu" {
-		f = f.ForCPU().MovingBits()
-	}
-	return f.Fenced().Module(donated)
+	return donated
 }

@@ -106,7 +106,7 @@ func (r *Recorder) Replace(old, next *Value) {
 		return
 	}
 	if next != nil && next.cell == nil && next != old {
-		next.replaces = old
+		next.replaces, next.overwrites = old, next.Type.Equal(old.Type)
 	} else if old.cell != nil && old.users > 1 {
 		r.heldBytes += old.Type.Bytes()
 	}

@@ -18,6 +18,8 @@ type Value struct {
 	users int32
 	// ref is the value's place in the program being cut, and zero at any other time.
 	ref ref
+	// overwrites says that the value took the place of replaces in a storage, and does not merely extend it.
+	overwrites bool
 	// IsWeight marks a model's parameter, and what is computed from such alone.
 	IsWeight bool
 }
@@ -33,7 +35,8 @@ func (v *Value) MayReplace(old *Value) { v.replaces = old }
 
 // Release undoes Retain. The last release frees the device memory.
 func (v *Value) Release() {
-	if v.users--; v.users == 0 && v.cell != nil {
+	v.users--
+	if v.users == 0 && v.cell != nil {
 		v.cell.vacate()
 	}
 }

@@ -4,9 +4,5 @@ var barrierOp = &primitive{name: "stablehlo.optimization_barrier", pad: padAlike
 
 // Barrier returns its operands, and keeps XLA from moving or fusing work across them.
 func Barrier(values ...Value) []Value {
-	types := make([]Type, len(values))
-	for i, x := range values {
-		types[i] = x.Type()
-	}
-	return values[0].b.emitMany(instr{prim: barrierOp}, types, values...)
+	return values[0].b.emitMany(instr{prim: barrierOp}, typesIn(values), values...)
 }

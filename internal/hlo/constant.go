@@ -8,15 +8,15 @@ import (
 
 var (
 	// A constant's text holds its elements as little-endian bytes.
-	constantOp = &primitive{name: "stablehlo.constant", pad: padConstant, attributes: func(_ *Func, in *instr) string {
+	constantOp = &primitive{name: "stablehlo.constant", pad: padConstant, render: func(_ *Func, in *instr) string {
 		if in.text == "" {
 			return fmt.Sprintf("value = dense<> : %v", in.typ)
 		}
 		return fmt.Sprintf(`value = dense<"0x%X"> : %v`, in.text, in.typ)
 	}}
-	iotaOp = &primitive{name: "stablehlo.iota", attributes: axis("iota_dimension"), pad: padAlike}
+	iotaOp = &primitive{name: "stablehlo.iota", render: axis("iota_dimension"), pad: padAlike}
 	// A size is a constant in an exact program, and a run-time argument in a padded one.
-	sizeOp = &primitive{name: "stablehlo.constant", form: "size", pad: padSize, attributes: func(f *Func, in *instr) string {
+	sizeOp = &primitive{name: "stablehlo.constant", form: "size", pad: padSize, render: func(f *Func, in *instr) string {
 		return fmt.Sprintf("value = dense<%d> : tensor<i64>", f.instrs[in.operands[0]].typ.Dims[in.ints[0][0]])
 	}}
 )

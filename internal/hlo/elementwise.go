@@ -41,11 +41,11 @@ type elementwise struct {
 }
 
 func define(name string, accepts domain) *elementwise {
-	return &elementwise{primitive{name: name, pad: padAlike}, accepts}
+	return &elementwise{primitive{name: name, pad: padAlike, isElementwise: true}, accepts}
 }
 
 // apply computes the primitive. A result type of Invalid stands for the operands' own.
-func (e *elementwise) apply(result DType, text string, operands ...Value) Value {
+func (e *elementwise) apply(result DType, attributes Attributes, operands ...Value) Value {
 	dtype := operands[0].DType()
 	require(e.accepts(dtype), "%s is not defined on %v", e.name, dtype)
 	for _, x := range operands[1:] {
@@ -55,11 +55,11 @@ func (e *elementwise) apply(result DType, text string, operands ...Value) Value 
 		result = dtype
 	}
 	operands = Broadcast(operands...)
-	return operands[0].b.emit(instr{prim: &e.primitive, typ: Type{result, operands[0].Dims()}, text: text}, operands...)
+	return operands[0].b.emit(instr{prim: &e.primitive, typ: Type{result, operands[0].Dims()}, attributes: attributes}, operands...)
 }
 
-func (e *elementwise) unary(x Value) Value             { return e.apply(Invalid, "", x) }
-func (e *elementwise) binary(x Value, y Operand) Value { return e.apply(Invalid, "", x, x.Const(y)) }
+func (e *elementwise) unary(x Value) Value             { return e.apply(Invalid, nil, x) }
+func (e *elementwise) binary(x Value, y Operand) Value { return e.apply(Invalid, nil, x, x.Const(y)) }
 
 var (
 	absOp      = define("stablehlo.abs", signed)
@@ -104,9 +104,7 @@ var (
 	shiftZerosOp = define("stablehlo.shift_right_logical", DType.IsUnsigned)
 	complexOp    = define("stablehlo.complex", func(d DType) bool { return d == Float32 || d == Float64 })
 
-	compareOp = &elementwise{primitive{name: "stablehlo.compare", pad: padAlike, attributes: func(_ *Func, in *instr) string {
-		return "comparison_direction = #stablehlo<comparison_direction " + in.text + ">"
-	}}, anyType}
+	compareOp = define("stablehlo.compare", anyType)
 	selectOp  = &primitive{name: "stablehlo.select", pad: padAlike}
 	bitcastOp = &primitive{name: "stablehlo.bitcast_convert", pad: padBitcast}
 )
@@ -143,13 +141,13 @@ func (x Value) Erf() Value {
 func (x Value) Round() Value { return roundOp.unary(x) }
 
 func (x Value) IsNaN() Value    { return x.Ne(x) }
-func (x Value) IsFinite() Value { return finiteOp.apply(Bool, "", x) }
+func (x Value) IsFinite() Value { return finiteOp.apply(Bool, nil, x) }
 
 func (x Value) Abs() Value {
 	if x.DType().IsUnsigned() {
 		return x
 	}
-	return absOp.apply(x.DType().Real(), "", x)
+	return absOp.apply(x.DType().Real(), nil, x)
 }
 
 // Add and Mul are "or" and "and" on booleans.
@@ -189,16 +187,20 @@ func (x Value) ShiftRight(y Operand) Value {
 	return shiftZerosOp.binary(x, y)
 }
 
-func (x Value) Eq(y Operand) Value { return compareOp.apply(Bool, "EQ", x, x.Const(y)) }
-func (x Value) Ne(y Operand) Value { return compareOp.apply(Bool, "NE", x, x.Const(y)) }
+func (x Value) Eq(y Operand) Value { return x.compare("EQ", y) }
+func (x Value) Ne(y Operand) Value { return x.compare("NE", y) }
 func (x Value) Lt(y Operand) Value { return x.order("LT", y) }
 func (x Value) Le(y Operand) Value { return x.order("LE", y) }
 func (x Value) Gt(y Operand) Value { return x.order("GT", y) }
 func (x Value) Ge(y Operand) Value { return x.order("GE", y) }
 
+func (x Value) compare(direction string, y Operand) Value {
+	return compareOp.apply(Bool, Attributes{enumAttribute("comparison_direction", "comparison_direction", direction)}, x, x.Const(y))
+}
+
 func (x Value) order(direction string, y Operand) Value {
 	require(ordered(x.DType()), "complex numbers have no order")
-	return compareOp.apply(Bool, direction, x, x.Const(y))
+	return x.compare(direction, y)
 }
 
 // Select picks yes where x is true, and no elsewhere. At least one of them must be a Value.
@@ -215,7 +217,7 @@ func (x Value) Select(yes, no Operand) Value {
 
 // Complex returns the complex numbers with real part x.
 func (x Value) Complex(imaginary Operand) Value {
-	return complexOp.apply(x.DType().Complex(), "", x, x.Const(imaginary))
+	return complexOp.apply(x.DType().Complex(), nil, x, x.Const(imaginary))
 }
 
 // Real, Imag and Conj accept real numbers too.
@@ -223,14 +225,14 @@ func (x Value) Real() Value {
 	if !x.DType().IsComplex() {
 		return x
 	}
-	return realOp.apply(x.DType().Real(), "", x)
+	return realOp.apply(x.DType().Real(), nil, x)
 }
 
 func (x Value) Imag() Value {
 	if !x.DType().IsComplex() {
 		return x.Full(0)
 	}
-	return imagOp.apply(x.DType().Real(), "", x)
+	return imagOp.apply(x.DType().Real(), nil, x)
 }
 
 func (x Value) Conj() Value {
@@ -259,7 +261,7 @@ func (x Value) Convert(to DType) Value {
 	case to.IsFloat() && to.Size() < 4:
 		x = x.Convert(Float32).keptFromNaN(to)
 	}
-	return convertOp.apply(to, "", x)
+	return convertOp.apply(to, nil, x)
 }
 
 // keptFromNaN replaces the numbers that XLA, but not PyTorch, would turn into a float8's NaN: those

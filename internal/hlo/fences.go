@@ -23,7 +23,7 @@ const (
 
 // arithmetic holds the primitives that XLA may merge with their neighbours, and how each uses its operands.
 var arithmetic = func() map[*primitive]use {
-	uses := map[*primitive]use{&mulOp.primitive: scaled, &divOp.primitive: scaled, dotOp: combined, convolutionOp: combined}
+	uses := map[*primitive]use{&mulOp.primitive: scaled, &divOp.primitive: scaled, dotOp: combined, convolveOp: combined, callOp: combined}
 	for _, op := range []*elementwise{
 		addOp, subOp, remOp, powOp, atan2Op, expOp, expm1Op, logOp, log1pOp, logisticOp, sqrtOp, rsqrtOp, sinOp, cosOp, tanOp, tanhOp,
 		erfOp, erfcOp, asinOp, acosOp, sinhOp, coshOp, asinhOp, acoshOp, atanhOp, erfinvOp, lgammaOp, digammaOp,
@@ -46,7 +46,7 @@ var exact = []*primitive{
 
 // combines reports whether an instruction is a reduction or a scatter that adds or multiplies.
 func (in *instr) combines() bool {
-	return in.prim != whileOp && len(in.regions) == 1 &&
+	return in.prim != callOp && len(in.regions) == 1 &&
 		slices.ContainsFunc(in.regions[0].instrs, func(inner instr) bool { return arithmetic[inner.prim] != 0 && inner.typ.DType.IsInexact() })
 }
 
@@ -93,14 +93,16 @@ func (f *Func) needingFences() []bool {
 			isSum := in.prim == &addOp.primitive || in.prim == &subOp.primitive
 			needs[id] = reached != 0 && !isSum && (in.prim != &mulOp.primitive || reached&combined != 0)
 		case in.combines():
-			if passed, needs[id] = combined, reached != 0; in.prim != scatterOp {
+			passed, needs[id] = combined, reached != 0
+			if in.prim != scatterOp {
 				// The identities stay constants, which fast reductions need.
 				operands = operands[:len(operands)/2]
 			}
 		case f.passesOn(in):
-			// A constant that fills or bounds the result stays in sight, so that XLA can fold it into a
-			// convolution or a matmul. Only a slice of a concatenation would lead XLA back to it.
-			if passed = reached; in.prim != concatOp {
+			// A constant that pads, masks or bounds the result stays in sight, so that XLA can fold it into
+			// a convolution or a matmul.
+			passed = reached
+			if in.prim == padOp || in.prim == selectOp || in.prim == &maxOp.primitive || in.prim == &minOp.primitive {
 				operands = slices.DeleteFunc(slices.Clone(operands), func(operand int) bool { return known[operand] })
 			}
 		case in.prim == &convertOp.primitive:
@@ -116,8 +118,8 @@ func (f *Func) needingFences() []bool {
 }
 
 // Fenced returns the function with fences wherever XLA could change how its floats are rounded. It has
-// one more parameter, a Float32 scalar, which must be given NaN. A loop's body is a part of one op, and
-// is left as it is.
+// one more parameter, a Float32 scalar, which must be given NaN. It must have no composites. The body of
+// a loop or of a called function is a part of one op, and is left as it is.
 func (f *Func) Fenced() *Func {
 	b, needs := &Builder{}, f.needingFences()
 	values := make([]Value, len(f.instrs))
@@ -131,13 +133,14 @@ func (f *Func) Fenced() *Func {
 		if in.prim == parameterOp || in.prim == resultOp {
 			continue
 		}
-		b.Op, values[id] = in.origin, b.append(in, Pick(values, in.operands)...)
+		b.Op = in.origin
+		values[id] = b.append(in, Pick(values, in.operands)...)
 		results := f.resultIDs(id)
 		for _, other := range results[1:] {
 			values[other] = b.append(f.instrs[other], values[id])
 		}
 		if x := values[id]; needs[id] {
-			if in.prim == dotOp || in.prim == convolutionOp || len(in.regions) > 0 {
+			if in.prim == dotOp || in.prim == convolveOp || len(in.regions) > 0 {
 				unfenced[id] = x
 			}
 			if !nans[x.DType()].Exists() {

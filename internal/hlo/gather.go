@@ -6,7 +6,7 @@ import (
 )
 
 var (
-	gatherOp = &primitive{name: "stablehlo.gather", pad: padGather, attributes: func(f *Func, in *instr) string {
+	gatherOp = &primitive{name: "stablehlo.gather", pad: padGather, render: func(f *Func, in *instr) string {
 		sizes := slices.Clone(f.instrs[in.operands[0]].typ.Dims)
 		for _, d := range in.ints[0] {
 			sizes[d] = 1
@@ -16,7 +16,7 @@ var (
 			"start_index_map = %[2]s, index_vector_dim = %d>, slice_sizes = %s",
 			bracketed(Range(places, len(in.typ.Dims))), bracketed(in.ints[0]), places, array(sizes))
 	}}
-	scatterOp = &primitive{name: "stablehlo.scatter", pad: padScatter, attributes: func(f *Func, in *instr) string {
+	scatterOp = &primitive{name: "stablehlo.scatter", pad: padScatter, render: func(f *Func, in *instr) string {
 		places := len(f.instrs[in.operands[1]].typ.Dims) - 1
 		return fmt.Sprintf("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = %s, inserted_window_dims = %[2]s, "+
 			"scatter_dims_to_operand_dims = %[2]s, index_vector_dim = %d>",

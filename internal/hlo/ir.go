@@ -1,5 +1,5 @@
-// Package hlo is a small IR of StableHLO primitives. It owns their shape rules, their text, and the
-// rule by which each runs on padded arrays.
+// Package hlo is a small IR of StableHLO primitives, composites and calls. It owns their shape rules,
+// their text, and the rule by which each runs on padded arrays. It knows no backend.
 //
 // Builder methods panic with a *ShapeError when their operands do not fit, so a finished Func is
 // well formed. Whoever builds from users' input recovers that panic.
@@ -29,8 +29,14 @@ type primitive struct {
 	// form tells apart the primitives that share an operation. With the name, it stands for the two
 	// functions in a key.
 	form string
-	// attributes renders the MLIR attributes. It may be nil.
-	attributes func(f *Func, in *instr) string `key:"-"`
+	// render writes the MLIR attributes that follow from an instruction's lists and types. Without it,
+	// the instruction's own attributes are written.
+	render func(f *Func, in *instr) string `key:"-"`
+	// isElementwise marks those whose operands all have one type, with the result's dimensions.
+	isElementwise bool
+	// isComposite marks those that are no operation of MLIR. Some have a single primitive as their body.
+	isComposite bool
+	body        *primitive
 	// extents says which of an instruction's lists of ints follow from sizes.
 	extents []int
 	// pad rebuilds the instruction on padded operands. Its results are then cropped or extended to fit.
@@ -43,8 +49,10 @@ type instr struct {
 	prim     *primitive
 	typ      Type
 	operands []int
-	// ints holds lists of dimensions, strides and the like; text holds any other attribute.
-	ints    [][]int
+	// ints holds lists of dimensions, strides and the like, which padding may change.
+	ints       [][]int
+	attributes Attributes
+	// text holds the bytes of a constant, or the name of a composite or of what is called.
 	text    string
 	regions []*Func
 	// origin names the op that the instruction came from, for profilers.
@@ -86,7 +94,7 @@ func (f *Func) resultIDs(id int) []int {
 	return Range(id, end)
 }
 
-// Precision is the number of bfloat16 passes in a TPU's float32 product: one, three or six.
+// Precision is the number of bfloat16 passes in a TPU's float32 matmul: one, three or six.
 type Precision uint8
 
 const (
@@ -99,7 +107,7 @@ func (p Precision) String() string { return [...]string{"DEFAULT", "HIGH", "HIGH
 
 // Builder builds one Func.
 type Builder struct {
-	// Precision applies to the products and convolutions built from now on.
+	// Precision applies to the matmuls and convolutions built from now on.
 	Precision Precision
 	// Scope and Op name the origin of the instructions built from now on. Inlined ones keep their own op.
 	Scope, Op string
@@ -156,7 +164,8 @@ func (b *Builder) idOf(x Value, user string) int {
 func (b *Builder) append(in instr, operands ...Value) Value {
 	elements := 1.0
 	for _, size := range in.typ.Dims {
-		if elements *= float64(size); size < 0 {
+		elements *= float64(size)
+		if size < 0 {
 			require(false, "%s has the negative size %d", in.prim.name, size)
 		}
 	}
@@ -186,7 +195,8 @@ func (b *Builder) emitMany(in instr, types []Type, operands ...Value) []Value {
 	results := make([]Value, len(types))
 	allEmpty := !slices.ContainsFunc(types, func(t Type) bool { return t.Elements() > 0 })
 	for i, t := range types {
-		switch in.typ = t; {
+		in.typ = t
+		switch {
 		case allEmpty:
 			results[i] = b.emit(in)
 		case i == 0:
@@ -228,50 +238,7 @@ func (b *Builder) Finish(results ...Value) *Func {
 	return f
 }
 
-// Inline copies f's body into the function being built, and returns its results.
-func (b *Builder) Inline(f *Func, args ...Value) []Value { return b.inlineWith(f, args, nil) }
-
-// rewrite returns what is to stand for an instruction, or the zero Value to keep it.
-type rewrite func(in instr, operands []Value) Value
-
-// rewritten returns f with a rewrite applied to each instruction, within loops too.
-func (f *Func) rewritten(replace rewrite) *Func {
-	b := &Builder{}
-	params := make([]Value, len(f.params))
-	for i, t := range f.Params() {
-		params[i] = b.Parameter(t)
-	}
-	return b.Finish(b.inlineWith(f, params, replace)...)
-}
-
-func (b *Builder) inlineWith(f *Func, args []Value, replace rewrite) []Value {
-	require(len(args) == len(f.params), "a function of %d parameters got %d arguments", len(f.params), len(args))
-	values := make([]Value, len(f.instrs))
-	for i, id := range f.params {
-		if want := f.instrs[id].typ; !args[i].Type().Equal(want) {
-			require(false, "argument %d is %v, not %v", i, args[i].Type(), want)
-		}
-		values[id] = args[i]
-	}
-	for id, in := range f.instrs {
-		if in.prim == parameterOp {
-			continue
-		}
-		operands := Pick(values, in.operands)
-		if replace != nil {
-			if b.Op = in.origin; in.prim == whileOp {
-				in.regions = []*Func{in.regions[0], in.regions[1].rewritten(replace)}
-			}
-			values[id] = replace(in, operands)
-		}
-		if !values[id].Exists() {
-			values[id] = b.append(in, operands...)
-		}
-	}
-	return Pick(values, f.results)
-}
-
-// region builds the body of a reduction, a sort or a loop.
+// region builds the body of a reduction, a sort, a loop or a composite.
 func (b *Builder) region(types []Type, body func(params []Value) []Value) *Func {
 	inner := &Builder{Precision: b.Precision}
 	params := make([]Value, len(types))
@@ -279,6 +246,14 @@ func (b *Builder) region(types []Type, body func(params []Value) []Value) *Func 
 		params[i] = inner.Parameter(t)
 	}
 	return inner.Finish(body(params)...)
+}
+
+func typesIn(values []Value) []Type {
+	types := make([]Type, len(values))
+	for i, x := range values {
+		types[i] = x.Type()
+	}
+	return types
 }
 
 // typesOf returns the element types of values, each with the given dimensions.

@@ -1,16 +1,15 @@
 package hlo
 
 import (
-	"fmt"
 	"slices"
 )
 
 // These primitives work on the matrices in the last two dimensions, and XLA expands them into loops.
 var (
-	choleskyOp   = &primitive{name: "stablehlo.cholesky", attributes: verbatim, pad: padSquare}
-	triangularOp = &primitive{name: "stablehlo.triangular_solve", attributes: verbatim, pad: padSquare}
-	qrOp         = &primitive{name: "stablehlo.custom_call", attributes: verbatim}
-	fourierOp    = &primitive{name: "stablehlo.fft", attributes: verbatim, pad: padFourier}
+	choleskyOp   = &primitive{name: "stablehlo.cholesky", pad: padSquare}
+	triangularOp = &primitive{name: "stablehlo.triangular_solve", pad: padSquare}
+	qrOp         = &primitive{name: "stablehlo.custom_call"}
+	fourierOp    = &primitive{name: "stablehlo.fft", pad: padFourier}
 )
 
 // This rule builds its own primitive, so Go cannot initialise them together.
@@ -55,7 +54,7 @@ func (x Value) squares() (batch []int, size int) {
 // is all positive only if x is positive definite.
 func (x Value) Cholesky() Value {
 	x.squares()
-	return x.b.emit(instr{prim: choleskyOp, typ: x.Type(), text: "lower = true"}, x)
+	return x.b.emit(instr{prim: choleskyOp, typ: x.Type(), attributes: Attributes{BoolAttribute("lower", true)}}, x)
 }
 
 // Triangle says which part of a matrix is read. With Unit, the diagonal is taken to be ones.
@@ -66,20 +65,23 @@ func (x Value) SolveTriangular(y Value, t Triangle) Value {
 	batch, size := x.squares()
 	otherBatch, rows, _ := y.matrices()
 	require(x.DType() == y.DType() && slices.Equal(batch, otherBatch) && rows == size, "%v and %v are no linear system", x.Type(), y.Type())
-	text := fmt.Sprintf("left_side = true, lower = %t, unit_diagonal = %t, transpose_a = #stablehlo<transpose NO_TRANSPOSE>", t.Lower, t.Unit)
-	return x.b.emit(instr{prim: triangularOp, typ: y.Type(), text: text}, x, y)
+	attributes := Attributes{
+		BoolAttribute("left_side", true), BoolAttribute("lower", t.Lower), BoolAttribute("unit_diagonal", t.Unit),
+		enumAttribute("transpose_a", "transpose", "NO_TRANSPOSE"),
+	}
+	return x.b.emit(instr{prim: triangularOp, typ: y.Type(), attributes: attributes}, x, y)
 }
 
 // QR is LAPACK's geqrf: R with the Householder vectors below it, and their scales.
 func (x Value) QR() (packed, scales Value) {
 	batch, rows, columns := x.matrices()
 	types := []Type{x.Type(), {x.DType(), slices.Concat(batch, []int{min(rows, columns)})}}
-	results := x.b.emitMany(instr{prim: qrOp, text: `call_target_name = "Qr"`}, types, x)
+	results := x.b.emitMany(instr{prim: qrOp, attributes: Attributes{TextAttribute("call_target_name", "Qr")}}, types, x)
 	return results[0], results[1]
 }
 
 // FFT returns the Fourier transform along the last dimension. Real input gives the frequencies that
-// are not negative. A TPU has it in single precision only.
+// are not negative. It takes single precision only, since not every backend has more.
 func (x Value) FFT() Value {
 	last := x.Rank() - 1
 	require(x.DType().Real() == Float32 && x.Dim(last) > 0, "%v has no FFT", x.Type())
@@ -87,6 +89,6 @@ func (x Value) FFT() Value {
 	if !x.DType().IsComplex() {
 		kind, dims = "RFFT", With(dims, last, x.Dim(last)/2+1)
 	}
-	text := fmt.Sprintf("fft_type = #stablehlo<fft_type %s>, fft_length = %s", kind, array(x.Dims()[last:]))
-	return x.b.emit(instr{prim: fourierOp, typ: Type{Complex64, dims}, text: text}, x)
+	attributes := Attributes{enumAttribute("fft_type", "fft_type", kind), IntsAttribute("fft_length", x.Dims()[last:])}
+	return x.b.emit(instr{prim: fourierOp, typ: Type{Complex64, dims}, attributes: attributes}, x)
 }

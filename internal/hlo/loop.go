@@ -7,10 +7,7 @@ var whileOp = &primitive{name: "stablehlo.while"}
 // While applies step to the state for as long as proceed holds. Both functions are built apart from
 // the enclosing one, so every Value that they use must be in the state.
 func While(state []Value, proceed func(state []Value) Value, step func(state []Value) []Value) []Value {
-	b, types := state[0].b, make([]Type, len(state))
-	for i, x := range state {
-		types[i] = x.Type()
-	}
+	b, types := state[0].b, typesIn(state)
 	condition := b.region(types, func(state []Value) []Value { return []Value{proceed(state)} })
 	body := b.region(types, step)
 	require(condition.Results()[0].Equal(Type{DType: Bool}), "a loop's condition is %v", condition.Results()[0])
@@ -24,10 +21,10 @@ func init() { whileOp.pad = padWhile }
 // The true sizes join the state, so that the regions can be padded too.
 func padWhile(p *padder, in *instr, operands []Value) []Value {
 	count, first := len(operands), p.attributeExtent(0, 0)
-	condition := newPadder(p.Padded, p.Buckets, in.regions[0], first)
-	body := newPadder(p.Padded, p.Buckets, in.regions[1], first+len(in.regions[0].Extents().Values))
+	condition := p.regionBody(in.regions[0], first)
+	body := p.regionBody(in.regions[1], first+len(in.regions[0].Extents().Values))
 	return While(append(operands, p.sizes),
-		func(state []Value) Value { return condition.run(state[:count], state[count])[0] },
-		func(state []Value) []Value { return append(body.run(state[:count], state[count]), state[count]) },
+		func(state []Value) Value { return condition(state)[0] },
+		func(state []Value) []Value { return append(body(state), state[count]) },
 	)[:count]
 }

@@ -61,7 +61,8 @@ func (e *NoRuleError) Error() string {
 func Pad(f *Func, buckets Buckets) (padded *Padded, refusal *NoRuleError) {
 	defer func() {
 		if cause := recover(); cause != nil {
-			if refusal, _ = cause.(*NoRuleError); refusal == nil {
+			refusal, _ = cause.(*NoRuleError)
+			if refusal == nil {
 				panic(cause)
 			}
 		}
@@ -101,7 +102,8 @@ func newPadder(result *Padded, buckets Buckets, f *Func, firstExtent int) *padde
 func (p *padder) run(params []Value, sizes Value) []Value {
 	p.b, p.sizes = sizes.b, sizes
 	for i, id := range p.f.params {
-		if p.values[id] = params[i]; p.Poison {
+		p.values[id] = params[i]
+		if p.Poison {
 			p.values[id] = p.masked(id, params[i].AllDims(), p.poison(params[i].DType(), i))
 		}
 	}
@@ -109,6 +111,14 @@ func (p *padder) run(params []Value, sizes Value) []Value {
 		p.rebuild()
 	}
 	return Pick(p.values, p.f.results)
+}
+
+// regionBody returns what builds a region on padded parameters, the last of which holds the true sizes.
+func (p *padder) regionBody(region *Func, firstExtent int) func(params []Value) []Value {
+	return func(params []Value) []Value {
+		last := len(params) - 1
+		return newPadder(p.Padded, p.Buckets, region, firstExtent).run(params[:last], params[last])
+	}
 }
 
 func (p *padder) poison(dtype DType, param int) Value {

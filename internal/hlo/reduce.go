@@ -3,12 +3,12 @@ package hlo
 import "slices"
 
 var (
-	reduceOp = &primitive{name: "stablehlo.reduce", attributes: arrays("dimensions"), pad: padReduce}
-	windowOp = &primitive{name: "stablehlo.reduce_window", extents: []int{0, 3, 4}, attributes: func(_ *Func, in *instr) string {
+	reduceOp = &primitive{name: "stablehlo.reduce", render: arrays("dimensions"), pad: padReduce}
+	windowOp = &primitive{name: "stablehlo.reduce_window", extents: []int{0, 3, 4}, render: func(_ *Func, in *instr) string {
 		return Window{in.ints[0], in.ints[1], in.ints[2], in.ints[3], in.ints[4]}.attributes()
 	}}
 	// XLA rewrites a window that reaches back over a whole dimension into a parallel scan.
-	scanOp = &primitive{name: "stablehlo.reduce_window", form: "scan", pad: padAlike, attributes: func(_ *Func, in *instr) string {
+	scanOp = &primitive{name: "stablehlo.reduce_window", form: "scan", pad: padAlike, render: func(_ *Func, in *instr) string {
 		dim, ones, zeros := in.ints[0][0], Repeat(1, len(in.typ.Dims)), Repeat(0, len(in.typ.Dims))
 		return Window{With(ones, dim, in.typ.Dims[dim]), ones, ones, With(zeros, dim, in.typ.Dims[dim]-1), zeros}.attributes()
 	}}

@@ -3,10 +3,10 @@ package hlo
 import "slices"
 
 var (
-	broadcastOp = &primitive{name: "stablehlo.broadcast_in_dim", attributes: arrays("broadcast_dimensions"), pad: padAlike}
-	transposeOp = &primitive{name: "stablehlo.transpose", attributes: arrays("permutation"), pad: padAlike}
+	broadcastOp = &primitive{name: "stablehlo.broadcast_in_dim", render: arrays("broadcast_dimensions"), pad: padAlike}
+	transposeOp = &primitive{name: "stablehlo.transpose", render: arrays("permutation"), pad: padAlike}
 	reshapeOp   = &primitive{name: "stablehlo.reshape"}
-	reverseOp   = &primitive{name: "stablehlo.reverse", attributes: arrays("dimensions")}
+	reverseOp   = &primitive{name: "stablehlo.reverse", render: arrays("dimensions")}
 )
 
 // These rules build their own primitive, so Go cannot initialise them with it.

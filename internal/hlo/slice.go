@@ -4,7 +4,7 @@ import "slices"
 
 var (
 	// A slice keeps starts and steps. Its limits follow from its type, so they may vary with it.
-	sliceOp = &primitive{name: "stablehlo.slice", extents: []int{0}, attributes: func(_ *Func, in *instr) string {
+	sliceOp = &primitive{name: "stablehlo.slice", extents: []int{0}, render: func(_ *Func, in *instr) string {
 		starts, steps := in.ints[0], in.ints[1]
 		limits := make([]int, len(starts))
 		for d, size := range in.typ.Dims {
@@ -12,12 +12,12 @@ var (
 		}
 		return "start_indices = " + array(starts) + ", limit_indices = " + array(limits) + ", strides = " + array(steps)
 	}}
-	dynamicSliceOp = &primitive{name: "stablehlo.dynamic_slice", attributes: func(_ *Func, in *instr) string {
+	dynamicSliceOp = &primitive{name: "stablehlo.dynamic_slice", render: func(_ *Func, in *instr) string {
 		return "slice_sizes = " + array(in.typ.Dims)
 	}}
 	updateOp = &primitive{name: "stablehlo.dynamic_update_slice"}
-	concatOp = &primitive{name: "stablehlo.concatenate", attributes: axis("dimension")}
-	padOp    = &primitive{name: "stablehlo.pad", extents: []int{0, 1}, attributes: arrays("edge_padding_low", "edge_padding_high", "interior_padding")}
+	concatOp = &primitive{name: "stablehlo.concatenate", render: axis("dimension")}
+	padOp    = &primitive{name: "stablehlo.pad", extents: []int{0, 1}, render: arrays("edge_padding_low", "edge_padding_high", "interior_padding")}
 )
 
 // These rules build their own primitives, so Go cannot initialise them together.

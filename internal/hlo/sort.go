@@ -6,10 +6,10 @@ import (
 )
 
 var (
-	sortOp = &primitive{name: "stablehlo.sort", attributes: func(f *Func, in *instr) string {
+	sortOp = &primitive{name: "stablehlo.sort", render: func(f *Func, in *instr) string {
 		return axis("dimension")(f, in) + ", is_stable = true"
 	}}
-	topKOp = &primitive{name: "chlo.top_k", pad: padTopK, attributes: func(_ *Func, in *instr) string {
+	topKOp = &primitive{name: "chlo.top_k", pad: padTopK, render: func(_ *Func, in *instr) string {
 		return fmt.Sprintf("k = %d : i64", in.typ.Dims[len(in.typ.Dims)-1])
 	}}
 )

@@ -2,13 +2,18 @@ package hlo
 
 import (
 	"fmt"
+	"reflect"
 	"strconv"
 	"strings"
 )
 
 // Module renders f as the main function of a StableHLO module. donated maps a parameter to the
-// result that reuses its memory. Plugins abort on some bad aliases, so these are checked here.
+// result that reuses its memory. Plugins abort on some bad aliases, so these are checked here. Any
+// composites that are left are rendered as their bodies.
 func (f *Func) Module(donated map[int]int) (string, error) {
+	if f.HasComposites() {
+		f = f.Inlined()
+	}
 	params, results := f.Params(), f.Results()
 	taken := map[int]bool{}
 	for param, result := range donated {
@@ -17,21 +22,52 @@ func (f *Func) Module(donated map[int]int) (string, error) {
 		}
 		taken[result] = true
 	}
+	var m module
 	var w strings.Builder
-	names := f.names("%v")
-	w.WriteString("module @torchtpu {\nfunc.func public @main(")
-	w.WriteString(join(Range(0, len(params)), func(i int) string {
-		text := names[f.params[i]] + ": " + params[i].String()
+	w.WriteString("module @torchtpu {\n")
+	m.writeFunction(&w, "public @main", f, donated)
+	// Writing a function may add those that it calls.
+	for i := 0; i < len(m.callees); i++ {
+		m.writeFunction(&w, "private "+m.callees[i].symbol, m.callees[i].Func, nil)
+	}
+	w.WriteString("}\n")
+	return w.String(), nil
+}
+
+// module holds the functions that the text so far has called.
+type module struct{ callees []callee }
+
+type callee struct {
+	*Func
+	symbol string
+}
+
+// symbolOf gives equal functions one symbol, and others their own even if they have one name.
+func (m *module) symbolOf(name string, f *Func) string {
+	for _, known := range m.callees {
+		if reflect.DeepEqual(known.Func, f) {
+			return known.symbol
+		}
+	}
+	m.callees = append(m.callees, callee{f, "@" + quoted(fmt.Sprint(name, "_", len(m.callees)))})
+	return m.callees[len(m.callees)-1].symbol
+}
+
+func (m *module) writeFunction(w *strings.Builder, declaration string, f *Func, donated map[int]int) {
+	names, types := f.names("%v"), f.Params()
+	params := join(Range(0, len(types)), func(i int) string {
+		text := names[f.params[i]] + ": " + types[i].String()
 		if result, ok := donated[i]; ok {
 			text += fmt.Sprintf(" {tf.aliasing_output = %d : i32}", result)
 		}
 		return text
-	}))
-	fmt.Fprintf(&w, ") -> (%s) {\n", join(results, Type.String))
-	f.writeBody(&w, names, "func.return")
-	w.WriteString("}\n}\n")
-	return w.String(), nil
+	})
+	fmt.Fprintf(w, "func.func %s(%s) -> (%s) {\n", declaration, params, join(f.Results(), Type.String))
+	m.writeBody(w, f, names, "func.return")
+	w.WriteString("}\n")
 }
+
+func quoted(text string) string { return `"` + stringEscapes.Replace(text) + `"` }
 
 var stringEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`, "\r", `\0D`, "\v", `\0B`, "\f", `\0C`, "\x00", `\00`)
 
@@ -43,7 +79,7 @@ func (f *Func) names(prefix string) []string {
 	return names
 }
 
-func (f *Func) writeBody(w *strings.Builder, names []string, terminator string) {
+func (m *module) writeBody(w *strings.Builder, f *Func, names []string, terminator string) {
 	list := func(ids []int) string { return strings.Join(Pick(names, ids), ", ") }
 	for id := range f.instrs {
 		in := &f.instrs[id]
@@ -55,26 +91,31 @@ func (f *Func) writeBody(w *strings.Builder, names []string, terminator string) 
 			operands = nil
 		}
 		fmt.Fprintf(w, "  %s = %q(%s)", list(results), in.prim.name, list(operands))
-		if len(in.regions) > 0 {
-			fmt.Fprintf(w, " (%s)", join(in.regions, func(region *Func) string { return region.regionText(names[id] + "_") }))
+		if len(in.regions) > 0 && in.prim != callOp {
+			fmt.Fprintf(w, " (%s)", join(in.regions, func(region *Func) string { return m.regionText(region, names[id]+"_") }))
 		}
-		if in.prim.attributes != nil {
-			fmt.Fprintf(w, " {%s}", in.prim.attributes(f, in))
+		switch {
+		case in.prim == callOp:
+			fmt.Fprintf(w, " {callee = %s}", m.symbolOf(in.text, in.regions[0]))
+		case in.prim.render != nil:
+			fmt.Fprintf(w, " {%s}", in.prim.render(f, in))
+		case len(in.attributes) > 0:
+			fmt.Fprintf(w, " {%v}", in.attributes)
 		}
 		fmt.Fprintf(w, " : (%s) -> (%s)", join(f.types(operands), Type.String), join(f.types(results), Type.String))
 		if in.origin != "" {
-			w.WriteString(` loc("` + stringEscapes.Replace(in.origin) + `")`)
+			w.WriteString(" loc(" + quoted(in.origin) + ")")
 		}
 		w.WriteString("\n")
 	}
 	fmt.Fprintf(w, "  %q(%s) : (%s) -> ()\n", terminator, list(f.results), join(f.Results(), Type.String))
 }
 
-func (f *Func) regionText(prefix string) string {
+func (m *module) regionText(f *Func, prefix string) string {
 	var w strings.Builder
 	names := f.names(prefix)
 	fmt.Fprintf(&w, "{\n  ^bb0(%s):\n", join(f.params, func(id int) string { return names[id] + ": " + f.instrs[id].typ.String() }))
-	f.writeBody(&w, names, "stablehlo.return")
+	m.writeBody(&w, f, names, "stablehlo.return")
 	return w.String() + "  }"
 }
 
@@ -106,9 +147,6 @@ func arrays(names ...string) func(*Func, *instr) string {
 func axis(name string) func(*Func, *instr) string {
 	return func(_ *Func, in *instr) string { return fmt.Sprintf("%s = %d : i64", name, in.ints[0][0]) }
 }
-
-// verbatim is for instructions whose text is their attributes.
-func verbatim(_ *Func, in *instr) string { return in.text }
 
 func paddingPairs(low, high []int) string {
 	pairs := join(Range(0, len(low)), func(i int) string { return bracketed([]int{low[i], high[i]}) })

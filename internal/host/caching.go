@@ -47,24 +47,41 @@ type identity struct {
 	version, plugin, platform, kind string
 	devices                         int
 	xlaFlags, libtpuFlags           []string
-	processor                       []string
+	// topology holds the variables from which libtpu takes the shape of the slice, and ranks the size of the job.
+	topology  map[string]string
+	ranks     int
+	processor []string
+}
+
+var topologyVariables = []string{
+	"TPU_ACCELERATOR_TYPE", "TPU_TOPOLOGY", "TPU_TOPOLOGY_WRAP", "TPU_MEGACORE",
+	"TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS",
 }
 
 var identities canon.Encoder[identity]
 
-// Identity encodes the identity of a client, as a part of the keys on disk.
-func (h Host) Identity(client *pjrt.Client) string {
+// Identity returns what encodes the identity of a client, as a part of the keys on disk. The variables
+// are read at once, as the plugin has just read them. The slow rest may run on any goroutine.
+func (h Host) Identity(client *pjrt.Client) func() string {
 	id := identity{
-		version: h.Version, plugin: checksumOf(client.PluginPath()), platform: client.Platform,
+		version: h.Version, platform: client.Platform,
 		kind: client.Devices[0].Kind, devices: len(client.Devices),
-		xlaFlags: flagsThatMatter(h.Environment["XLA_FLAGS"]), libtpuFlags: flagsThatMatter(h.Environment["LIBTPU_INIT_ARGS"]),
+		// Joining a job adds to the variables that the process began with.
+		xlaFlags: flagsThatMatter(pjrt.Getenv("XLA_FLAGS")), libtpuFlags: flagsThatMatter(pjrt.Getenv("LIBTPU_INIT_ARGS")),
+		topology: map[string]string{}, ranks: h.World.Size,
 	}
-	if client.Platform == "cpu" {
-		// The CPU compiler uses every instruction that this processor has.
-		text, _ := os.ReadFile("/proc/cpuinfo")
-		id.processor = slices.Compact(slices.Sorted(slices.Values(cpuDescription.FindAllString(string(text), -1))))
+	for _, name := range topologyVariables {
+		id.topology[name] = pjrt.Getenv(name)
 	}
-	return string(identities.Append(nil, &id))
+	return func() string {
+		id.plugin = checksumOf(client.PluginPath())
+		if client.Platform == "cpu" {
+			// The CPU compiler uses every instruction that this processor has.
+			text, _ := os.ReadFile("/proc/cpuinfo")
+			id.processor = slices.Compact(slices.Sorted(slices.Values(cpuDescription.FindAllString(string(text), -1))))
+		}
+		return string(identities.Append(nil, &id))
+	}
 }
 
 func flagsThatMatter(flags string) []string {

@@ -41,13 +41,13 @@ func (c *Client) Compile(text string, outputs int, options CompileOptions) (*Exe
 }
 
 // unloaded shows a reader the executable apart from its devices.
-func (e *Executable) unloaded(read func(*C.PJRT_Executable) ([]byte, error)) ([]byte, error) {
+func unloaded[T any](e *Executable, read func(*C.PJRT_Executable) (T, error)) (none T, err error) {
 	p := e.plugin
 	inner := C.PJRT_LoadedExecutable_GetExecutable_Args{
 		struct_size: C.PJRT_LoadedExecutable_GetExecutable_Args_STRUCT_SIZE, loaded_executable: e.handle,
 	}
 	if err := call(p, p.api.PJRT_LoadedExecutable_GetExecutable, &inner); err != nil {
-		return nil, err
+		return none, err
 	}
 	destroy := C.PJRT_Executable_Destroy_Args{struct_size: C.PJRT_Executable_Destroy_Args_STRUCT_SIZE, executable: inner.executable}
 	defer call(p, p.api.PJRT_Executable_Destroy, &destroy)
@@ -56,7 +56,7 @@ func (e *Executable) unloaded(read func(*C.PJRT_Executable) ([]byte, error)) ([]
 
 // Serialize returns bytes from which Deserialize rebuilds the executable.
 func (e *Executable) Serialize() ([]byte, error) {
-	return e.unloaded(func(inner *C.PJRT_Executable) ([]byte, error) {
+	return unloaded(e, func(inner *C.PJRT_Executable) ([]byte, error) {
 		args := C.PJRT_Executable_Serialize_Args{struct_size: C.PJRT_Executable_Serialize_Args_STRUCT_SIZE, executable: inner}
 		if err := call(e.plugin, e.plugin.api.PJRT_Executable_Serialize, &args); err != nil {
 			return nil, err
@@ -67,7 +67,10 @@ func (e *Executable) Serialize() ([]byte, error) {
 }
 
 // Optimized returns the final program, as XLA's HloModuleProtoWithConfig.
-func (e *Executable) Optimized() ([]byte, error) { return e.unloaded(e.plugin.optimizedProgram) }
+func (e *Executable) Optimized() ([]byte, error) { return unloaded(e, e.plugin.optimizedProgram) }
+
+// Memory returns the compiler's account of one launch.
+func (e *Executable) Memory() (Memory, error) { return unloaded(e, e.plugin.memoryOf) }
 
 // Deserialize loads what Serialize returned. Damaged bytes may crash the plugin, or give wrong values.
 func (c *Client) Deserialize(data []byte, outputs int) (*Executable, error) {

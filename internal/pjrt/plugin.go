@@ -81,6 +81,13 @@ func Preload(path string) {
 	C.dlopen(name, C.RTLD_NOW|C.RTLD_LOCAL)
 }
 
+// Getenv returns a variable as a plugin sees it. Go's own copy of the environment lacks what Python has set.
+func Getenv(name string) string {
+	text := C.CString(name)
+	defer C.free(unsafe.Pointer(text))
+	return C.GoString(C.getenv(text))
+}
+
 // call invokes one entry of the API table. Go memory that args points to must be pinned.
 func call[Function, Args any](p *Plugin, function *Function, args *Args) error {
 	status := C.invoke(unsafe.Pointer(function), unsafe.Pointer(args))

@@ -51,21 +51,27 @@ func (t *Topology) Compile(text string, options CompileOptions) (Compiled, error
 	}
 	destroy := C.PJRT_Executable_Destroy_Args{struct_size: C.PJRT_Executable_Destroy_Args_STRUCT_SIZE, executable: args.executable}
 	defer func() { _ = call(p, p.api.PJRT_Executable_Destroy, &destroy) }()
-	stats := C.PJRT_Executable_GetCompiledMemoryStats_Args{
-		struct_size: C.PJRT_Executable_GetCompiledMemoryStats_Args_STRUCT_SIZE,
-		executable:  args.executable,
-	}
-	if err := call(p, p.api.PJRT_Executable_GetCompiledMemoryStats, &stats); err != nil {
+	memory, err := p.memoryOf(args.executable)
+	if err != nil {
 		return Compiled{}, err
 	}
 	optimized, err := p.optimizedProgram(args.executable)
-	return Compiled{Optimized: optimized, Memory: Memory{
+	return Compiled{memory, optimized}, err
+}
+
+func (p *Plugin) memoryOf(executable *C.PJRT_Executable) (Memory, error) {
+	stats := C.PJRT_Executable_GetCompiledMemoryStats_Args{
+		struct_size: C.PJRT_Executable_GetCompiledMemoryStats_Args_STRUCT_SIZE,
+		executable:  executable,
+	}
+	err := call(p, p.api.PJRT_Executable_GetCompiledMemoryStats, &stats)
+	return Memory{
 		Code:        int(stats.generated_code_size_in_bytes),
 		Arguments:   int(stats.argument_size_in_bytes),
 		Outputs:     int(stats.output_size_in_bytes),
 		Aliased:     int(stats.alias_size_in_bytes),
 		Temporaries: int(stats.temp_size_in_bytes),
-	}}, err
+	}, err
 }
 
 // optimizedProgram asks once for the size, and once for the bytes.

@@ -1,7 +1,12 @@
 // Package plan compiles programs for a TPU that is not there, and says what a script would need of it.
 package plan
 
-import "torchtpu-go/internal/graph"
+import (
+	"torchtpu-go/internal/compile"
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/tpus"
+)
 
 // Collector gathers distinct programs, in the order of their first launch.
 type Collector struct {
@@ -52,16 +57,26 @@ type Program struct {
 	Options map[string]string `json:"options"`
 }
 
+// TextFor returns the program as a TPU would get it, given a generation, a slice or a topology. Every
+// generation has the same target so far.
+func (p Program) TextFor(tpu string) (string, error) {
+	if _, err := tpus.GenerationOf(tpu); err != nil {
+		return "", err
+	}
+	return p.StableHLO, nil
+}
+
 func (p *collected) render() (Program, error) {
-	text, err := p.Module(graph.Target{Platform: "tpu"})
-	return Program{text, p.Rules(false), p.Rules(true), p.launches, p.otherBytes, p.Devices(), p.Options}, err
+	source, err := compile.Lower(p.Program, target.TPU, false)
+	return Program{source.Text, p.Rules(false), p.Rules(true), p.launches, p.otherBytes, p.Devices(), p.Options}, err
 }
 
 // Programs renders what has been collected.
 func (c *Collector) Programs() (programs []Program, err error) {
 	programs = make([]Program, len(c.programs))
 	for i, p := range c.programs {
-		if programs[i], err = p.render(); err != nil {
+		programs[i], err = p.render()
+		if err != nil {
 			return nil, err
 		}
 	}

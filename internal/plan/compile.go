@@ -2,7 +2,6 @@ package plan
 
 import (
 	"errors"
-	"fmt"
 	"regexp"
 	"runtime"
 	"sync/atomic"
@@ -10,11 +9,12 @@ import (
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sync/errgroup"
 
-	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/optimized"
 	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/target"
 	"torchtpu-go/internal/tpus"
 )
 
@@ -38,25 +38,21 @@ func Compile(machine host.Host, topologyName string, program Program) (_ Cost, e
 	if err != nil {
 		return Cost{}, err
 	}
-	topology, err := plugin.NewTopology(topologyName)
+	source := compile.Source{Text: program.StableHLO, Options: compile.Options(target.TPU, program.Options, program.Devices)}
+	compiled, err := compile.ForTopology(plugin, topologyName, source)
 	if err != nil {
-		return Cost{}, fmt.Errorf("libtpu does not know the topology %q (%w): name one such as v6e:1x1 or v5p:2x2x1", topologyName, err)
-	}
-	defer topology.Destroy()
-	compiled, err := topology.Compile(program.StableHLO, device.CompileOptions("tpu", program.Options, program.Devices))
-	if err != nil {
-		return Cost{}, fmt.Errorf("libtpu could not compile a program for %s: %w", topologyName, err)
+		return Cost{}, err
 	}
 	cycles, err := optimized.EstimatedCycles(compiled.Optimized)
 	return Cost{compiled.Code, compiled.Arguments, compiled.Outputs, compiled.Aliased, compiled.Temporaries, cycles}, err
 }
 
 // inParallel runs a compilation for each index below count, on every core.
-func inParallel(count int, compile func(i int) error) error {
+func inParallel(count int, run func(i int) error) error {
 	var compilers errgroup.Group
 	compilers.SetLimit(runtime.GOMAXPROCS(0))
 	for i := range count {
-		compilers.Go(func() error { return compile(i) })
+		compilers.Go(func() error { return run(i) })
 	}
 	return compilers.Wait()
 }
@@ -106,7 +102,8 @@ func (r *Run) compile(machine host.Host, slice tpus.Slice, progress *Progress) {
 			topology = slice.Topology()
 		}
 		var program Program
-		if program, p.err = p.render(); p.err == nil {
+		program, p.err = p.render()
+		if p.err == nil {
 			p.cost, p.err = Compile(machine, topology, program)
 		}
 		if p.err == nil {
@@ -116,7 +113,8 @@ func (r *Run) compile(machine host.Host, slice tpus.Slice, progress *Progress) {
 		p.cost = Cost{}
 		p.cost.Arguments, p.cost.Outputs, p.cost.Aliased = p.Bytes()
 		var status *pjrt.Error
-		if p.isTooLarge = errors.As(p.err, &status) && status.OutOfMemory; p.isTooLarge {
+		p.isTooLarge = errors.As(p.err, &status) && status.OutOfMemory
+		if p.isTooLarge {
 			if match := excessTemporaries.FindStringSubmatch(status.Message); match != nil {
 				bytes, _ := humanize.ParseBytes(match[1] + "iB")
 				p.cost.Temporaries = int(bytes)

@@ -8,6 +8,7 @@ import (
 
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/explain"
+	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/tpus"
 )
@@ -140,8 +141,11 @@ func (r *Run) addPrograms(report *Report, script Script) {
 			report.Recompiles = append(report.Recompiles, Finding{What: p.cause, Where: script.Lines[p.site], Count: 1})
 		}
 		for _, kernel := range p.Steps {
-			for _, dtype := range kernel.Func.ProductDTypes() {
-				if name := aten.NameOf(dtype); !slices.Contains(report.ProductDTypes, name) {
+			for in := range kernel.Func.Walk() {
+				if in.Name() != hlo.MatMulName && in.Name() != hlo.ConvolutionName {
+					continue
+				}
+				if name := aten.NameOf(in.Operands()[0].DType); !slices.Contains(report.ProductDTypes, name) {
 					report.ProductDTypes = append(report.ProductDTypes, name)
 				}
 			}

@@ -120,6 +120,17 @@ func Parse(name string) (Slice, error) {
 	return Slice{}, fmt.Errorf("there is no TPU called %q: the nearest names are %s", name, strings.Join(nearest(typed), ", "))
 }
 
+// GenerationOf reads the name of a generation, such as "v6e", or any name that Parse reads.
+func GenerationOf(name string) (*Generation, error) {
+	for _, chip := range []string{":1x1", ":1x1x1"} {
+		if s, err := Parse(strings.TrimSpace(name) + chip); err == nil {
+			return s.Generation, nil
+		}
+	}
+	s, err := Parse(name)
+	return s.Generation, err
+}
+
 func nearest(typed string) (names []string) {
 	for _, g := range Generations {
 		for _, s := range g.Slices() {

@@ -48,6 +48,10 @@ class Program:
     """For a program with collectives, the device of each rank in their group."""
     options: dict[str, str] | None = None
 
+    def stablehlo_for(self, tpu: str) -> str:
+        """Return the text as a generation, a slice or a topology would get it. It needs no libtpu."""
+        return str(command("stablehlo_for", tpu=tpu, programs=[asdict(self)]))
+
     def compile_for(self, topology: str) -> ProgramCost:
         """Compile with libtpu for a topology such as "v6e:1x1". This needs no TPU."""
         return ProgramCost(**command("compile_for", topology=topology, programs=[asdict(self)]))

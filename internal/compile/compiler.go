@@ -1,0 +1,171 @@
+package compile
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"torchtpu-go/internal/cache"
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/host"
+	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/target"
+)
+
+// Each executable for the CPU takes many memory mappings, of which Linux allows a process 65,530.
+const maxPrograms = 512
+
+// ErrStopping is the outcome of work that was dropped at exit.
+var ErrStopping = errors.New("the process is exiting")
+
+// Settings are the user's choices for a Compiler.
+type Settings struct {
+	// Verifies has every hit in a cache built anew and compared, and the IR checked after each pass.
+	Verifies                bool
+	isPortable, roundsAsTPU bool
+	// disk is nil if the cache is off.
+	disk *cache.Disk
+}
+
+// SettingsOf reads the host's variables. It starts nothing, so a bad value can still be corrected.
+func SettingsOf(machine host.Host) (s Settings, err error) {
+	disk, diskErr := machine.Disk()
+	numerics, numericsErr := machine.Keyword("TORCH_TPU_NUMERICS", "native", "tpu")
+	kernels, kernelsErr := machine.Keyword("TORCH_TPU_KERNELS", "tuned", "portable")
+	verifies, verifyErr := machine.Switch("TORCH_TPU_VERIFY", false)
+	return Settings{verifies, kernels == "portable", numerics == "tpu", disk}, errors.Join(diskErr, numericsErr, kernelsErr, verifyErr)
+}
+
+// TargetOf returns the target for a platform, as the settings change it.
+func (s Settings) TargetOf(platform string) target.Target {
+	t := target.Of(platform)
+	if s.isPortable {
+		t = t.Portable()
+	}
+	if s.roundsAsTPU && platform != "tpu" {
+		t = t.RoundingAsTPU()
+	}
+	return t
+}
+
+// Compiler makes the executables of one client. It is safe for concurrent use.
+type Compiler struct {
+	Settings
+	Target target.Target
+	// OnBuilt is told of each "compile" and each "load", when it ends.
+	OnBuilt func(action string, p *graph.Program, start time.Time)
+	// These count calls into the plugin's compiler, their time in nanoseconds, and loads from the disk.
+	Compiles, CompileTime, DiskHits atomic.Int64
+
+	client   *pjrt.Client
+	stopping atomic.Bool
+	// identity stands for all but the source that a key on disk covers.
+	identity func() string
+	// diskFailed reports the first fault of the disk.
+	diskFailed func(error)
+
+	lock     sync.Mutex
+	programs *cache.Programs
+}
+
+// New returns the compiler for a client that has started. warn may be called from any goroutine, once.
+func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(string)) *Compiler {
+	c := &Compiler{
+		Settings: settings, Target: settings.TargetOf(client.Platform), OnBuilt: func(string, *graph.Program, time.Time) {},
+		client: client, programs: cache.NewPrograms(maxPrograms),
+	}
+	var once sync.Once
+	c.diskFailed = func(err error) {
+		once.Do(func() {
+			warn(fmt.Sprintf("tpu's compilation cache is not kept, so later runs will compile again: %v", err))
+		})
+	}
+	if c.disk == nil {
+		return c
+	}
+	if err := c.disk.Open(); err != nil {
+		c.diskFailed(err)
+		c.disk = nil
+		return c
+	}
+	// The identity takes a checksum of the whole plugin, so it is begun at once.
+	c.identity = sync.OnceValue(machine.Identity(client))
+	go c.identity()
+	return c
+}
+
+// Get returns the entry for a program's executable, and whether it is only now being built, in the
+// background. The caller must release the entry, even with an error, which only verifying can give.
+func (c *Compiler) Get(p *graph.Program) (entry *cache.Entry, isNew bool, err error) {
+	c.lock.Lock()
+	defer c.lock.Unlock()
+	entry, hit := c.programs.Get(p.Key(), func() cache.Built { return c.build(p) })
+	if !c.Verifies {
+		return entry, !hit, nil
+	}
+	s, err := Lower(p, c.Target, false)
+	if !hit {
+		entry.Source = s.key()
+	} else if entry.Source != s.key() {
+		err = fault.Stale("executable for %v", p.Ops())
+	}
+	return entry, !hit, err
+}
+
+// Building returns the entries that are still being compiled, loaded or stored.
+func (c *Compiler) Building() []*cache.Entry {
+	c.lock.Lock()
+	defer c.lock.Unlock()
+	return c.programs.Unfinished()
+}
+
+// Stop makes the builds that have not begun fail with ErrStopping.
+func (c *Compiler) Stop()            { c.stopping.Store(true) }
+func (c *Compiler) IsStopping() bool { return c.stopping.Load() }
+
+func (c *Compiler) build(p *graph.Program) (built cache.Built) {
+	defer fault.Recover(&built.Err)
+	if c.IsStopping() {
+		return cache.Built{Err: ErrStopping}
+	}
+	start := time.Now()
+	s, err := Lower(p, c.Target, c.Verifies)
+	switch {
+	case err != nil:
+		return cache.Built{Err: err}
+	case c.disk == nil || s.Options.Devices != nil:
+		// An executable with collectives is bound to its devices, and each process would load it for its own.
+		built = c.compile(s)
+	default:
+		built = c.loadOrCompile(s)
+	}
+	if built.Err == nil {
+		// A plugin that cannot say is trusted to fail by itself.
+		memory, _ := built.Executable.Memory()
+		built.Temporaries = memory.Temporaries
+	}
+	if built.CompileTime > 0 {
+		c.OnBuilt("compile", p, start)
+	} else {
+		c.OnBuilt("load", p, start)
+	}
+	return built
+}
+
+func (c *Compiler) compile(s Source) cache.Built {
+	if c.IsStopping() {
+		return cache.Built{Err: ErrStopping}
+	}
+	start := time.Now()
+	executable, err := c.client.Compile(s.Text, s.results, s.Options)
+	if err != nil {
+		err = fmt.Errorf("XLA could not compile a program: %w", err)
+	}
+	elapsed := time.Since(start)
+	c.Compiles.Add(1)
+	c.CompileTime.Add(int64(elapsed))
+	return cache.Built{Executable: executable, Err: err, CompileTime: elapsed}
+}

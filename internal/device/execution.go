@@ -1,0 +1,89 @@
+package device
+
+import (
+	"errors"
+	"strings"
+
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/pjrt"
+)
+
+// execution is a launch that the plugin has begun.
+type execution struct {
+	running pjrt.Event
+	// verdict is the last result of a launch with checks, and has a byte for each of them.
+	verdict pjrt.Buffer
+	checks  int
+}
+
+// execute gives a launch's outputs their buffers, and does not wait for them to be filled.
+func (q *queue) execute(launch *graph.Launch, executable *pjrt.Executable) (*execution, error) {
+	args := make([]pjrt.Buffer, len(launch.Inputs), len(launch.Inputs)+2)
+	for i, input := range launch.Inputs {
+		args[i] = input.Buffer
+	}
+	if len(launch.Numbers) > 0 {
+		numbers, err := q.hardware.Upload(launch.Numbers, hlo.Uint32.String(), []int{len(launch.Numbers) / 4})
+		if err != nil {
+			return nil, classify(err)
+		}
+		defer numbers.Destroy()
+		args = append(args, numbers)
+	}
+	results, running, err := executable.Execute(q.hardware, append(args, q.nan))
+	if err != nil {
+		return nil, classify(err)
+	}
+	for i, output := range launch.Outputs {
+		output.Buffer = results[i]
+	}
+	e := &execution{running: running, checks: len(launch.Checks)}
+	if e.checks > 0 {
+		e.verdict = results[len(launch.Outputs)]
+	}
+	return e, nil
+}
+
+func (e *execution) await() (verdict []byte, err error) {
+	defer e.verdict.Destroy()
+	if err := e.running.Await(); err != nil || e.checks == 0 {
+		return nil, classify(err)
+	}
+	verdict = make([]byte, e.checks)
+	return verdict, classify(e.verdict.Download(verdict, 1))
+}
+
+// exchangeOnHost runs a collective on the CPU plugin's own memory, in place if its input is donated.
+func exchangeOnHost(hardware pjrt.Device, launch *graph.Launch) error {
+	from, to := launch.Inputs[0], launch.Outputs[0]
+	input, err := from.Buffer.HostMemory(from.Type.Bytes())
+	if err != nil {
+		return classify(err)
+	}
+	if launch.Program.Donates() {
+		// The earlier launches that read the input have ended: see job.mustFollow.
+		to.Buffer, from.Buffer = from.Buffer, pjrt.Buffer{}
+		return launch.Collective.Run(input, input)
+	}
+	to.Buffer, err = hardware.Allocate(to.Type.DType.String(), to.Type.Dims)
+	if err != nil {
+		return classify(err)
+	}
+	output, err := to.Buffer.HostMemory(to.Type.Bytes())
+	if err != nil {
+		return classify(err)
+	}
+	return launch.Collective.Run(input, output)
+}
+
+// classify gives a plugin's error its Python exception type. The CPU plugin has the wrong status for
+// temporaries that it cannot allocate, and says so only in words.
+func classify(err error) error {
+	var status *pjrt.Error
+	if errors.As(err, &status) && (status.OutOfMemory || strings.Contains(status.Message, "Out of memory")) {
+		return fault.New(fault.OutOfMemory, "tpu is out of memory: %v", err)
+	}
+	return err
+}

@@ -1,0 +1,48 @@
+package target
+
+import "torchtpu-go/internal/hlo"
+
+// roundAsTPU does matmuls and convolutions as a TPU's matrix unit does them: on bfloat16 pieces of the
+// operands, summed in float32. Other composites are opened, so that those within them are reached.
+var roundAsTPU = Pass{"round as a TPU", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(rounded) }}
+
+func rounded(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+	switch {
+	case !in.IsComposite():
+		return nil
+	case in.Name() != hlo.MatMulName && in.Name() != hlo.ConvolutionName:
+		return in.Body(operands, rounded)
+	case in.Results()[0].DType != hlo.Float32 || operands[0].DType() == hlo.BFloat16:
+		return nil
+	}
+	count := int(in.Precision()) + 1
+	left, right := pieces(operands[0], count), pieces(operands[1], count)
+	// The pieces are exact in float32, and so are their products at the highest precision.
+	operands[0].Builder().Precision = hlo.Highest
+	multiply := func(i, j int) hlo.Value { return in.Repeat(hlo.Float32, left[i], right[j]) }
+	// One, three or six passes: those whose pieces are together less than count places down.
+	var rest hlo.Value
+	for depth := count - 1; depth > 0; depth-- {
+		for i := range depth + 1 {
+			if term := multiply(i, depth-i); rest.Exists() {
+				rest = rest.Add(term)
+			} else {
+				rest = term
+			}
+		}
+	}
+	leading := multiply(0, 0)
+	if !rest.Exists() {
+		return []hlo.Value{leading}
+	}
+	return []hlo.Value{leading.IsFinite().Select(leading.Add(rest), leading)}
+}
+
+// pieces splits x into float32 arrays that are each exact in bfloat16, largest first.
+func pieces(x hlo.Value, count int) (parts []hlo.Value) {
+	for rest := x.Convert(hlo.Float32); len(parts) < count; {
+		part := rest.Convert(hlo.BFloat16).Convert(hlo.Float32)
+		parts, rest = append(parts, part), rest.Sub(part)
+	}
+	return parts
+}

@@ -1,0 +1,110 @@
+// Package target holds all that is known of each backend: its compiler flags, its passes, and its
+// kernels for composites. A target is data, so a program for any of them can be built on any machine.
+package target
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"torchtpu-go/internal/hlo"
+)
+
+// Target is what a program is compiled for.
+type Target struct {
+	// Flags are XLA's debug options, by name.
+	Flags map[string]any
+	// Passes run in order, and leave no composite.
+	Passes []Pass
+	// Kernels holds the replacement for each composite that has one. A replacement may decline, by
+	// returning nil. The composite's body then runs.
+	Kernels map[string]hlo.Rewrite
+}
+
+// Pass is one rewrite of a whole program. It keeps the results, and may add parameters only at the end.
+type Pass struct {
+	Name string
+	Run  func(Target, *hlo.Func) *hlo.Func
+}
+
+var (
+	chooseKernels    = Pass{"choose kernels", Target.withKernels}
+	inlineComposites = Pass{"inline composites", func(_ Target, f *hlo.Func) *hlo.Func { return f.Inlined() }}
+	addFences        = Pass{"add fences", func(_ Target, f *hlo.Func) *hlo.Func { return f.Fenced() }}
+)
+
+// PyTorch rounds after every op. By default XLA skips a round trip through a narrow float.
+const excessPrecision = "xla_allow_excess_precision"
+
+var (
+	CPU = Target{
+		Flags: map[string]any{
+			excessPrecision: false,
+			// With XNNPACK, some launches of a matmul give wrong values.
+			"xla_cpu_use_xnnpack": false,
+			// The fast maximum and minimum lose NaN.
+			"xla_cpu_enable_fast_min_max": false,
+			// A matrix times a vector reads memory faster with AVX-512, where there is one.
+			"xla_cpu_prefer_vector_width": 512,
+		},
+		Passes:  []Pass{chooseKernels, inlineComposites, moveNarrowFloatsAsBits, addFences},
+		Kernels: map[string]hlo.Rewrite{hlo.MatMulName: cpuMatMul},
+	}
+	TPU  = Target{Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}
+	CUDA = Target{Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}
+)
+
+// Of returns the target for a platform, as its plugin names it. An unknown one gets portable programs.
+func Of(platform string) Target {
+	switch platform {
+	case "cpu":
+		return CPU
+	case "tpu":
+		return TPU
+	case "cuda":
+		return CUDA
+	}
+	return TPU.Portable()
+}
+
+// Portable returns the target with no kernels of its own, so that every composite runs its body.
+func (t Target) Portable() Target {
+	t.Kernels = nil
+	return t
+}
+
+// RoundingAsTPU returns the target with its matmuls and convolutions rounded as a TPU rounds them.
+func (t Target) RoundingAsTPU() Target {
+	t.Passes = slices.Concat([]Pass{roundAsTPU}, t.Passes)
+	return t
+}
+
+// FlagsWith returns the target's flags, with the user's on top.
+func (t Target) FlagsWith(users map[string]string) map[string]any {
+	flags := maps.Clone(t.Flags)
+	for name, value := range users {
+		flags[name] = value
+		// XLA reads numbers and the names of enums from text, but not bools.
+		if strings.EqualFold(value, "true") || strings.EqualFold(value, "false") {
+			flags[name] = strings.EqualFold(value, "true")
+		}
+	}
+	return flags
+}
+
+// withKernels replaces the composites that the target has kernels for, within other composites too.
+func (t Target) withKernels(f *hlo.Func) *hlo.Func {
+	var choose hlo.Rewrite
+	choose = func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+		if !in.IsComposite() {
+			return nil
+		}
+		if kernel := t.Kernels[in.Name()]; kernel != nil {
+			if results := kernel(in, operands); results != nil {
+				return results
+			}
+		}
+		return in.Body(operands, choose)
+	}
+	return f.Rewritten(choose)
+}
