@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"torchtpu-go/internal/aten"
+	_ "torchtpu-go/internal/aten/rules"
 )
 
 func main() { fmt.Println(strings.Join(aten.ServedNames(), "\n")) }

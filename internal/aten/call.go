@@ -18,16 +18,17 @@ type Call struct {
 	// parameter for each that is a tensor.
 	loaded, operands map[Place]hlo.Value
 
-	// narrow is the dtype from which OpMath or Promote widened the operands.
-	narrow hlo.DType
+	// NarrowDType is the dtype from which the operands were widened, and to which Narrowed rounds back.
+	// OpMath and Promote set it. A rule that widens its operands in another way sets it itself.
+	NarrowDType hlo.DType
 	// pointwise holds the operands whose strides the result follows. Such a result may be cast to out=.
 	pointwise []*tensor.View
 	// strides and constants are keyed by the index of a result.
 	strides   map[int]func(sizes []int) []int
 	constants map[int]Arg
 	updates   []update
-	// writesRepeats allows an expanded destination, for an op that writes one value everywhere.
-	writesRepeats bool
+	// WritesRepeats allows an expanded destination, for an op that writes one value everywhere.
+	WritesRepeats bool
 }
 
 type update struct {
@@ -38,9 +39,18 @@ type update struct {
 // Require refuses the call as one that PyTorch would refuse, unless ok.
 func (c *Call) Require(ok bool, format string, args ...any) {
 	if !ok {
-		reject(format, args...)
+		Reject(format, args...)
 	}
 }
+
+// Args returns the call's arguments. Each number that is passed at run time is zero in them.
+func (c *Call) Args() Args { return c.args.Args }
+
+// Arg describes the named argument, without making it an operand. One that this overload lacks is None.
+func (c *Call) Arg(name string) *Arg { return c.args.Get(name) }
+
+// ArgAt is Arg by position.
+func (c *Call) ArgAt(position int) *Arg { return c.args.At(position) }
 
 // Has reports whether this overload has the argument, and it is not None.
 func (c *Call) Has(name string) bool { return c.args.Get(name).Kind != None }
@@ -49,17 +59,18 @@ func (c *Call) Has(name string) bool { return c.args.Get(name).Kind != None }
 func (c *Call) IsTensor(name string) bool { return c.args.Get(name).Kind == Tensor }
 
 // View returns a tensor's dtype, sizes and strides, without making its elements an operand.
-func (c *Call) View(name string) *tensor.View { return &c.args.At(c.position(name)).View }
+func (c *Call) View(name string) *tensor.View { return &c.args.At(c.Position(name)).View }
 
-func (c *Call) position(name string) int {
+// Position returns the index of a named argument. A call that lacks it is left to the next tier.
+func (c *Call) Position(name string) int {
 	if !c.Has(name) {
-		decline("its rule needs the argument %s", name)
+		Decline("its rule needs the argument %s", name)
 	}
 	return c.args.Op.position(name)
 }
 
 // Tensor returns a tensor argument. A number in its place becomes a scalar.
-func (c *Call) Tensor(name string) hlo.Value { return c.load(Place{c.position(name), -1}) }
+func (c *Call) Tensor(name string) hlo.Value { return c.load(Place{c.Position(name), -1}) }
 
 // Optional is Tensor, but returns the zero Value for None.
 func (c *Call) Optional(name string) hlo.Value {
@@ -71,7 +82,7 @@ func (c *Call) Optional(name string) hlo.Value {
 
 // Tensors returns a list of tensors, with the zero Value for each None.
 func (c *Call) Tensors(name string) []hlo.Value {
-	position := c.position(name)
+	position := c.Position(name)
 	values := make([]hlo.Value, len(c.args.At(position).Items))
 	for i, item := range c.args.At(position).Items {
 		if item.Kind != None {
@@ -84,12 +95,27 @@ func (c *Call) Tensors(name string) []hlo.Value {
 // Item returns one tensor of a list argument.
 func (c *Call) Item(name string, index int) hlo.Value {
 	c.Require(index < len(c.args.Get(name).Items), "the list %s is too short", name)
-	return c.load(Place{c.position(name), index})
+	return c.load(Place{c.Position(name), index})
+}
+
+// Converted returns a tensor or a number in the given dtype. Unlike Scalar, it lets a number overflow.
+func (c *Call) Converted(name string, dtype hlo.DType) hlo.Value {
+	return c.ConvertedAt(c.Position(name), dtype)
+}
+
+// ConvertedAt is Converted by position.
+func (c *Call) ConvertedAt(position int, dtype hlo.DType) hlo.Value {
+	return c.loadAs(Place{position, -1}, dtype)
+}
+
+// ConvertedItem is Converted for one item of a list argument.
+func (c *Call) ConvertedItem(name string, index int, dtype hlo.DType) hlo.Value {
+	return c.loadAs(Place{c.Position(name), index}, dtype)
 }
 
 // Views is View for a list of tensors.
 func (c *Call) Views(name string) (views []*tensor.View) {
-	items := c.args.At(c.position(name)).Items
+	items := c.args.At(c.Position(name)).Items
 	for i := range items {
 		views = append(views, &items[i].View)
 	}
@@ -126,9 +152,9 @@ func (c *Call) loadAs(place Place, dtype hlo.DType) hlo.Value {
 func (c *Call) OpMath(name string) hlo.Value {
 	x := c.Tensor(name)
 	c.Require(x.DType().IsInexact() && !x.DType().IsFloat8(), "%s cannot be %v", name, x.DType())
-	c.Require(c.narrow == hlo.Invalid || c.narrow == x.DType(), "%s is %v, not %v", name, x.DType(), c.narrow)
-	c.narrow = x.DType()
-	return widened(x)
+	c.Require(c.NarrowDType == hlo.Invalid || c.NarrowDType == x.DType(), "%s is %v, not %v", name, x.DType(), c.NarrowDType)
+	c.NarrowDType = x.DType()
+	return Widened(x)
 }
 
 // RealOpMath is OpMath for ops that take no complex numbers.
@@ -138,42 +164,27 @@ func (c *Call) RealOpMath(name string) hlo.Value {
 	return x
 }
 
-func widened(x hlo.Value) hlo.Value { return x.Convert(opMath(x.DType())) }
+// Widened converts a narrow float to Float32, in which PyTorch computes on it. Other dtypes stay as they are.
+func Widened(x hlo.Value) hlo.Value { return x.Convert(OpMathType(x.DType())) }
 
 // Narrowed rounds a result back to the dtype from which the operands were widened.
 func (c *Call) Narrowed(x hlo.Value) hlo.Value {
-	if x.Exists() && x.DType() == opMath(c.narrow) {
-		return x.Convert(c.narrow)
+	if x.Exists() && x.DType() == OpMathType(c.NarrowDType) {
+		return x.Convert(c.NarrowDType)
 	}
 	return x
 }
 
-func allNarrowed(c *Call, results ...hlo.Value) []hlo.Value {
-	for i, x := range results {
-		results[i] = c.Narrowed(x)
-	}
-	return results
-}
-
-// wanted rounds the gradients that output_mask asks for, and leaves the others undefined.
-func wanted(c *Call, gradients ...hlo.Value) []hlo.Value {
-	for i, asked := range c.Ints("output_mask") {
-		if gradients[i] = c.Narrowed(gradients[i]); asked == 0 {
-			gradients[i] = hlo.Value{}
-		}
-	}
-	return gradients
-}
-
 // static returns an argument whose value the signature holds.
 func (c *Call) static(name string) *Arg {
-	position := c.position(name)
+	position := c.Position(name)
 	if c.args.Op.Params[position].varies {
 		panic("the rule reads " + name + ", which varies")
 	}
 	return c.args.At(position)
 }
 
+// Int returns an int argument that the rule has not declared Varying.
 func (c *Call) Int(name string) int { return c.static(name).AsInt() }
 
 // Float returns a number that the rule has declared Fixed.
@@ -197,8 +208,9 @@ func (c *Call) IntsOf(name string, count int) []int {
 // DType returns the dtype that the call asks for, by its dtype or out= argument, or else fallback.
 func (c *Call) DType(fallback hlo.DType) hlo.DType {
 	if c.Has("dtype") {
-		if fallback = DTypeOf(c.Int("dtype")); fallback == hlo.Invalid {
-			decline("XLA lacks the dtype")
+		fallback = DTypeOf(c.Int("dtype"))
+		if fallback == hlo.Invalid {
+			Decline("XLA lacks the dtype")
 		}
 	} else if places := c.args.Op.destinations; len(places) > 0 {
 		return c.args.At(places[0]).View.DType
@@ -215,16 +227,17 @@ func (c *Call) Branch() int { return c.args.Branch }
 // Measured returns what the rule's Measuring function found.
 func (c *Call) Measured() []int { return c.args.Measured }
 
-// wrapDim resolves a negative dimension. As in PyTorch, a scalar counts as having one dimension.
-func wrapDim(dim, rank int) int {
-	if rank = max(rank, 1); dim < -rank || dim >= rank {
-		reject("dimension %d is out of range for rank %d", dim, rank)
+// WrapDim resolves a negative dimension. As in PyTorch, a scalar counts as having one dimension.
+func WrapDim(dim, rank int) int {
+	rank = max(rank, 1)
+	if dim < -rank || dim >= rank {
+		Reject("dimension %d is out of range for rank %d", dim, rank)
 	}
 	return (dim + rank) % rank
 }
 
 // Dim returns a dimension argument for a tensor of the given rank.
-func (c *Call) Dim(name string, rank int) int { return wrapDim(c.Int(name), rank) }
+func (c *Call) Dim(name string, rank int) int { return WrapDim(c.Int(name), rank) }
 
 // Dims returns an argument that is one dimension or a list of distinct ones. A scalar has none.
 func (c *Call) Dims(name string, rank int) (dims []int) {
@@ -233,22 +246,22 @@ func (c *Call) Dims(name string, rank int) (dims []int) {
 		given = []int{c.Int(name)}
 	}
 	for _, dim := range given {
-		c.Require(!slices.Contains(dims, wrapDim(dim, rank)), "dimension %d appears twice", dim)
-		dims = append(dims, wrapDim(dim, rank))
+		c.Require(!slices.Contains(dims, WrapDim(dim, rank)), "dimension %d appears twice", dim)
+		dims = append(dims, WrapDim(dim, rank))
 	}
 	return dims[:min(len(dims), rank)]
 }
 
 // Update writes a value to an argument that is no result, such as a running statistic.
 func (c *Call) Update(name string, value hlo.Value) {
-	c.updates = append(c.updates, update{Place{c.position(name), -1}, value.Convert(c.View(name).DType)})
+	c.updates = append(c.updates, update{Place{c.Position(name), -1}, value.Convert(c.View(name).DType)})
 }
 
 // UpdateItem is Update for one tensor of a list argument. Item returns the new value from then on.
 func (c *Call) UpdateItem(name string, index int, value hlo.Value) {
-	place := Place{c.position(name), index}
+	place := Place{c.Position(name), index}
 	if !c.args.Op.Params[place.Arg].Written {
-		decline("only its in-place form has a rule")
+		Decline("only its in-place form has a rule")
 	}
 	c.loaded[place] = value.Convert(c.args.In(place).View.DType)
 	c.updates = append(c.updates, update{place, c.loaded[place]})

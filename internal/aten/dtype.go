@@ -1,6 +1,7 @@
 package aten
 
 import (
+	"math"
 	"strings"
 
 	"torchtpu-go/internal/hlo"
@@ -33,16 +34,22 @@ func DTypeOf(code int) hlo.DType {
 // CodeOf returns PyTorch's code for a dtype.
 func CodeOf(dtype hlo.DType) int { return scalarTypeCodes[dtype] }
 
-// opMath returns the dtype in which PyTorch computes on d.
-func opMath(d hlo.DType) hlo.DType {
+// LargestFloat holds the largest finite value of each float dtype.
+var LargestFloat = [...]float64{
+	hlo.Float8E5M2: 57344, hlo.Float8E4M3FN: 448, hlo.Float8E5M2FNUZ: 57344, hlo.Float8E4M3FNUZ: 240,
+	hlo.Float16: 65504, hlo.BFloat16: 0x1.fep127, hlo.Float32: math.MaxFloat32, hlo.Float64: math.MaxFloat64,
+}
+
+// OpMathType returns the dtype in which PyTorch computes on d.
+func OpMathType(d hlo.DType) hlo.DType {
 	if d.IsFloat() && d.Size() < 4 {
 		return hlo.Float32
 	}
 	return d
 }
 
-// category orders dtypes as PyTorch does: bool, integer, float, complex.
-func category(d hlo.DType) int {
+// Category orders dtypes as PyTorch does: bool, integer, float, complex.
+func Category(d hlo.DType) int {
 	switch {
 	case d.IsComplex():
 		return 4
@@ -56,14 +63,14 @@ func category(d hlo.DType) int {
 	return 0
 }
 
-// promoteTypes is torch.promote_types. Invalid stands for no dtype at all.
-func promoteTypes(a, b hlo.DType) hlo.DType {
+// PromoteTypes is torch.promote_types. Invalid stands for no dtype at all.
+func PromoteTypes(a, b hlo.DType) hlo.DType {
 	low, high := min(a, b), max(a, b)
 	barelySupported := func(d hlo.DType) bool { return d.IsUnsigned() && d != hlo.Uint8 }
 	switch {
 	case low == high || low == hlo.Invalid:
 	case low.IsFloat8() || high.IsFloat8() || (barelySupported(low) || barelySupported(high)) && !high.IsFloat():
-		reject("%v and %v have no common dtype", a, b)
+		Reject("%v and %v have no common dtype", a, b)
 	case low == hlo.Uint8 && high == hlo.Int8:
 		return hlo.Int16
 	case low == hlo.Float16 && high == hlo.BFloat16:
@@ -74,15 +81,16 @@ func promoteTypes(a, b hlo.DType) hlo.DType {
 	return high
 }
 
-// resultType is torch.result_type: a tensor without dimensions, and after it a Python number,
+// ResultType is torch.result_type: a tensor without dimensions, and after it a Python number,
 // counts only if it is of a higher category.
-func resultType(defaultFloat hlo.DType, args ...*Arg) hlo.DType {
+func ResultType(defaultFloat hlo.DType, args ...*Arg) hlo.DType {
 	var ranks [3]hlo.DType
 	for _, arg := range args {
 		dtype, rank := arg.DType(), 0
 		switch {
 		case arg.View.DType == hlo.Invalid:
-			if rank = 2; dtype.IsFloat() {
+			rank = 2
+			if dtype.IsFloat() {
 				dtype = defaultFloat
 			} else if dtype.IsComplex() {
 				dtype = defaultFloat.Complex()
@@ -90,15 +98,15 @@ func resultType(defaultFloat hlo.DType, args ...*Arg) hlo.DType {
 		case len(arg.View.Sizes) == 0:
 			rank = 1
 		}
-		ranks[rank] = promoteTypes(ranks[rank], dtype)
+		ranks[rank] = PromoteTypes(ranks[rank], dtype)
 	}
 	result := ranks[2]
 	for _, stronger := range []hlo.DType{ranks[1], ranks[0]} {
 		switch {
-		case category(stronger) >= category(result):
+		case Category(stronger) >= Category(result):
 			result = stronger
 		case stronger.IsFloat() && stronger.Size() < 4:
-			decline("XLA has no 32-bit complex type")
+			Decline("XLA has no 32-bit complex type")
 		case stronger.IsFloat():
 			result = stronger.Complex()
 		}
@@ -108,5 +116,5 @@ func resultType(defaultFloat hlo.DType, args ...*Arg) hlo.DType {
 
 var spellings = strings.NewReplacer("complex<f32>", "complex64", "complex<f64>", "complex128", "bf", "bfloat", "f", "float", "ui", "uint", "i", "int")
 
-// NameOf returns PyTorch's name for a dtype that has products.
+// NameOf returns PyTorch's name for a dtype that has matmuls.
 func NameOf(dtype hlo.DType) string { return spellings.Replace(dtype.String()) }

@@ -16,7 +16,7 @@ func (c *Call) Derive(dtype hlo.DType, compute func(Args) Arg) hlo.Value {
 	carrier := dtype
 	switch {
 	case dtype.IsFloat():
-		carrier = opMath(dtype)
+		carrier = OpMathType(dtype)
 	case dtype.Size() < 4:
 		carrier = hlo.Int32
 	}
@@ -38,7 +38,7 @@ func (c *Call) Derive(dtype hlo.DType, compute func(Args) Arg) hlo.Value {
 // Scalar returns a number argument as a run-time scalar. A value that overflows dtype is refused.
 // A tensor in its place is converted.
 func (c *Call) Scalar(name string, dtype hlo.DType) hlo.Value {
-	return c.ScalarAt(c.position(name), dtype)
+	return c.ScalarAt(c.Position(name), dtype)
 }
 
 // ScalarAt is Scalar by position.
@@ -46,7 +46,7 @@ func (c *Call) ScalarAt(position int, dtype hlo.DType) hlo.Value {
 	if c.args.At(position).IsNumber() {
 		c.EachCall("a number overflows the dtype", func(a Args) bool { return a.At(position).fits(dtype) })
 	}
-	return c.loadAs(Place{position, -1}, dtype)
+	return c.ConvertedAt(position, dtype)
 }
 
 // EachCall refuses every call whose varying arguments fail a test.
@@ -69,20 +69,11 @@ func (a *Arg) fits(dtype hlo.DType) bool {
 	case a.Imag != 0 && !dtype.IsComplex():
 		return false
 	case dtype.IsInexact():
-		return !(math.Abs(value) > largestFloat[dtype.Real()]) || math.IsInf(value, 0)
+		return !(math.Abs(value) > LargestFloat[dtype.Real()]) || math.IsInf(value, 0)
 	case a.Kind == Int && dtype.IsUnsigned():
 		return math.Abs(value) < limit
 	case dtype.IsUnsigned():
 		return value >= 0 && value <= limit-1
 	}
 	return value >= -limit/2 && value <= limit/2-1
-}
-
-func notNegative(c *Call, name string) {
-	c.EachCall(name+" must not be negative", func(a Args) bool { return a.Get(name).AsFloat() >= 0 })
-}
-
-func positiveNumber(c *Call, name string, dtype hlo.DType) hlo.Value {
-	c.EachCall(name+" must be positive", func(a Args) bool { return a.Get(name).AsFloat() > 0 })
-	return c.Scalar(name, dtype)
 }

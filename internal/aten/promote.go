@@ -5,80 +5,92 @@ import (
 	"torchtpu-go/internal/tensor"
 )
 
-// promotion says how a pointwise op finds its dtype.
-type promotion struct {
-	// accepts tests the operands' common dtype.
-	accepts func(hlo.DType) bool
-	// toFloat turns a common dtype that is bool or integer into the default float.
-	toFloat bool
-	// exact keeps narrow floats narrow, for ops that compare or choose and so never round.
-	exact bool
+// Promotion says how a pointwise op finds its dtype.
+type Promotion struct {
+	// Accepts tests the operands' common dtype.
+	Accepts func(hlo.DType) bool
+	// ToFloat turns a common dtype that is bool or integer into the default float.
+	ToFloat bool
+	// Exact keeps narrow floats narrow, for ops that compare or choose and so never round.
+	Exact bool
 }
 
-func anyDType(hlo.DType) bool     { return true }
-func notBool(d hlo.DType) bool    { return d != hlo.Bool }
-func notComplex(d hlo.DType) bool { return !d.IsComplex() }
+func anyDType(hlo.DType) bool { return true }
 
+// NotBool accepts every dtype but Bool.
+func NotBool(d hlo.DType) bool { return d != hlo.Bool }
+
+// NotComplex accepts every dtype but the complex ones.
+func NotComplex(d hlo.DType) bool { return !d.IsComplex() }
+
+// The promotions that most ops use. Those that start with On take only some dtypes, those that start
+// with To turn bools and integers into floats, and those that start with Exact widen nothing.
 var (
-	onAll       = promotion{accepts: anyDType}
-	onNumbers   = promotion{accepts: notBool}
-	onReals     = promotion{accepts: func(d hlo.DType) bool { return d.IsInteger() || d.IsFloat() }}
-	onOrdered   = promotion{accepts: notComplex}
-	onBits      = promotion{accepts: func(d hlo.DType) bool { return !d.IsInexact() }}
-	onIntegers  = promotion{accepts: hlo.DType.IsInteger}
-	onFloats    = promotion{accepts: hlo.DType.IsFloat}
-	onInexact   = promotion{accepts: hlo.DType.IsInexact}
-	toFloat     = promotion{accepts: anyDType, toFloat: true}
-	toRealFloat = promotion{accepts: notComplex, toFloat: true}
-	exactAll    = promotion{accepts: anyDType, exact: true}
-	exactReal   = promotion{accepts: notComplex, exact: true}
+	OnAll       = Promotion{Accepts: anyDType}
+	OnNumbers   = Promotion{Accepts: NotBool}
+	OnReals     = Promotion{Accepts: func(d hlo.DType) bool { return d.IsInteger() || d.IsFloat() }}
+	OnOrdered   = Promotion{Accepts: NotComplex}
+	OnBits      = Promotion{Accepts: func(d hlo.DType) bool { return !d.IsInexact() }}
+	OnIntegers  = Promotion{Accepts: hlo.DType.IsInteger}
+	OnFloats    = Promotion{Accepts: hlo.DType.IsFloat}
+	OnInexact   = Promotion{Accepts: hlo.DType.IsInexact}
+	ToFloat     = Promotion{Accepts: anyDType, ToFloat: true}
+	ToRealFloat = Promotion{Accepts: NotComplex, ToFloat: true}
+	ExactAll    = Promotion{Accepts: anyDType, Exact: true}
+	ExactReal   = Promotion{Accepts: NotComplex, Exact: true}
 )
 
 // Promote returns the arguments at the given positions in the dtype that a pointwise op computes
 // in. The result is rounded back to their common dtype, and follows their strides.
-func (c *Call) Promote(p promotion, positions ...int) []hlo.Value {
+func (c *Call) Promote(p Promotion, positions ...int) []hlo.Value {
 	args := make([]*Arg, len(positions))
 	for i, position := range positions {
 		args[i] = c.args.At(position)
-		c.follow(&args[i].View)
+		c.Follow(&args[i].View)
 	}
-	common := resultType(c.DefaultDType(), args...)
-	if p.toFloat && !common.IsInexact() {
+	common := ResultType(c.DefaultDType(), args...)
+	if p.ToFloat && !common.IsInexact() {
 		common = c.DefaultDType()
 	}
-	c.Require(p.accepts(common) && (p.exact || !common.IsFloat8()), "it is not defined on %v", common)
+	c.Require(p.Accepts(common) && (p.Exact || !common.IsFloat8()), "it is not defined on %v", common)
 	compute := common
-	if !p.exact {
-		c.narrow, compute = common, opMath(common)
+	if !p.Exact {
+		c.NarrowDType, compute = common, OpMathType(common)
 	}
 	values := make([]hlo.Value, len(positions))
 	for i, position := range positions {
 		// A scalar keeps the precision of the computation. Other operands are rounded to the common dtype.
 		if len(args[i].View.Sizes) == 0 {
-			values[i] = c.loadAs(Place{position, -1}, compute)
+			values[i] = c.ConvertedAt(position, compute)
 		} else {
-			values[i] = c.loadAs(Place{position, -1}, common).Convert(compute)
+			values[i] = c.ConvertedAt(position, common).Convert(compute)
 		}
 	}
 	return values
 }
 
 // Rounded rounds an intermediate value to the operands' dtype, where PyTorch's kernel does.
-func (c *Call) Rounded(x hlo.Value) hlo.Value { return widened(c.Narrowed(x)) }
+func (c *Call) Rounded(x hlo.Value) hlo.Value { return Widened(c.Narrowed(x)) }
 
-// follow adds an operand to those that decide a pointwise result's strides.
-func (c *Call) follow(v *tensor.View) { c.pointwise = append(c.pointwise, v) }
+// Follow adds an operand to those that decide a pointwise result's strides.
+func (c *Call) Follow(v *tensor.View) { c.pointwise = append(c.pointwise, v) }
 
-// pointwise registers an op whose first arity arguments are promoted together.
-func pointwise(names string, arity int, p promotion, build func(c *Call, x []hlo.Value) hlo.Value) *Rule {
-	return rule(names, func(c *Call) hlo.Value { return build(c, c.Promote(p, hlo.Range(0, arity)...)) }).Foreach()
+// Unfollow forgets the operands that Promote and Follow have added. It is for a result that is not
+// pointwise after all, such as a loss that is summed.
+func (c *Call) Unfollow() { c.pointwise = nil }
+
+// Pointwise registers an op whose first arity arguments are promoted together, with its _foreach_ forms.
+func Pointwise(names string, arity int, p Promotion, build func(c *Call, x []hlo.Value) hlo.Value) *Rule {
+	return Register(names, func(c *Call) hlo.Value { return build(c, c.Promote(p, hlo.Range(0, arity)...)) }).Foreach()
 }
 
-func unaryOp(names string, p promotion, formula func(x hlo.Value) hlo.Value) *Rule {
-	return pointwise(names, 1, p, func(_ *Call, x []hlo.Value) hlo.Value { return formula(x[0]) })
+// Unary registers a pointwise op of one tensor by its formula.
+func Unary(names string, p Promotion, formula func(x hlo.Value) hlo.Value) *Rule {
+	return Pointwise(names, 1, p, func(_ *Call, x []hlo.Value) hlo.Value { return formula(x[0]) })
 }
 
-// binaryOp takes a method such as hlo.Value.Mul, or a function of two Values.
-func binaryOp[Right any](names string, p promotion, formula func(x hlo.Value, y Right) hlo.Value) *Rule {
-	return pointwise(names, 2, p, func(_ *Call, x []hlo.Value) hlo.Value { return formula(x[0], any(x[1]).(Right)) })
+// Binary registers a pointwise op of two operands. Its formula is a method such as hlo.Value.Mul, or a
+// function of two Values.
+func Binary[Right any](names string, p Promotion, formula func(x hlo.Value, y Right) hlo.Value) *Rule {
+	return Pointwise(names, 2, p, func(_ *Call, x []hlo.Value) hlo.Value { return formula(x[0], any(x[1]).(Right)) })
 }

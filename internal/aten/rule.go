@@ -1,5 +1,6 @@
-// Package aten holds one rule for each ATen op, in a rules_*.go file for each family, and the shared
-// code that gives every rule its overloads, its in-place, out= and foreach forms, and its strides.
+// Package aten is the toolkit with which rules are written. A rule builds the IR of one ATen op from a
+// Call, and this package gives it its overloads, its in-place, out= and foreach forms, type promotion
+// and strides. The rules themselves are in package rules, which a program must import to have any.
 //
 // A rule runs once for each signature, and yields a Template that later calls reuse. So it may read
 // only what the signature holds: dtypes, sizes, strides, and arguments that do not vary.
@@ -30,11 +31,12 @@ type Rule struct {
 	foreach, heavy bool
 }
 
-var rules = map[string]*Rule{}
+// rules is keyed by ATen names without their namespace, and ownRules by the full names of this backend's ops.
+var rules, ownRules = map[string]*Rule{}, map[string]*Rule{}
 
-// ruleN registers a rule with any number of results, under each of the space-separated names.
+// RegisterN registers a rule with any number of results, under each of the space-separated names.
 // The zero Value stands for an undefined tensor.
-func ruleN(names string, build func(c *Call) []hlo.Value) *Rule {
+func RegisterN(names string, build func(c *Call) []hlo.Value) *Rule {
 	r := &Rule{names: strings.Fields(names), build: build}
 	for _, name := range r.names {
 		if rules[name] != nil {
@@ -45,10 +47,16 @@ func ruleN(names string, build func(c *Call) []hlo.Value) *Rule {
 	return r
 }
 
-// rule registers a rule with one result. If the rule widened its operands with OpMath or Promote,
+// Register registers a rule with one result. If the rule widened its operands with OpMath or Promote,
 // the result is rounded back.
-func rule(names string, build func(c *Call) hlo.Value) *Rule {
-	return ruleN(names, func(c *Call) []hlo.Value { return []hlo.Value{c.Narrowed(build(c))} })
+func Register(names string, build func(c *Call) hlo.Value) *Rule {
+	return RegisterN(names, func(c *Call) []hlo.Value { return []hlo.Value{c.Narrowed(build(c))} })
+}
+
+// RegisterOwn registers the rule of an op that this backend defines itself, by its name with the namespace.
+// RuleNames leaves such an op out, since it is not ATen's.
+func RegisterOwn(name string, build func(c *Call) []hlo.Value) {
+	ownRules[name] = &Rule{names: []string{}, build: build}
 }
 
 // Varying makes int arguments run-time numbers, to be read with Call.Scalar or Call.Derive.
@@ -92,7 +100,7 @@ func (r *Rule) Foreach() *Rule {
 	return r
 }
 
-// Heavy marks a product or a convolution, before which a cut loses little fusion.
+// Heavy marks a matmul or a convolution, before which a cut loses little fusion.
 func (r *Rule) Heavy() *Rule {
 	r.heavy = true
 	return r

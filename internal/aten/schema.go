@@ -52,7 +52,8 @@ func ParseOp(schema string) (*Op, error) {
 	op := &Op{Name: parts[1], Overload: parts[2]}
 	keywordOnly := false
 	for _, words := range declarations(parts[3]) {
-		if keywordOnly = keywordOnly || words[0] == "*"; len(words) < 2 {
+		keywordOnly = keywordOnly || words[0] == "*"
+		if len(words) < 2 {
 			continue
 		}
 		written := strings.Contains(words[0], "!")

@@ -3,7 +3,11 @@ package aten
 import (
 	"fmt"
 	"testing"
+
+	"torchtpu-go/internal/hlo"
 )
+
+func init() { Binary("add", OnAll, hlo.Value.Add) }
 
 func TestParseOp(t *testing.T) {
 	for schema, want := range map[string]string{

@@ -14,7 +14,8 @@ type Signature struct {
 func (s *Signature) Take(args Args, forTrace bool) {
 	values := append(s.Values[:0], args.Values...)
 	*s = Signature{Args: args}
-	if s.Values = values; forTrace {
+	s.Values = values
+	if forTrace {
 		return
 	}
 	for i := range values {

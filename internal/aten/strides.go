@@ -7,17 +7,17 @@ import (
 	"torchtpu-go/internal/tensor"
 )
 
-// channelsLast returns the memory order of torch.channels_last, or of its 3-D form.
-func channelsLast(rank int) []int { return slices.Concat([]int{0}, hlo.Range(2, rank), []int{1}) }
+// ChannelsLast returns the memory order of torch.channels_last, or of its 3-D form.
+func ChannelsLast(rank int) []int { return slices.Concat([]int{0}, hlo.Range(2, rank), []int{1}) }
 
-// suggestsChannelsLast is PyTorch's suggest_memory_format, in which ambiguous strides are contiguous.
-func suggestsChannelsLast(v *tensor.View) bool {
+// SuggestsChannelsLast is PyTorch's suggest_memory_format, in which ambiguous strides are contiguous.
+func SuggestsChannelsLast(v *tensor.View) bool {
 	rank := len(v.Sizes)
 	if rank != 4 && rank != 5 || v.Strides[1] == 0 {
 		return false
 	}
 	least := 0
-	for _, d := range slices.Backward(channelsLast(rank)) {
+	for _, d := range slices.Backward(ChannelsLast(rank)) {
 		if v.Sizes[d] == 0 || v.Strides[d] < least || d == 0 && least == v.Strides[1] {
 			return false
 		}
@@ -25,6 +25,9 @@ func suggestsChannelsLast(v *tensor.View) bool {
 	}
 	return true
 }
+
+// LayOut gives a result the strides that a function derives from its sizes.
+func (c *Call) LayOut(result int, strides func(sizes []int) []int) { c.strides[result] = strides }
 
 // Order lays a result out with its dimensions in the given order, outermost first. The default is row-major.
 func (c *Call) Order(result int, order []int) {
@@ -34,8 +37,8 @@ func (c *Call) Order(result int, order []int) {
 // FormatLike makes a result channels-last if any of the named tensors is.
 func (c *Call) FormatLike(result int, names ...string) {
 	for _, name := range names {
-		if v := c.View(name); suggestsChannelsLast(v) {
-			c.Order(result, channelsLast(len(v.Sizes)))
+		if v := c.View(name); SuggestsChannelsLast(v) {
+			c.Order(result, ChannelsLast(len(v.Sizes)))
 		}
 	}
 }
@@ -54,16 +57,16 @@ func StridesLike(v *tensor.View) []int {
 	return tensor.DenseStrides(v.Sizes, iterationOrder(v.Sizes, []*tensor.View{v}))
 }
 
-// pointwiseStrides returns the strides that TensorIterator gives its result.
-func pointwiseStrides(sizes []int, operands []*tensor.View) []int {
+// PointwiseStrides returns the strides that TensorIterator gives its result.
+func PointwiseStrides(sizes []int, operands []*tensor.View) []int {
 	all := func(test func(*tensor.View) bool) bool {
 		return !slices.ContainsFunc(operands, func(v *tensor.View) bool { return !slices.Equal(v.Sizes, sizes) || !test(v) })
 	}
 	switch {
 	case all((*tensor.View).IsContiguous):
 		return tensor.ContiguousStrides(sizes)
-	case len(sizes) == 4 && all(func(v *tensor.View) bool { return v.IsDenseIn(channelsLast(4)) }):
-		return tensor.DenseStrides(sizes, channelsLast(4))
+	case len(sizes) == 4 && all(func(v *tensor.View) bool { return v.IsDenseIn(ChannelsLast(4)) }):
+		return tensor.DenseStrides(sizes, ChannelsLast(4))
 	case all(func(v *tensor.View) bool { return v.IsDense() && slices.Equal(v.Strides, operands[0].Strides) }):
 		return operands[0].Strides
 	}

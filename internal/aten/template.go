@@ -57,12 +57,13 @@ type Refusal struct {
 	Panicked bool
 }
 
-func reject(format string, args ...any) {
+// Reject refuses the call as one that PyTorch would refuse. Like Decline, it ends the rule.
+func Reject(format string, args ...any) {
 	panic(&Refusal{Reason: fmt.Sprintf(format, args...), Invalid: true})
 }
 
-// decline passes a valid call on to the next tier.
-func decline(format string, args ...any) { panic(&Refusal{Reason: fmt.Sprintf(format, args...)}) }
+// Decline passes a valid call on to the next tier.
+func Decline(format string, args ...any) { panic(&Refusal{Reason: fmt.Sprintf(format, args...)}) }
 
 // NewBytes returns the size of the tensors that a call makes.
 func (t *Template) NewBytes() (bytes int) {
@@ -134,7 +135,8 @@ func LowerMeasure(args Signature) (*Template, *Refusal) {
 	return lower(args, func(c *Call) {
 		if counts := args.Op.Rule.measure(c); counts.Exists() {
 			c.template.Kernel = c.Kernel(counts.Convert(hlo.Int64))
-			if c.template.Bounds = make([]int, counts.Type().Elements()); args.Op.Rule.bound != nil {
+			c.template.Bounds = make([]int, counts.Type().Elements())
+			if args.Op.Rule.bound != nil {
 				c.template.Bounds = args.Op.Rule.bound(c)
 			}
 		}
@@ -156,7 +158,7 @@ func lower(args Signature, build func(*Call)) (template *Template, refusal *Refu
 	args.Values = cloneArgs(args.Values)
 	args.Each(func(_ Place, arg *Arg) {
 		if arg.Kind == Opaque || arg.Kind == Foreign {
-			decline("no rule takes one of its arguments")
+			Decline("no rule takes one of its arguments")
 		}
 	})
 	c := &Call{args: args, loaded: map[Place]hlo.Value{}, operands: map[Place]hlo.Value{}, strides: map[int]func([]int) []int{}, constants: map[int]Arg{}}
@@ -172,14 +174,15 @@ func (c *Call) finish(results []hlo.Value) {
 	op := c.args.Op
 	expected := max(len(op.Returns), len(op.destinations))
 	if len(results) != expected && !op.ReturnsList() && (len(op.Returns) > 0 || len(results) > 0) {
-		decline("its rule gives %d results, not %d", len(results), expected)
+		Decline("its rule gives %d results, not %d", len(results), expected)
 	}
 	var computed []hlo.Value
 	add := func(output Output, x hlo.Value) {
 		if x.Exists() {
 			output.Type = x.Type()
 		}
-		if c.template.Outputs = append(c.template.Outputs, output); !output.IsComputed() {
+		c.template.Outputs = append(c.template.Outputs, output)
+		if !output.IsComputed() {
 			return
 		}
 		if into := output.Into; into != nil && c.operands[*into].Exists() && c.operands[*into].Type().Equal(x.Type()) {
@@ -207,13 +210,13 @@ func (c *Call) finish(results []hlo.Value) {
 func (c *Call) fitted(x hlo.Value, place Place) hlo.Value {
 	param, arg := c.args.Op.Params[place.Arg], c.args.In(place)
 	if arg.Kind != Tensor {
-		decline("%s is not one tensor", param.Name)
+		Decline("%s is not one tensor", param.Name)
 	}
 	v := &arg.View
-	castable := c.pointwise != nil && category(v.DType) >= category(x.DType())
+	castable := c.pointwise != nil && Category(v.DType) >= Category(x.DType())
 	c.Require(v.DType == x.DType() || castable, "the result is %v, but %s is %v", x.DType(), param.Name, v.DType)
 	c.Require(param.Out || slices.Equal(v.Sizes, x.Dims()), "the result has size %v, but %s has %v", x.Dims(), param.Name, v.Sizes)
-	c.Require(c.writesRepeats || !v.Repeats(), "several elements of %s share one place in memory", param.Name)
+	c.Require(c.WritesRepeats || !v.Repeats(), "several elements of %s share one place in memory", param.Name)
 	return x.Convert(v.DType)
 }
 
@@ -222,7 +225,7 @@ func (c *Call) resultStrides(index int, sizes []int) []int {
 	case c.strides[index] != nil:
 		return c.strides[index](sizes)
 	case c.pointwise != nil:
-		return pointwiseStrides(sizes, c.pointwise)
+		return PointwiseStrides(sizes, c.pointwise)
 	}
 	return tensor.ContiguousStrides(sizes)
 }

@@ -1,0 +1,96 @@
+package rules
+
+import (
+	"math"
+	"slices"
+
+	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/tensor"
+)
+
+func init() {
+	aten.Register("cat", func(c *aten.Call) hlo.Value {
+		parts, dtype := c.Tensors("tensors"), hlo.Invalid
+		for _, x := range parts {
+			c.Require(x.Rank() > 0, "a tensor with no dimensions cannot be joined")
+			dtype = aten.PromoteTypes(dtype, x.DType())
+		}
+		c.Require(aten.Category(c.DType(dtype)) >= aten.Category(dtype), "out cannot hold %v", dtype)
+		dtype = c.DType(dtype)
+		// An empty vector may stand beside tensors of any shape.
+		parts = slices.DeleteFunc(parts, func(x hlo.Value) bool { return slices.Equal(x.Dims(), []int{0}) })
+		if len(parts) == 0 {
+			return c.Zeros(dtype, 0)
+		}
+		for i, x := range parts {
+			parts[i] = x.Convert(dtype)
+		}
+		if !slices.ContainsFunc(c.Views("tensors"), func(v *tensor.View) bool { return !aten.SuggestsChannelsLast(v) }) {
+			c.Order(0, aten.ChannelsLast(parts[0].Rank()))
+		}
+		return hlo.Concat(c.Dim("dim", parts[0].Rank()), parts...)
+	})
+
+	aten.Register("flip", func(c *aten.Call) hlo.Value {
+		x := c.Tensor("self")
+		c.StridesLike(0, "self")
+		return x.Reverse(c.Dims("dims", x.Rank())...)
+	})
+	aten.Register("roll", func(c *aten.Call) hlo.Value {
+		x, shifts, dims := c.Tensor("self"), c.Ints("shifts"), c.Ints("dims")
+		c.Require(len(shifts) == max(len(dims), 1), "shifts and dims differ in length")
+		if x.IsEmpty() {
+			return x
+		}
+		if len(dims) == 0 {
+			return rolled(x.Flatten(), 0, shifts[0]).Reshape(x.Dims()...)
+		}
+		c.FormatLike(0, "self")
+		for i, dim := range dims {
+			x = rolled(x, aten.WrapDim(dim, x.Rank()), shifts[i])
+		}
+		return x
+	})
+	aten.Register("repeat", func(c *aten.Call) hlo.Value {
+		x, repeats := c.Tensor("self"), c.Ints("repeats")
+		c.Require(len(repeats) >= x.Rank(), "repeats has too few entries")
+		x = x.Unsqueeze(hlo.Range(0, len(repeats)-x.Rank())...)
+		var tiled, at, joined []int
+		for d, size := range x.Dims() {
+			tiled, at, joined = append(tiled, repeats[d], size), append(at, 2*d+1), append(joined, repeats[d]*size)
+		}
+		return x.BroadcastIn(tiled, at...).Reshape(joined...)
+	})
+	aten.Register("narrow_copy", func(c *aten.Call) hlo.Value {
+		x, start := c.Tensor("self"), c.Int("start")
+		dim := c.Dim("dim", x.Rank())
+		if start < 0 {
+			start += x.Dim(dim)
+		}
+		c.Require(start <= x.Dim(dim), "start is out of range")
+		return x.Narrow(dim, start, c.Int("length"))
+	})
+	aten.Register("unfold_backward", func(c *aten.Call) hlo.Value {
+		grad, sizes := c.Tensor("grad_in"), c.Ints("input_sizes")
+		x, dim := atLeast1D(c.Zeros(grad.DType(), sizes...)), c.Dim("dim", len(sizes))
+		c.Require(c.Int("step") > 0, "step must be positive")
+		if len(sizes) == 0 {
+			return grad.Sum(grad.AllDims()...)
+		}
+		windows := grad.MoveDim(dim, 0).MoveDim(x.Rank(), 1)
+		shape, dtype := windows.Dims()[:2], indexType(x.Dim(dim))
+		places := c.Iota(dtype, shape, 0).Mul(c.Int("step")).Add(c.Iota(dtype, shape, 1))
+		return x.Scatter([]int{dim}, []hlo.Value{places}, windows, hlo.Value.Add)
+	})
+
+	for name, keeps := range map[string]func(hlo.Value, hlo.Operand) hlo.Value{"tril": hlo.Value.Le, "triu": hlo.Value.Ge} {
+		aten.Register(name, func(c *aten.Call) hlo.Value {
+			x := c.Tensor("self")
+			diagonal := c.Derive(hlo.Int32, func(a aten.Args) aten.Arg {
+				return aten.IntArg(min(max(a.Get("diagonal").Int, math.MinInt32), math.MaxInt32))
+			})
+			return keeps(x.Iota(x.Rank()-1).Sub(x.Iota(x.Rank()-2)), diagonal).Select(x, 0)
+		}).Varying("diagonal")
+	}
+}
