@@ -1,44 +1,18 @@
 package aten
 
 import (
-	"math"
-	"strings"
-
+	"torchtpu-go/internal/dtype"
 	"torchtpu-go/internal/hlo"
 )
 
-// scalarTypes is indexed by c10::ScalarType.
-var scalarTypes = [...]hlo.DType{
-	0: hlo.Uint8, 1: hlo.Int8, 2: hlo.Int16, 3: hlo.Int32, 4: hlo.Int64,
-	5: hlo.Float16, 6: hlo.Float32, 7: hlo.Float64, 9: hlo.Complex64, 10: hlo.Complex128,
-	11: hlo.Bool, 15: hlo.BFloat16,
-	23: hlo.Float8E5M2, 24: hlo.Float8E4M3FN, 25: hlo.Float8E5M2FNUZ, 26: hlo.Float8E4M3FNUZ,
-	27: hlo.Uint16, 28: hlo.Uint32, 29: hlo.Uint64,
-}
-
-var scalarTypeCodes = func() (codes [hlo.Complex128 + 1]int) {
-	for code, dtype := range scalarTypes {
-		codes[dtype] = code
-	}
-	return codes
-}()
-
 // DTypeOf returns the dtype with PyTorch's code, or Invalid if XLA has none like it.
-func DTypeOf(code int) hlo.DType {
-	if code < 0 || code >= len(scalarTypes) {
-		return hlo.Invalid
-	}
-	return scalarTypes[code]
-}
+func DTypeOf(code int) hlo.DType { return dtype.FromTorchCode(code) }
 
 // CodeOf returns PyTorch's code for a dtype.
-func CodeOf(dtype hlo.DType) int { return scalarTypeCodes[dtype] }
+func CodeOf(d hlo.DType) int { return d.TorchCode() }
 
-// LargestFloat holds the largest finite value of each float dtype.
-var LargestFloat = [...]float64{
-	hlo.Float8E5M2: 57344, hlo.Float8E4M3FN: 448, hlo.Float8E5M2FNUZ: 57344, hlo.Float8E4M3FNUZ: 240,
-	hlo.Float16: 65504, hlo.BFloat16: 0x1.fep127, hlo.Float32: math.MaxFloat32, hlo.Float64: math.MaxFloat64,
-}
+// NameOf returns PyTorch's name for a dtype.
+func NameOf(d hlo.DType) string { return d.TorchName() }
 
 // OpMathType returns the dtype in which PyTorch computes on d.
 func OpMathType(d hlo.DType) hlo.DType {
@@ -86,19 +60,19 @@ func PromoteTypes(a, b hlo.DType) hlo.DType {
 func ResultType(defaultFloat hlo.DType, args ...*Arg) hlo.DType {
 	var ranks [3]hlo.DType
 	for _, arg := range args {
-		dtype, rank := arg.DType(), 0
+		d, rank := arg.DType(), 0
 		switch {
 		case arg.View.DType == hlo.Invalid:
 			rank = 2
-			if dtype.IsFloat() {
-				dtype = defaultFloat
-			} else if dtype.IsComplex() {
-				dtype = defaultFloat.Complex()
+			if d.IsFloat() {
+				d = defaultFloat
+			} else if d.IsComplex() {
+				d = defaultFloat.Complex()
 			}
 		case len(arg.View.Sizes) == 0:
 			rank = 1
 		}
-		ranks[rank] = PromoteTypes(ranks[rank], dtype)
+		ranks[rank] = PromoteTypes(ranks[rank], d)
 	}
 	result := ranks[2]
 	for _, stronger := range []hlo.DType{ranks[1], ranks[0]} {
@@ -113,8 +87,3 @@ func ResultType(defaultFloat hlo.DType, args ...*Arg) hlo.DType {
 	}
 	return result
 }
-
-var spellings = strings.NewReplacer("complex<f32>", "complex64", "complex<f64>", "complex128", "bf", "bfloat", "f", "float", "ui", "uint", "i", "int")
-
-// NameOf returns PyTorch's name for a dtype that has matmuls.
-func NameOf(dtype hlo.DType) string { return spellings.Replace(dtype.String()) }

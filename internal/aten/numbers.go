@@ -69,7 +69,7 @@ func (a *Arg) fits(dtype hlo.DType) bool {
 	case a.Imag != 0 && !dtype.IsComplex():
 		return false
 	case dtype.IsInexact():
-		return !(math.Abs(value) > LargestFloat[dtype.Real()]) || math.IsInf(value, 0)
+		return !(math.Abs(value) > dtype.Real().LargestFloat()) || math.IsInf(value, 0)
 	case a.Kind == Int && dtype.IsUnsigned():
 		return math.Abs(value) < limit
 	case dtype.IsUnsigned():

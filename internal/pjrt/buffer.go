@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"runtime"
 	"unsafe"
+
+	"torchtpu-go/internal/dtype"
 )
 
 // Buffer is an array on a device.
@@ -15,34 +17,20 @@ type Buffer struct {
 	handle *C.PJRT_Buffer
 }
 
-// elementTypes is keyed by StableHLO's name for each type.
-var elementTypes = map[string]C.PJRT_Buffer_Type{
-	"i1":           C.PJRT_Buffer_Type_PRED,
-	"i8":           C.PJRT_Buffer_Type_S8,
-	"i16":          C.PJRT_Buffer_Type_S16,
-	"i32":          C.PJRT_Buffer_Type_S32,
-	"i64":          C.PJRT_Buffer_Type_S64,
-	"ui8":          C.PJRT_Buffer_Type_U8,
-	"ui16":         C.PJRT_Buffer_Type_U16,
-	"ui32":         C.PJRT_Buffer_Type_U32,
-	"ui64":         C.PJRT_Buffer_Type_U64,
-	"f16":          C.PJRT_Buffer_Type_F16,
-	"bf16":         C.PJRT_Buffer_Type_BF16,
-	"f32":          C.PJRT_Buffer_Type_F32,
-	"f64":          C.PJRT_Buffer_Type_F64,
-	"complex<f32>": C.PJRT_Buffer_Type_C64,
-	"complex<f64>": C.PJRT_Buffer_Type_C128,
-	"f8E5M2":       C.PJRT_Buffer_Type_F8E5M2,
-	"f8E4M3FN":     C.PJRT_Buffer_Type_F8E4M3FN,
-	"f8E5M2FNUZ":   C.PJRT_Buffer_Type_F8E5M2FNUZ,
-	"f8E4M3FNUZ":   C.PJRT_Buffer_Type_F8E4M3FNUZ,
+// bufferType returns PJRT's code for the element type that StableHLO calls by a name.
+func bufferType(name string) (C.PJRT_Buffer_Type, error) {
+	d := dtype.FromName(name)
+	if d == dtype.Invalid {
+		return 0, fmt.Errorf("PJRT has no element type %s", name)
+	}
+	return C.PJRT_Buffer_Type(d.PJRTCode()), nil
 }
 
 // Upload copies a row-major array to the device. The caller may reuse data once it returns.
 func (d Device) Upload(data []byte, elementType string, dims []int) (Buffer, error) {
-	code, known := elementTypes[elementType]
-	if !known {
-		return Buffer{}, fmt.Errorf("PJRT has no element type %s", elementType)
+	code, err := bufferType(elementType)
+	if err != nil {
+		return Buffer{}, err
 	}
 	p := d.client.plugin
 	var pins runtime.Pinner
@@ -70,6 +58,10 @@ func (d Device) Upload(data []byte, elementType string, dims []int) (Buffer, err
 
 // Allocate returns a buffer that holds anything.
 func (d Device) Allocate(elementType string, dims []int) (Buffer, error) {
+	code, err := bufferType(elementType)
+	if err != nil {
+		return Buffer{}, err
+	}
 	p := d.client.plugin
 	var pins runtime.Pinner
 	defer pins.Unpin()
@@ -78,10 +70,10 @@ func (d Device) Allocate(elementType string, dims []int) (Buffer, error) {
 		client:             d.client.handle,
 		shape_dims:         (*C.int64_t)(pinned(&pins, dims)),
 		shape_num_dims:     C.size_t(len(dims)),
-		shape_element_type: elementTypes[elementType],
+		shape_element_type: code,
 		device:             d.handle,
 	}
-	err := call(p, p.api.PJRT_Client_CreateUninitializedBuffer, &args)
+	err = call(p, p.api.PJRT_Client_CreateUninitializedBuffer, &args)
 	return Buffer{p, args.buffer}, err
 }
 

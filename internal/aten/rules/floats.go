@@ -6,10 +6,8 @@ import (
 	"torchtpu-go/internal/hlo"
 )
 
-var significandBits = map[hlo.DType]int{hlo.BFloat16: 8, hlo.Float16: 11, hlo.Float32: 24, hlo.Float64: 53}
-
 // roundoff is the largest relative error of rounding to a float dtype.
-func roundoff(dtype hlo.DType) float64 { return math.Ldexp(1, -significandBits[dtype]) }
+func roundoff(dtype hlo.DType) float64 { return math.Ldexp(1, -dtype.SignificandBits()) }
 
 // machineEpsilon is the spacing above one of a float or complex dtype, and zero for an integer one.
 func machineEpsilon(dtype hlo.DType) float64 {
@@ -21,7 +19,7 @@ func machineEpsilon(dtype hlo.DType) float64 {
 
 // exponentField returns where a float's exponent starts, and its bias.
 func exponentField(dtype hlo.DType) (shift, bias int) {
-	shift = significandBits[dtype] - 1
+	shift = dtype.SignificandBits() - 1
 	return shift, 1<<(8*dtype.Size()-shift-2) - 1
 }
 

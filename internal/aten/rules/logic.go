@@ -158,7 +158,7 @@ func madeFinite(c *aten.Call, x hlo.Value) hlo.Value {
 		}
 		return c.Converted(name, x.DType())
 	}
-	largest := aten.LargestFloat[x.DType()]
+	largest := x.DType().LargestFloat()
 	bounded := infinite(x).Select(x.Gt(0).Select(given("posinf", largest), given("neginf", -largest)), x)
 	return x.IsNaN().Select(given("nan", 0), bounded)
 }
@@ -177,7 +177,7 @@ func failIfOverflows(c *aten.Call, value hlo.Value, dtype hlo.DType) {
 	switch limit := math.Ldexp(1, 8*dtype.Size()); {
 	case dtype.IsInexact():
 		x = x.Convert(aten.PromoteTypes(x.DType(), hlo.Float32))
-		overflows = x.IsFinite().And(x.Abs().Gt(aten.LargestFloat[dtype.Real()]))
+		overflows = x.IsFinite().And(x.Abs().Gt(dtype.Real().LargestFloat()))
 	case x.DType().IsFloat() && dtype.IsSigned():
 		overflows = aten.Widened(x).Ge(-limit / 2).And(aten.Widened(x).Le(limit/2 - 1)).Not()
 	case x.DType().IsFloat():

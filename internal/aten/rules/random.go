@@ -84,7 +84,7 @@ func drawnFloats(c *aten.Call, draw func(wide hlo.DType, dims []int) hlo.Value) 
 
 // unitExponential never draws zero, so that its draws can be divided by.
 func unitExponential(key hlo.Value, dtype hlo.DType, dims []int) hlo.Value {
-	return unitInterval(key, dtype, dims).Max(math.Ldexp(1, -significandBits[dtype]-1)).Neg().Log1p().Neg()
+	return unitInterval(key, dtype, dims).Max(math.Ldexp(1, -dtype.SignificandBits()-1)).Neg().Log1p().Neg()
 }
 
 func normal(c *aten.Call) hlo.Value {
@@ -152,7 +152,7 @@ func randomIntegers(c *aten.Call) hlo.Value {
 	dtype, last := self.DType, 1
 	switch {
 	case dtype.IsFloat():
-		last = 1 << significandBits[dtype]
+		last = 1 << dtype.SignificandBits()
 	case dtype.IsSigned() || dtype == hlo.Uint64:
 		last = math.MaxInt64 >> (64 - 8*dtype.Size())
 	case dtype.IsUnsigned():

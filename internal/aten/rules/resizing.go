@@ -37,7 +37,7 @@ func resizingsOf(c *aten.Call, input hlo.Type, rank int) []resizing {
 		if axes[d].forward {
 			axes[d].tabulated = !hasVectorisedResize(c.View("self"), outputs)
 			if input.DType != aten.OpMathType(input.DType) {
-				axes[d].weightBits = significandBits[input.DType]
+				axes[d].weightBits = input.DType.SignificandBits()
 			}
 		}
 		if c.Has(name) {

@@ -60,8 +60,8 @@ func unitInterval(key hlo.Value, dtype hlo.DType, dims []int) hlo.Value {
 }
 
 func fractionOf(bits hlo.Value, dtype hlo.DType) hlo.Value {
-	precision := significandBits[dtype]
-	if precision == 0 {
+	precision := dtype.SignificandBits()
+	if precision == 0 || dtype.IsFloat8() {
 		aten.Reject("it cannot draw %v", dtype)
 	}
 	return bits.ShiftRight(8*bits.DType().Size() - precision).Convert(aten.OpMathType(dtype)).Mul(math.Ldexp(1, -precision))
