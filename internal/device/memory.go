@@ -1,6 +1,7 @@
 package device
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 	"sync/atomic"
@@ -64,7 +65,7 @@ func (b *budget) admit(launch *graph.Launch, entry *cache.Entry) (*pjrt.Executab
 	}
 	if launch.Bytes+entry.Temporaries() > b.Limit {
 		_, outputs, donated := launch.Program.Bytes()
-		wanted := fmt.Sprintf("%s for the results and temporaries of %s", size(outputs-donated+entry.Temporaries()), strings.Join(launch.Program.Ops(), ", "))
+		wanted := fmt.Sprintf("%s for the results and temporaries of %s", size(outputs-donated+entry.Temporaries()), cmp.Or(strings.Join(launch.Program.Ops(), ", "), "a view"))
 		return nil, b.exceeded(wanted, launch.Bytes-outputs+donated)
 	}
 	return executable, nil

@@ -28,6 +28,8 @@ func TestAFailedLaunchPoisonsOnlyWhatDependsOnIt(t *testing.T) {
 	var huge, sum, small graph.KernelBuilder
 	tooLarge := launched(d, huge.Kernel(huge.Zeros(hlo.Float32, 1<<25, 1<<25)))
 	dependent := launched(d, sum.Kernel(sum.Input(graph.Operand, tooLarge.Type).Sum(0, 1)), tooLarge)
+	// A tensor counts against the limit until it is freed, even one that was never computed.
+	tooLarge.Release()
 	independent := launched(d, small.Kernel(small.Float(hlo.Float32, math.Pi)))
 	bt.Must(t, d.Idle().Wait(never))
 

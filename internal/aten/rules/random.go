@@ -135,14 +135,22 @@ func bernoulli(c *aten.Call) hlo.Value {
 
 // dropout zeroes elements with the probability in the named argument, and scales up the rest.
 func dropout(c *aten.Call, x, key hlo.Value, name string) (dropped, kept hlo.Value) {
-	kept = unitInterval(key, hlo.Float32, x.Dims()).Ge(probability(c, name, hlo.Float32))
-	scale := c.Derive(x.DType(), func(a aten.Args) aten.Arg {
+	return dropWith(x, key, probability(c, name, hlo.Float32), dropoutScale(c, name, x.DType()))
+}
+
+func dropWith(x, key, probability, scale hlo.Value) (dropped, kept hlo.Value) {
+	kept = unitInterval(key, hlo.Float32, x.Dims()).Ge(probability)
+	return x.Mul(kept.Convert(x.DType())).Mul(scale), kept
+}
+
+// dropoutScale returns the factor that keeps the mean, given the argument with the probability of a drop.
+func dropoutScale(c *aten.Call, name string, dtype hlo.DType) hlo.Value {
+	return c.Derive(dtype, func(a aten.Args) aten.Arg {
 		if p := a.Get(name).Float; p < 1 {
 			return aten.FloatArg(1 / (1 - p))
 		}
 		return aten.FloatArg(0)
 	})
-	return x.Mul(kept.Convert(x.DType())).Mul(scale), kept
 }
 
 // randomIntegers draws from [from, to). With no upper bound, it reaches the dtype's last exact integer.
