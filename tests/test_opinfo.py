@@ -17,25 +17,9 @@ from conformance import baseline
 from conformance.check import check
 from conformance.report import meets_targets, support_page
 from conformance.results import Result
+from conformance.selections import SELECTIONS
 from conformance.suites.entry import entry
 from conformance.workers import run_all
-
-ENTRIES = """
-    add div.floor_rounding pow remainder lerp clamp where erfinv lgamma atanh logaddexp copysign
-    sum prod var amax argmin logsumexp cumsum cummax sort topk median unique searchsorted
-    __getitem__ index_put gather scatter_reduce.amax index_add masked_scatter nonzero take
-    cat roll tril diag_embed as_strided unfold linspace arange eye multinomial
-    addmm bmm einsum cdist fft.rfft linalg.cholesky linalg.solve linalg.qr linalg.eigh
-"""
-LAYERS = """
-    conv2d conv_transpose1d max_pool2d avg_pool2d adaptive_avg_pool2d interpolate.bilinear
-    pad.reflect batch_norm layer_norm group_norm scaled_dot_product_attention cross_entropy
-    embedding embedding_bag gelu softplus dropout
-"""
-OTHER_SUITES = """
-    nn.Linear nn.BatchNorm1d nn.GRUCell optim.SGD _foreach_add _foreach_mul_ _foreach_norm
-    aten._fused_adamw_ aten._amp_update_scale_ aten.copy_
-"""
 
 
 def sweep(folder, names, *options):
@@ -46,15 +30,11 @@ def sweep(folder, names, *options):
     return status, [json.loads(line) for line in results.read_text().splitlines()]
 
 
-@pytest.mark.parametrize(
-    ("names", "options"),
-    [
-        (ENTRIES.split() + [f"nn.functional.{name}" for name in LAYERS.split()], ["-n2"]),
-        (OTHER_SUITES.split(), ["-n3", "-dfloat32"]),
-    ],
-    ids=["ops", "other suites"],
-)
-def test_a_sample_of_entries_passes_with_no_fallback(names, options, tmp_path):
+@pytest.mark.parametrize("selection", SELECTIONS.values(), ids=list(SELECTIONS))
+def test_a_sample_of_entries_passes_with_no_fallback(selection, tmp_path):
+    names, options = selection.entries, [f"-n{selection.max_samples}"]
+    if selection.dtypes:
+        options.append(f"-d{','.join(selection.dtypes)}")
     status, rows = sweep(tmp_path, names, *options)
     assert {row["entry"] for row in rows} == set(names)
     assert [r for r in rows if r["outcome"] != "pass" or r["fallbacks"] or not r["cases"]] == []
