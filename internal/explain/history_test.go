@@ -1,0 +1,140 @@
+package explain
+
+import (
+	"strings"
+	"testing"
+
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+)
+
+func floats(dims ...int) hlo.Type { return hlo.Type{DType: hlo.Float32, Dims: dims} }
+
+// kernel returns a kernel that applies a formula to the first of its operands.
+func kernel(name string, formula func(hlo.Value) hlo.Value, operands ...hlo.Type) *graph.Kernel {
+	b := graph.KernelBuilder{Label: graph.Label{Name: name}}
+	var inputs []hlo.Value
+	for _, t := range operands {
+		inputs = append(inputs, b.Input(graph.Operand, t))
+	}
+	return b.Kernel(formula(inputs[0]))
+}
+
+// ops returns a kernel on vectors of one size for each of the space-separated names.
+func ops(size int, names string) (kernels []*graph.Kernel) {
+	for _, name := range strings.Fields(names) {
+		kernels = append(kernels, kernel(name, hlo.Value.Neg, floats(size)))
+	}
+	return kernels
+}
+
+// launchOf records each kernel on inputs of its own, and keeps every result. The sites count from one.
+func launchOf(kernels ...*graph.Kernel) (launch *graph.Launch) {
+	r := graph.Recorder{Submit: func(l *graph.Launch) { launch = l }}
+	for _, k := range kernels {
+		var operands []*graph.Value
+		for _, t := range k.Params {
+			operands = append(operands, r.Adopt(t))
+			r.Replace(nil, operands[len(operands)-1])
+		}
+		r.Replace(nil, &r.Record(k, operands, nil)[0])
+	}
+	r.Flush()
+	for i := range launch.Sites {
+		launch.Sites[i] = int32(i + 1)
+	}
+	return launch
+}
+
+func historyOf(launches ...*graph.Launch) *History {
+	h := NewHistory()
+	for _, launch := range launches {
+		h.Add(launch, true, 0)
+	}
+	return h
+}
+
+func TestTheCauseOfACompileIsItsFirstDifferenceFromAKnownProgram(t *testing.T) {
+	vector := floats(4)
+	plus := func(constant int) func(hlo.Value) hlo.Value {
+		return func(x hlo.Value) hlo.Value { return x.Add(constant) }
+	}
+	a, b, c := ops(4, "a")[0], kernel("b", plus(1), vector), ops(4, "c")[0]
+	h := historyOf(launchOf(a, b, c))
+	for _, test := range []struct {
+		kernels []*graph.Kernel
+		site    int
+		cause   string
+	}{
+		{ops(4, "x y x"), 1, "first run of x, y"},
+		{ops(4, "a w x y z"), 1, "first run of a, w, x, y and more"},
+		{ops(4, "a b x"), 3, "it runs x where a known program runs c"},
+		{ops(4, "a b c x"), 4, "it goes on after a known program's end, with x"},
+		{ops(4, "a b"), 2, "it ends where a known program goes on, with c"},
+		{[]*graph.Kernel{a, kernel("b", plus(1), floats(2, 3)), c}, 2, "b takes f32[2, 3], not f32[4]"},
+		{[]*graph.Kernel{a, kernel("b", plus(1), vector, vector), c}, 2, "b takes 2 tensors, not 1"},
+		{[]*graph.Kernel{a, kernel("b", hlo.Value.IsNaN, vector), c}, 2, "b gives i1[4], not f32[4]"},
+		{[]*graph.Kernel{a, kernel("b", plus(2), vector), c}, 2, "b has another value for an argument that is part of the program"},
+		{[]*graph.Kernel{a, b, c}, 3, "it has a known program's ops and sizes, with other padding or other updates in place"},
+	} {
+		if site, cause := h.Cause(launchOf(test.kernels...)); site != test.site || cause != test.cause {
+			t.Errorf("got %q at site %d, want %q at site %d", cause, site, test.cause, test.site)
+		}
+	}
+}
+
+func TestAProgramIsComparedWithTheMostSimilarAndNotTheLatest(t *testing.T) {
+	similar := launchOf(append(ops(4, "a b"), ops(5, "c")...)...)
+	h := historyOf(similar, launchOf(ops(6, "a b c")...), launchOf(ops(4, "a b x")...))
+	if _, cause := h.Cause(launchOf(ops(4, "a b c")...)); cause != "c takes f32[4], not f32[5]" {
+		t.Errorf("got %q", cause)
+	}
+}
+
+func TestACauseHasTheLaunchsNoteAndTheFirstKnownSite(t *testing.T) {
+	launch := launchOf(ops(4, "a b")...)
+	launch.Note, launch.Sites = "it is padded", []int32{0, 9}
+	if site, cause := NewHistory().Cause(launch); site != 9 || cause != "first run of a, b; it is padded" {
+		t.Errorf("got %q at site %d", cause, site)
+	}
+}
+
+func TestOnlyTheLatestProgramsAreRemembered(t *testing.T) {
+	h, other := historyOf(launchOf(ops(4, "a")...)), launchOf(ops(4, "b")...)
+	for range maxKnown {
+		h.Add(other, true, 0)
+	}
+	if _, cause := h.Cause(launchOf(ops(5, "a")...)); cause != "first run of a" {
+		t.Errorf("got %q", cause)
+	}
+}
+
+func TestALoopThatKeepsCompilingIsWarnedOfOnce(t *testing.T) {
+	h := NewHistory()
+	for step := 1; step <= 40; step++ {
+		warning := h.Add(launchOf(ops(step, "a b")...), true, step)
+		if (warning != "") != (step == 16) {
+			t.Fatalf("step %d gave the warning %q", step, warning)
+		}
+		if step == 16 && !strings.Contains(warning, "last cause: a takes f32[16], not f32[15]") {
+			t.Errorf("the warning lacks the cause: %s", warning)
+		}
+	}
+}
+
+func TestOtherCompilesAreNotWarnedOf(t *testing.T) {
+	for name, add := range map[string]func(h *History, i int) string{
+		"one step in five": func(h *History, i int) string { return h.Add(launchOf(ops(1+i/5, "a")...), i%5 == 0, i) },
+		"all in one step":  func(h *History, i int) string { return h.Add(launchOf(ops(i, "a")...), true, 1) },
+		"new ops each time": func(h *History, i int) string {
+			return h.Add(launchOf(ops(4, strings.Repeat("a", i))...), true, i)
+		},
+	} {
+		h := NewHistory()
+		for i := 1; i <= 500; i++ {
+			if warning := add(h, i); warning != "" {
+				t.Fatalf("%s: launch %d gave the warning %q", name, i, warning)
+			}
+		}
+	}
+}
