@@ -69,7 +69,7 @@ def test_dry_and_real_plans_agree_and_split_the_memory(plan):
     assert split["optimizer_state"] == 2 * weights
     assert sum(split.values()) == real["peak_hbm_bytes"]
     assert "4x train.py:13: a number is copied to the host" in result.stdout
-    assert "parameters: float32; products: float32" in result.stdout
+    assert "parameters: float32; matmuls: float32" in result.stdout
 
 
 def test_two_billion_parameters_do_not_fit_one_v5e(plan):

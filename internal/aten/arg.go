@@ -101,7 +101,7 @@ type Args struct {
 	Values       []Arg
 	DefaultDType hlo.DType
 	Precision    hlo.Precision
-	// Measured holds what the rule's measuring step found.
+	// Measured holds what the rule's measuring part found.
 	Measured []int
 }
 

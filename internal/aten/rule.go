@@ -106,7 +106,7 @@ func (r *Rule) Heavy() *Rule {
 	return r
 }
 
-// Measures reports whether the rule has a measuring step.
+// Measures reports whether the rule has a measuring part.
 func (r *Rule) Measures() bool { return r.measure != nil }
 
 const foreachPrefix = "_foreach_"

@@ -18,7 +18,7 @@ type Template struct {
 	Outputs  []Output
 	// Pointwise says that each element of the result depends only on those at its own position.
 	Pointwise bool
-	// Bounds, in the template of a measuring step, holds the most that it can find.
+	// Bounds, in the template of a measuring part, holds the most that it can find.
 	Bounds []int
 	// numbers computes the kernel's other parameters. Nil stands for a random key.
 	numbers []func(Args) uint64
@@ -130,7 +130,7 @@ func Lower(args Signature) (*Template, *Refusal) {
 	return lower(args, func(c *Call) { c.finish(args.Op.Rule.build(c)) })
 }
 
-// LowerMeasure runs the measuring step of the op's rule. Its template has one Int64 output, or none.
+// LowerMeasure runs the measuring part of the op's rule. Its template has one Int64 output, or none.
 func LowerMeasure(args Signature) (*Template, *Refusal) {
 	return lower(args, func(c *Call) {
 		if counts := args.Op.Rule.measure(c); counts.Exists() {

@@ -29,7 +29,7 @@ type family struct {
 	variants []*variant
 	// models counts the rounds, up to modelRound, that have brought weights of new sizes.
 	models, modelRound int
-	// structures holds those seen for each step, and apart marks the steps that cannot be padded.
+	// structures holds those seen for each kernel, and apart marks the kernels that cannot be padded.
 	structures [][]canon.Digest
 	apart      []bool
 }
@@ -91,23 +91,23 @@ func (f *family) earlier(in *instance) []example {
 func (f *family) noteStructures(in *instance) {
 	if f.structures == nil {
 		f.structures, f.apart = make([][]canon.Digest, len(in.structures)), make([]bool, len(in.structures))
-		for step, structure := range f.examples[0].structures {
-			f.structures[step] = []canon.Digest{structure}
+		for position, structure := range f.examples[0].structures {
+			f.structures[position] = []canon.Digest{structure}
 		}
 	}
-	for step, structure := range in.structures {
-		if !f.apart[step] && !slices.Contains(f.structures[step], structure) {
-			f.structures[step] = append(f.structures[step], structure)
-			f.apart[step] = len(f.structures[step]) > maxStructures
+	for position, structure := range in.structures {
+		if !f.apart[position] && !slices.Contains(f.structures[position], structure) {
+			f.structures[position] = append(f.structures[position], structure)
+			f.apart[position] = len(f.structures[position]) > maxStructures
 		}
 	}
 }
 
-// splits returns the cuts that part the steps that cannot be padded from the others.
+// splits returns the cuts that part the kernels that cannot be padded from the others.
 func (f *family) splits() (splits []int) {
-	for step := 1; step < len(f.apart); step++ {
-		if f.apart[step] != f.apart[step-1] {
-			splits = append(splits, step)
+	for position := 1; position < len(f.apart); position++ {
+		if f.apart[position] != f.apart[position-1] {
+			splits = append(splits, position)
 		}
 	}
 	return splits
@@ -127,7 +127,7 @@ func (f *family) bestVariant(in *instance) (shape graph.Shape, found bool) {
 	return best.shape(in), true
 }
 
-// variantFor returns the variant that varies what base does, and what differs from it. If a step has
+// variantFor returns the variant that varies what base does, and what differs from it. If a kernel has
 // no padding rule, it is set apart instead.
 func (f *family) variantFor(in *instance, base baseline, poison bool) *variant {
 	v := design(in, base)
@@ -137,8 +137,8 @@ func (f *family) variantFor(in *instance, base baseline, poison bool) *variant {
 		}
 	}
 	if refusals := v.build(poison); refusals != nil {
-		for step := range refusals {
-			f.apart[step] = true
+		for position := range refusals {
+			f.apart[position] = true
 		}
 		return nil
 	}

@@ -19,10 +19,10 @@ type variant struct {
 	derived []bool
 
 	padded *graph.Program
-	// steps is nil for a step with no variables.
-	steps  []*hlo.Padded
-	volume int
-	note   string
+	// paddings is nil for a kernel with no variables.
+	paddings []*hlo.Padded
+	volume   int
+	note     string
 }
 
 // newVariant gives one variable to each set of extents with equal keys.
@@ -75,24 +75,24 @@ func design(in *instance, base baseline) *variant {
 	return v
 }
 
-// build pads each step. It returns the refusal of each that cannot be padded.
+// build pads each kernel. It returns the refusal of each that cannot be padded.
 func (v *variant) build(poison bool) (refusals map[int]*hlo.NoRuleError) {
-	kernels := slices.Clone(v.program.Steps)
-	v.steps = make([]*hlo.Padded, len(kernels))
-	for step, kernel := range kernels {
-		variables := v.variables[v.starts[step]:v.starts[step+1]]
+	kernels := slices.Clone(v.program.Kernels)
+	v.paddings = make([]*hlo.Padded, len(kernels))
+	for position, kernel := range kernels {
+		variables := v.variables[v.starts[position]:v.starts[position+1]]
 		if !slices.ContainsFunc(variables, func(variable int) bool { return variable != hlo.Fixed }) {
 			continue
 		}
 		padded, refusal := hlo.Pad(kernel.Func, hlo.Buckets{Variables: variables, Limits: v.limits, Poison: poison})
 		if refusal == nil {
-			v.steps[step], kernels[step] = padded, kernel.Padded(padded)
+			v.paddings[position], kernels[position] = padded, kernel.Padded(padded)
 			continue
 		}
 		if refusals == nil {
 			refusals = map[int]*hlo.NoRuleError{}
 		}
-		refusals[step] = refusal
+		refusals[position] = refusal
 	}
 	if refusals != nil {
 		return refusals
@@ -103,7 +103,7 @@ func (v *variant) build(poison bool) (refusals map[int]*hlo.NoRuleError) {
 			grown = append(grown, fmt.Sprintf("%d to %d", v.extents[v.firsts[variable]], limit))
 		}
 	}
-	v.padded, v.note = v.program.WithSteps(kernels, len(v.limits)), "it now takes its sizes and offsets at run time"
+	v.padded, v.note = v.program.WithKernels(kernels, len(v.limits)), "it now takes its sizes and offsets at run time"
 	if grown != nil {
 		v.note = "it is padded from " + strings.Join(slices.Compact(grown), " and from ")
 	}
@@ -125,8 +125,8 @@ func (v *variant) serves(in *instance) bool {
 			return false
 		}
 	}
-	for step, padded := range v.steps {
-		if padded != nil && !padded.Serves(in.extents[in.starts[step]:]) {
+	for position, padded := range v.paddings {
+		if padded != nil && !padded.Serves(in.extents[in.starts[position]:]) {
 			return false
 		}
 	}

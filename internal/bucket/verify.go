@@ -14,13 +14,13 @@ func (f *family) verify(in *instance, chosen *graph.Program, poison bool) {
 	fresh.instance = in
 	matches := fresh.build(poison) == nil
 	if matches {
-		kernels := slices.Clone(fresh.padded.Steps)
-		for step, padded := range known.steps {
-			if padded != nil && !padded.AssumesSame(fresh.steps[step]) {
-				kernels[step] = chosen.Steps[step]
+		kernels := slices.Clone(fresh.padded.Kernels)
+		for position, padded := range known.paddings {
+			if padded != nil && !padded.AssumesSame(fresh.paddings[position]) {
+				kernels[position] = chosen.Kernels[position]
 			}
 		}
-		want, _ := in.program.WithSteps(kernels, len(known.limits)).Func().Module(nil)
+		want, _ := in.program.WithKernels(kernels, len(known.limits)).Func().Module(nil)
 		have, _ := chosen.Func().Module(nil)
 		matches = have == want
 	}

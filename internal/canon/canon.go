@@ -23,14 +23,14 @@ type Digest [16]byte
 
 // Encoder encodes the values of one type. The zero Encoder is ready, and is safe for concurrent use.
 type Encoder[T any] struct {
-	once sync.Once
-	plan *plan
+	once   sync.Once
+	layout *layout
 }
 
 // Append appends the encoding of a value. It panics if the type has no encoding.
 func (e *Encoder[T]) Append(data []byte, value *T) []byte {
-	e.once.Do(func() { e.plan = planner{}.planOf(reflect.TypeFor[T]()) })
-	return e.plan.append(data, unsafe.Pointer(value))
+	e.once.Do(func() { e.layout = layouts{}.layoutOf(reflect.TypeFor[T]()) })
+	return e.layout.append(data, unsafe.Pointer(value))
 }
 
 var buffers = sync.Pool{New: func() any { return new([]byte) }}

@@ -135,7 +135,7 @@ func (in *invocation) checkPlacement(args aten.Args) (err error) {
 	return err
 }
 
-// measure launches the measuring step of the op's rule, if one is still to be run.
+// measure launches the measuring part of the op's rule, if one is still to be run.
 func (in *invocation) measure(args aten.Args) (*read, error) {
 	if in.op.Rule == nil || !in.op.Rule.Measures() || args.Measured != nil {
 		return nil, nil

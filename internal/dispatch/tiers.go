@@ -52,7 +52,7 @@ func (l lowering) verify(fresh lowering, args aten.Args) {
 	}
 }
 
-// lowered runs the op's rule or its measuring step, once for each signature.
+// lowered runs the op's rule or its measuring part, once for each signature.
 func (in *invocation) lowered(from source, args aten.Args) lowering {
 	l, known := in.lowerings.Get(in.keyOf(from, args, nil))
 	if !known || in.verifies {

@@ -12,12 +12,12 @@ import (
 // Cause says how a launch's program differs from the nearest that was compiled before, and at which site.
 func (h *History) Cause(launch *graph.Launch) (site int, cause string) {
 	p := launch.Exact
-	step, cause := difference(p, h.nearest(p))
+	position, cause := difference(p, h.nearest(p))
 	if launch.Note != "" {
 		cause += "; " + launch.Note
 	}
 	// Work that was recorded before the block began has no site.
-	for _, site := range launch.Sites[step:] {
+	for _, site := range launch.Sites[position:] {
 		if site != 0 {
 			return int(site), cause
 		}
@@ -28,15 +28,15 @@ func (h *History) Cause(launch *graph.Launch) (site int, cause string) {
 // nearest returns the known program that begins with most of p's ops, and among those with most of
 // its kernels. It returns nil if none has even half of the ops.
 func (h *History) nearest(p *graph.Program) (best *graph.Program) {
-	most := []int{(len(p.Steps) + 1) / 2}
+	most := []int{(len(p.Kernels) + 1) / 2}
 	for _, known := range h.compiled {
 		ops, kernels := sharedOps(p, known), 0
 		for i := range ops {
-			if p.Steps[i].Equal(known.Steps[i]) {
+			if p.Kernels[i].Equal(known.Kernels[i]) {
 				kernels++
 			}
 		}
-		if likeness := []int{ops, ops - len(known.Steps), kernels}; slices.Compare(likeness, most) >= 0 {
+		if likeness := []int{ops, ops - len(known.Kernels), kernels}; slices.Compare(likeness, most) >= 0 {
 			best, most = known, likeness
 		}
 	}
@@ -44,33 +44,33 @@ func (h *History) nearest(p *graph.Program) (best *graph.Program) {
 }
 
 func sharedOps(a, b *graph.Program) (count int) {
-	for count < min(len(a.Steps), len(b.Steps)) && a.Steps[count].Name == b.Steps[count].Name {
+	for count < min(len(a.Kernels), len(b.Kernels)) && a.Kernels[count].Name == b.Kernels[count].Name {
 		count++
 	}
 	return count
 }
 
-func difference(p, known *graph.Program) (step int, cause string) {
+func difference(p, known *graph.Program) (position int, cause string) {
 	if known == nil {
-		return 0, "first run of " + listed(p.Steps)
+		return 0, "first run of " + listed(p.Kernels)
 	}
 	switch shared := sharedOps(p, known); {
-	case shared < min(len(p.Steps), len(known.Steps)):
-		return shared, fmt.Sprintf("it runs %s where a known program runs %s", p.Steps[shared].Name, known.Steps[shared].Name)
-	case shared < len(p.Steps):
-		return shared, "it goes on after a known program's end, with " + listed(p.Steps[shared:])
-	case shared < len(known.Steps):
-		return shared - 1, "it ends where a known program goes on, with " + listed(known.Steps[shared:])
+	case shared < min(len(p.Kernels), len(known.Kernels)):
+		return shared, fmt.Sprintf("it runs %s where a known program runs %s", p.Kernels[shared].Name, known.Kernels[shared].Name)
+	case shared < len(p.Kernels):
+		return shared, "it goes on after a known program's end, with " + listed(p.Kernels[shared:])
+	case shared < len(known.Kernels):
+		return shared - 1, "it ends where a known program goes on, with " + listed(known.Kernels[shared:])
 	}
-	for step, kernel := range p.Steps {
-		if !kernel.Equal(known.Steps[step]) {
-			return step, kernelDifference(kernel, known.Steps[step])
+	for position, kernel := range p.Kernels {
+		if !kernel.Equal(known.Kernels[position]) {
+			return position, kernelDifference(kernel, known.Kernels[position])
 		}
 	}
 	if p.Digest() != known.Digest() {
-		return len(p.Steps) - 1, "it has a known program's ops, but passes or keeps other tensors"
+		return len(p.Kernels) - 1, "it has a known program's ops, but passes or keeps other tensors"
 	}
-	return len(p.Steps) - 1, "it has a known program's ops and sizes, with other padding or other updates in place"
+	return len(p.Kernels) - 1, "it has a known program's ops and sizes, with other padding or other updates in place"
 }
 
 func kernelDifference(kernel, known *graph.Kernel) string {
@@ -106,10 +106,10 @@ func describe(t hlo.Type) string {
 }
 
 // listed names the first few distinct ops.
-func listed(steps []*graph.Kernel) string {
+func listed(kernels []*graph.Kernel) string {
 	const most = 4
 	var names []string
-	for _, kernel := range steps {
+	for _, kernel := range kernels {
 		if slices.Contains(names, kernel.Name) {
 			continue
 		}

@@ -66,8 +66,8 @@ func (h *History) loopOf(p *graph.Program) *loop {
 	if known {
 		return l
 	}
-	names := make([]string, len(p.Steps))
-	for i, kernel := range p.Steps {
+	names := make([]string, len(p.Kernels))
+	for i, kernel := range p.Kernels {
 		names[i] = kernel.Name
 	}
 	slices.Sort(names)

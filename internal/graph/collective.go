@@ -21,14 +21,14 @@ type Collective interface {
 // mayDonate is false for a collective alone on its devices. One rank may still hold the input that
 // another has dropped, and their executables would then differ.
 func (l *Launch) mayDonate() bool {
-	return l.Collective == nil || l.Collective.RunsOnHost() || len(l.Program.Steps) > 1
+	return l.Collective == nil || l.Collective.RunsOnHost() || len(l.Program.Kernels) > 1
 }
 
 // Devices returns the devices that the program runs on together, or nil if any one can run it.
 func (p *Program) Devices() []int { return p.devices }
 
-func collectiveOf(steps []*Kernel) Collective {
-	for _, kernel := range steps {
+func collectiveOf(kernels []*Kernel) Collective {
+	for _, kernel := range kernels {
 		if kernel.Collective != nil {
 			return kernel.Collective
 		}

@@ -16,7 +16,7 @@ const (
 // OpKind is all that the choice of a cut knows about an op. It leaves out shapes and numbers.
 type OpKind struct {
 	hash uint64
-	// heavy marks products and convolutions. XLA fuses little into them, so a cut before one is cheap.
+	// heavy marks matmuls and convolutions. XLA fuses little into them, so a cut before one is cheap.
 	heavy bool
 	// onLists marks foreach ops.
 	onLists bool

@@ -26,7 +26,7 @@ func (l *Launch) Spread(verdict []byte) (faults []*Fault) {
 		return nil
 	}
 	computed, operands, check := []*Fault{nil}, l.Exact.operands, 0
-	for _, kernel := range l.Exact.Steps {
+	for _, kernel := range l.Exact.Kernels {
 		var inherited, own *Fault
 		for _, role := range kernel.Roles {
 			if role != Operand {

@@ -6,6 +6,7 @@ package graph
 
 import (
 	"cmp"
+	"fmt"
 	"reflect"
 	"slices"
 
@@ -60,7 +61,10 @@ type Kernel struct {
 	numberBytes []int
 	// fused counts the kernels of the trace that this one was made from, if any.
 	fused int
-	id    canon.Digest `key:"id"`
+	// likeness hashes the name and the parameters' types. Cuts depend on it and not on the key, so that they
+	// stay where they are when the IR's encoding changes.
+	likeness uint64
+	id       canon.Digest `key:"id"`
 	// shapes follows from Func, and is found when it is first needed.
 	shapes *shapes `key:"-"`
 }
@@ -88,6 +92,7 @@ func (k Kernel) sealed() *Kernel {
 			k.numberBytes = append(k.numberBytes, k.Params[i].Bytes())
 		}
 	}
+	k.likeness = NewOpKind(fmt.Sprint(k.Name, k.Params), false, false).hash
 	k.id = kernels.Sum(&k)
 	return &k
 }
@@ -130,6 +135,7 @@ func (k *Kernel) outline() *Kernel {
 	erased := *k
 	erased.Func, erased.Rules, erased.Checks, erased.Restored, erased.Appends, erased.fused = nil, nil, nil, nil, nil, 0
 	erased.Params, erased.Outputs = outlines(k.Params), outlines(k.Outputs)
+	erased.likeness = 0
 	erased.id = kernels.Sum(&erased)
 	return &erased
 }

@@ -11,7 +11,7 @@ import (
 type Launch struct {
 	// Program is nil for a launch that copies its one input to a cell with other padding.
 	Program *Program
-	// Exact is the program before any padding, and Sites holds the site of each of its steps.
+	// Exact is the program before any padding, and Sites holds the site of each of its kernels.
 	Exact  *Program
 	Sites  []int32
 	Note   string
@@ -20,7 +20,7 @@ type Launch struct {
 	// The last argument of all is a Float32 NaN, for the program's fences.
 	Numbers []byte
 	Outputs []*Cell
-	// Checks holds the caller behind each check of the steps. If there are any, the program has a last
+	// Checks holds the caller behind each check of the kernels. If there are any, the program has a last
 	// result, the verdict, with a byte for each that is not zero if it failed.
 	Checks []Caller
 	// OtherBytes is the device memory that is held meanwhile by values other than the inputs.
@@ -42,10 +42,10 @@ type Shaper interface {
 
 // Shape is a Shaper's choice. The zero Shape runs a program as it is.
 type Shape struct {
-	// Padded comes from Program.WithSteps, and Sizes holds the values of its variables.
+	// Padded comes from Program.WithKernels, and Sizes holds the values of its variables.
 	Padded *Program
 	Sizes  []int
-	// Splits lists the steps before which the program is to be cut. Each piece is then shaped anew.
+	// Splits lists the kernels before which the program is to be cut. Each piece is then shaped anew.
 	Splits []int
 	// Note explains the choice to a user, should it need a compile.
 	Note string
@@ -54,7 +54,7 @@ type Shape struct {
 // launch turns live nodes into a program, and gives their live outputs cells.
 func (r *Recorder) launch(nodes []node) {
 	exact := &Program{Options: r.Options}
-	inputs := exact.addSteps(nodes, nil)
+	inputs := exact.addKernels(nodes, nil)
 	addUsers(nodes, -1)
 	var outputs []*Value
 	eachOutput(nodes, func(v *Value) {
@@ -65,7 +65,7 @@ func (r *Recorder) launch(nodes []node) {
 	exact.seal()
 	var shape Shape
 	var failure error
-	collective := collectiveOf(exact.Steps)
+	collective := collectiveOf(exact.Kernels)
 	if collective != nil {
 		exact.devices = collective.Devices()
 	} else if r.Shaper != nil {
@@ -180,7 +180,7 @@ func (v *Value) donor() *Value {
 	return old
 }
 
-// addNumbers packs the true sizes, and then the numbers of each step.
+// addNumbers packs the true sizes, and then the numbers of each kernel.
 func (l *Launch) addNumbers(nodes []node, sizes []int) {
 	for _, size := range sizes {
 		l.Numbers = binary.LittleEndian.AppendUint32(l.Numbers, uint32(size))

@@ -1,7 +1,6 @@
 package graph
 
 import (
-	"encoding/binary"
 	"slices"
 )
 
@@ -39,7 +38,7 @@ func regrouped(nodes []node) (programs [][]node) {
 	for _, members := range connected(nodes) {
 		kind := OpKind{heavy: true}
 		for _, i := range members {
-			ordered, kind.hash = append(ordered, nodes[i]), Mix(kind.hash+binary.LittleEndian.Uint64(nodes[i].kernel.id[:]))
+			ordered, kind.hash = append(ordered, nodes[i]), Mix(kind.hash+nodes[i].kernel.likeness)
 		}
 		// A parameter's shape says enough about its place in a layer.
 		c.recent <<= 40

@@ -87,7 +87,7 @@ func newSalvage(l *Launch, runner Runner) *salvage {
 		s.held += cell.Type.Bytes()
 	}
 	operands, numbers, last, checks := p.operands, l.Numbers[4*p.variables:], ref(0), 0
-	for index, kernel := range p.Steps {
+	for index, kernel := range p.Kernels {
 		count, bytes := kernel.operandCount(), 0
 		for _, size := range kernel.numberBytes {
 			bytes += size
@@ -188,7 +188,7 @@ func (s *salvage) runPiece(calls []*call) error {
 		}
 	}
 	for _, c := range calls {
-		count := len(s.launch.Program.Steps[c.index].Checks)
+		count := len(s.launch.Program.Kernels[c.index].Checks)
 		verdict = verdict[copy(s.Verdict[c.firstCheck:][:count], verdict):]
 	}
 	return nil
@@ -214,8 +214,8 @@ func (s *salvage) pieceOf(calls []*call) (piece *Launch, made []ref) {
 			last++
 			renamed[r] = last
 		}
-		kernel := whole.Steps[c.index]
-		p.Steps, piece.Numbers = append(p.Steps, kernel), append(piece.Numbers, c.numbers...)
+		kernel := whole.Kernels[c.index]
+		p.Kernels, piece.Numbers = append(p.Kernels, kernel), append(piece.Numbers, c.numbers...)
 		piece.Checks = append(piece.Checks, s.launch.Checks[c.firstCheck:][:len(kernel.Checks)]...)
 		if whole.scopes != nil {
 			p.scopes = append(p.scopes, whole.scopes[c.index])

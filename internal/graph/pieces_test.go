@@ -17,7 +17,7 @@ type refusingRunner struct {
 var errRefused = errors.New("refused")
 
 func (r *refusingRunner) Run(piece *Launch) ([]byte, error) {
-	if slices.Contains(piece.Program.Steps, r.refused) || len(piece.Program.Steps) > r.most {
+	if slices.Contains(piece.Program.Kernels, r.refused) || len(piece.Program.Kernels) > r.most {
 		return nil, errRefused
 	}
 	piece.Program.Func()

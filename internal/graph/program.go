@@ -7,7 +7,7 @@ import (
 	"torchtpu-go/internal/hlo"
 )
 
-// ref names a value within a program: -1, -2, ... are its inputs, and 1, 2, ... its steps' outputs.
+// ref names a value within a program: -1, -2, ... are its inputs, and 1, 2, ... its kernels' outputs.
 type ref int32
 
 func (r ref) isInput() bool { return r < 0 }
@@ -18,7 +18,7 @@ type Program struct {
 	*dataflow
 	// Options are the user's, for XLA.
 	Options map[string]string
-	// scopes holds the scope of each step, or is nil if none has one.
+	// scopes holds the scope of each kernel, or is nil if none has one.
 	scopes    []string
 	donations []donation
 	// devices is set for a program with collectives.
@@ -27,9 +27,9 @@ type Program struct {
 
 // dataflow is what a program computes. Launches that differ in the rest of a Program share it.
 type dataflow struct {
-	Inputs []hlo.Type
-	Steps  []*Kernel
-	// operands lists the operands of every step, in order.
+	Inputs  []hlo.Type
+	Kernels []*Kernel
+	// operands lists the operands of every kernel, in order.
 	operands []ref
 	outputs  []ref
 	// variables is the number of true sizes that a padded program takes.
@@ -46,12 +46,12 @@ var (
 	dataflows canon.Encoder[dataflow]
 )
 
-// addSteps wires up nodes, and returns the inputs: the given ones, then any others it meets.
-func (p *Program) addSteps(nodes []node, inputs []*Value) []*Value {
+// addKernels wires up nodes, and returns the inputs: the given ones, then any others it meets.
+func (p *Program) addKernels(nodes []node, inputs []*Value) []*Value {
 	for i, input := range inputs {
 		input.ref = ref(-i - 1)
 	}
-	p.dataflow = &dataflow{Steps: make([]*Kernel, len(nodes)), operands: make([]ref, 0, 2*len(nodes))}
+	p.dataflow = &dataflow{Kernels: make([]*Kernel, len(nodes)), operands: make([]ref, 0, 2*len(nodes))}
 	var last ref
 	for i := range nodes {
 		n := &nodes[i]
@@ -66,7 +66,7 @@ func (p *Program) addSteps(nodes []node, inputs []*Value) []*Value {
 			last++
 			n.outputs[j].ref = last
 		}
-		if p.Steps[i] = n.kernel; n.scope != "" {
+		if p.Kernels[i] = n.kernel; n.scope != "" {
 			if p.scopes == nil {
 				p.scopes = make([]string, len(nodes))
 			}
@@ -80,11 +80,11 @@ func (p *Program) addSteps(nodes []node, inputs []*Value) []*Value {
 	return inputs
 }
 
-// seal finishes a program whose outputs are in the order of their steps.
+// seal finishes a program whose outputs are in the order of their kernels.
 func (p *Program) seal() {
 	p.results = make([]hlo.Type, 0, len(p.outputs))
 	next := ref(1)
-	for _, kernel := range p.Steps {
+	for _, kernel := range p.Kernels {
 		for i := range kernel.Outputs {
 			if found := len(p.results); found < len(p.outputs) && p.outputs[found] == next {
 				p.results = append(p.results, kernel.Outputs[i])
@@ -98,35 +98,35 @@ func (p *Program) seal() {
 // Outline is equal for programs that have the same ops and wiring, whatever their sizes.
 func (p *Program) Outline() canon.Digest {
 	erased := *p.dataflow
-	erased.Inputs, erased.Steps = outlines(p.Inputs), make([]*Kernel, len(p.Steps))
-	for i, kernel := range p.Steps {
-		erased.Steps[i] = kernel.outline()
+	erased.Inputs, erased.Kernels = outlines(p.Inputs), make([]*Kernel, len(p.Kernels))
+	for i, kernel := range p.Kernels {
+		erased.Kernels[i] = kernel.outline()
 	}
 	return dataflows.Sum(&erased)
 }
 
-// EachInputUse visits each parameter of a step that an input of the program supplies.
-func (p *Program) EachInputUse(visit func(input, step, param int)) {
+// EachInputUse visits each parameter of a kernel that an input of the program supplies.
+func (p *Program) EachInputUse(visit func(input, position, param int)) {
 	operands := p.operands
-	for step, kernel := range p.Steps {
+	for position, kernel := range p.Kernels {
 		for param, role := range kernel.Roles {
 			if role != Operand {
 				continue
 			}
 			if operands[0].isInput() {
-				visit(operands[0].input(), step, param)
+				visit(operands[0].input(), position, param)
 			}
 			operands = operands[1:]
 		}
 	}
 }
 
-// WithSteps returns the program with padded kernels, which share the given number of variables.
-func (p *Program) WithSteps(steps []*Kernel, variables int) *Program {
+// WithKernels returns the program with padded kernels, which share the given number of variables.
+func (p *Program) WithKernels(kernels []*Kernel, variables int) *Program {
 	flow := *p.dataflow
-	flow.Inputs, flow.Steps, flow.variables = slices.Clone(p.Inputs), steps, variables
+	flow.Inputs, flow.Kernels, flow.variables = slices.Clone(p.Inputs), kernels, variables
 	padded := &Program{dataflow: &flow}
-	padded.EachInputUse(func(input, step, param int) { padded.Inputs[input] = steps[step].Params[param] })
+	padded.EachInputUse(func(input, position, param int) { padded.Inputs[input] = kernels[position].Params[param] })
 	padded.seal()
 	return padded
 }
@@ -134,7 +134,7 @@ func (p *Program) WithSteps(steps []*Kernel, variables int) *Program {
 // Rules returns the sorted names of the rules behind the kernels, or behind the padded ones alone.
 func (p *Program) Rules(onlyPadded bool) []string {
 	names := []string{}
-	for _, kernel := range p.Steps {
+	for _, kernel := range p.Kernels {
 		if !onlyPadded || slices.Contains(kernel.Roles, Sizes) {
 			names = append(names, kernel.Rules...)
 		}
@@ -148,7 +148,7 @@ func (p *Program) Digest() canon.Digest { return p.digest }
 
 // Ops returns the names of the ops behind the kernels, each once, in order.
 func (p *Program) Ops() (names []string) {
-	for _, kernel := range p.Steps {
+	for _, kernel := range p.Kernels {
 		if !slices.Contains(names, kernel.Name) && kernel.Name != viewName {
 			names = append(names, kernel.Name)
 		}
@@ -184,7 +184,7 @@ func (p *Program) SharedKey(isCompiled bool) []byte {
 	return p.digest[:]
 }
 
-// inline builds the steps. number supplies each parameter that is not an operand, in order.
+// inline builds the kernels. number supplies each parameter that is not an operand, in order.
 func (p *Program) inline(b *hlo.Builder, inputs []hlo.Value, number func(Role, hlo.Type) hlo.Value) (outputs, failures []hlo.Value) {
 	computed := []hlo.Value{{}}
 	value := func(r ref) hlo.Value {
@@ -194,9 +194,9 @@ func (p *Program) inline(b *hlo.Builder, inputs []hlo.Value, number func(Role, h
 		return computed[r]
 	}
 	operands := p.operands
-	for step, kernel := range p.Steps {
+	for position, kernel := range p.Kernels {
 		if b.Op = kernel.Name; p.scopes != nil {
-			b.Scope = p.scopes[step]
+			b.Scope = p.scopes[position]
 		}
 		args := make([]hlo.Value, len(kernel.Roles))
 		for i, role := range kernel.Roles {
@@ -219,7 +219,7 @@ func (p *Program) inline(b *hlo.Builder, inputs []hlo.Value, number func(Role, h
 
 func (p *Program) numberWords() int {
 	words := p.variables
-	for _, kernel := range p.Steps {
+	for _, kernel := range p.Kernels {
 		for _, bytes := range kernel.numberBytes {
 			words += bytes / 4
 		}

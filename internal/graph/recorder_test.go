@@ -158,8 +158,8 @@ func TestAPanicWhileShapingLeavesTheRecorderWhole(t *testing.T) {
 		x.apply(plus(1), 0)
 		x.apply(plus(2), 0)
 		launch := x.flushed()
-		if (launch.Failure != nil) != (shaper != nil) || len(launch.Program.Steps) != 2 || x.value.cell != launch.Outputs[0] {
-			t.Errorf("the launch has %d steps, and the failure %v", len(launch.Program.Steps), launch.Failure)
+		if (launch.Failure != nil) != (shaper != nil) || len(launch.Program.Kernels) != 2 || x.value.cell != launch.Outputs[0] {
+			t.Errorf("the launch has %d steps, and the failure %v", len(launch.Program.Kernels), launch.Failure)
 		}
 		if x.value.users != 1 || x.value.ref != 0 || len(x.nodes) != 0 || x.Memory.Held != vector.Bytes() {
 			t.Errorf("%d users, %d nodes and %d bytes are left", x.value.users, len(x.nodes), x.Memory.Held)

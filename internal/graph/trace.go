@@ -27,7 +27,7 @@ func (t *Trace) Fuse(name string, outputs []*Value, keepsNumbers bool) (kernel *
 	t.dropDead()
 	var p Program
 	nodes := withoutDead(t.nodes)
-	p.addSteps(nodes, t.inputs)
+	p.addKernels(nodes, t.inputs)
 	for _, output := range outputs {
 		p.outputs = append(p.outputs, output.ref)
 	}

@@ -17,7 +17,7 @@ func TestShapeRulesRefuseWhatXLAWould(t *testing.T) {
 		"broadcast":     func(x hlo.Value) { x.Add(floats(x.Builder(), 4)) },
 		"mixed dtypes":  func(x hlo.Value) { x.Add(x.Convert(hlo.Int32)) },
 		"domain":        func(x hlo.Value) { x.Convert(hlo.Int32).Exp() },
-		"product":       func(x hlo.Value) { x.MatMul(x) },
+		"matmul":        func(x hlo.Value) { x.MatMul(x) },
 		"reshape":       func(x hlo.Value) { x.Reshape(5) },
 		"negative size": func(x hlo.Value) { x.Reshape(-2, -3) },
 		"permutation":   func(x hlo.Value) { x.Transpose(0, 0) },

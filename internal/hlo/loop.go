@@ -4,12 +4,12 @@ import "slices"
 
 var whileOp = &primitive{name: "stablehlo.while"}
 
-// While applies step to the state for as long as proceed holds. Both functions are built apart from
+// While applies advance to the state for as long as proceed holds. Both functions are built apart from
 // the enclosing one, so every Value that they use must be in the state.
-func While(state []Value, proceed func(state []Value) Value, step func(state []Value) []Value) []Value {
+func While(state []Value, proceed func(state []Value) Value, advance func(state []Value) []Value) []Value {
 	b, types := state[0].b, typesIn(state)
 	condition := b.region(types, func(state []Value) []Value { return []Value{proceed(state)} })
-	body := b.region(types, step)
+	body := b.region(types, advance)
 	require(condition.Results()[0].Equal(Type{DType: Bool}), "a loop's condition is %v", condition.Results()[0])
 	require(slices.EqualFunc(body.Results(), types, Type.Equal), "a loop over %v returns %v", types, body.Results())
 	return b.emitMany(instr{prim: whileOp, regions: []*Func{condition, body}}, types, state...)

@@ -17,7 +17,7 @@ func TestPaddedPrimitivesMatchExactOnes(t *testing.T) {
 	for name, build := range map[string]func(x hlo.Value) hlo.Value{
 		"mean":          func(x hlo.Value) hlo.Value { return x.Mean(0, 1) },
 		"maximum":       func(x hlo.Value) hlo.Value { return x.Sub(9).Amax(1) },
-		"product":       func(x hlo.Value) hlo.Value { return x.MoveDim(1, 2).MatMul(x) },
+		"matmul":        func(x hlo.Value) hlo.Value { return x.MoveDim(1, 2).MatMul(x) },
 		"merge":         func(x hlo.Value) hlo.Value { return x.Reshape(2*x.Dim(1), 4).Tanh() },
 		"merge leading": func(x hlo.Value) hlo.Value { return x.Reshape(2, 4*x.Dim(1)).Tanh() },
 		"regroup":       func(x hlo.Value) hlo.Value { return x.Reshape(2, 4, x.Dim(1)).Tanh() },

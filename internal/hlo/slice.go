@@ -3,14 +3,14 @@ package hlo
 import "slices"
 
 var (
-	// A slice keeps starts and steps. Its limits follow from its type, so they may vary with it.
+	// A slice keeps starts and strides. Its limits follow from its type, so they may vary with it.
 	sliceOp = &primitive{name: "stablehlo.slice", extents: []int{0}, render: func(_ *Func, in *instr) string {
-		starts, steps := in.ints[0], in.ints[1]
+		starts, strides := in.ints[0], in.ints[1]
 		limits := make([]int, len(starts))
 		for d, size := range in.typ.Dims {
-			limits[d] = starts[d] + (size-1)*steps[d] + 1
+			limits[d] = starts[d] + (size-1)*strides[d] + 1
 		}
-		return "start_indices = " + array(starts) + ", limit_indices = " + array(limits) + ", strides = " + array(steps)
+		return "start_indices = " + array(starts) + ", limit_indices = " + array(limits) + ", strides = " + array(strides)
 	}}
 	dynamicSliceOp = &primitive{name: "stablehlo.dynamic_slice", render: func(_ *Func, in *instr) string {
 		return "slice_sizes = " + array(in.typ.Dims)
@@ -26,17 +26,17 @@ func init() {
 	concatOp.pad, padOp.pad = padConcat, padPad
 }
 
-// Slice takes counts[d] elements along each dimension, from starts[d], steps[d] apart.
-func (x Value) Slice(starts, counts, steps []int) Value {
-	fits := len(starts) == x.Rank() && len(counts) == x.Rank() && len(steps) == x.Rank()
+// Slice takes counts[d] elements along each dimension, from starts[d], strides[d] apart.
+func (x Value) Slice(starts, counts, strides []int) Value {
+	fits := len(starts) == x.Rank() && len(counts) == x.Rank() && len(strides) == x.Rank()
 	for d, size := range x.Dims() {
-		fits = fits && starts[d] >= 0 && steps[d] > 0 && (counts[d] == 0 || starts[d]+(counts[d]-1)*steps[d] < size)
+		fits = fits && starts[d] >= 0 && strides[d] > 0 && (counts[d] == 0 || starts[d]+(counts[d]-1)*strides[d] < size)
 	}
-	require(fits, "%v has no %v elements from %v in steps of %v", x.Type(), counts, starts, steps)
+	require(fits, "%v has no %v elements from %v in strides of %v", x.Type(), counts, starts, strides)
 	if slices.Equal(counts, x.Dims()) {
 		return x
 	}
-	return x.b.emit(instr{prim: sliceOp, typ: Type{x.DType(), counts}, ints: [][]int{starts, steps}}, x)
+	return x.b.emit(instr{prim: sliceOp, typ: Type{x.DType(), counts}, ints: [][]int{starts, strides}}, x)
 }
 
 // Narrow takes count elements along one dimension.
@@ -49,9 +49,9 @@ func (x Value) Narrow(dim, start, count int) Value {
 func (x Value) At(dim, index int) Value { return x.Narrow(dim, index, 1).Squeeze(dim) }
 
 func padSlice(p *padder, in *instr, operands []Value) []Value {
-	x, starts, counts, steps := operands[0], slices.Clone(in.ints[0]), p.paddedDims(p.id), in.ints[1]
+	x, starts, counts, strides := operands[0], slices.Clone(in.ints[0]), p.paddedDims(p.id), in.ints[1]
 	for d := range counts {
-		span := (counts[d]-1)*steps[d] + 1
+		span := (counts[d]-1)*strides[d] + 1
 		switch start, moves := p.attribute(0, d); {
 		case !moves:
 			x = x.Resize(With(x.Dims(), d, max(x.Dim(d), starts[d]+span)))
@@ -61,7 +61,7 @@ func padSlice(p *padder, in *instr, operands []Value) []Value {
 			x, starts[d] = x.DynamicNarrow(d, start, span), 0
 		}
 	}
-	return []Value{x.Slice(starts, counts, steps)}
+	return []Value{x.Slice(starts, counts, strides)}
 }
 
 // shifted returns count elements from start along dim. Those past the end of x are arbitrary.

@@ -32,7 +32,7 @@ func TestABuilderSurvivesAMoveOfItsStack(t *testing.T) {
 		go func() {
 			defer builders.Done()
 			for !done.Load() {
-				growStack(3000)
+				runtime.KeepAlive(growStack(3000))
 				for range 200 {
 					if results := buildOnStack().Results(); results[0].DType != hlo.Complex64 {
 						t.Errorf("the transform gives %v", results)

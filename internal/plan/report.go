@@ -58,7 +58,7 @@ type Report struct {
 	Timeline    []Split `json:"memory_over_step"`
 
 	ParameterDTypes []string  `json:"parameter_dtypes"`
-	ProductDTypes   []string  `json:"product_dtypes"`
+	MatMulDTypes    []string  `json:"product_dtypes"`
 	Failures        []Finding `json:"failures"`
 	Costliest       []Finding `json:"costliest"`
 	Recompiles      []Finding `json:"recompiles"`
@@ -140,13 +140,13 @@ func (r *Run) addPrograms(report *Report, script Script) {
 		if p.firstStep >= settlingSteps && p.firstStep < len(r.steps) {
 			report.Recompiles = append(report.Recompiles, Finding{What: p.cause, Where: script.Lines[p.site], Count: 1})
 		}
-		for _, kernel := range p.Steps {
+		for _, kernel := range p.Kernels {
 			for in := range kernel.Func.Walk() {
 				if in.Name() != hlo.MatMulName && in.Name() != hlo.ConvolutionName {
 					continue
 				}
-				if name := aten.NameOf(in.Operands()[0].DType); !slices.Contains(report.ProductDTypes, name) {
-					report.ProductDTypes = append(report.ProductDTypes, name)
+				if name := aten.NameOf(in.Operands()[0].DType); !slices.Contains(report.MatMulDTypes, name) {
+					report.MatMulDTypes = append(report.MatMulDTypes, name)
 				}
 			}
 		}

@@ -71,7 +71,7 @@ func (r *Report) sections() []section {
 	}
 	return []section{
 		{"Run", ran, nil},
-		{"Dtypes", "parameters: " + listed(r.ParameterDTypes) + "; products: " + listed(r.ProductDTypes), nil},
+		{"Dtypes", "parameters: " + listed(r.ParameterDTypes) + "; matmuls: " + listed(r.MatMulDTypes), nil},
 		{"Programs", fmt.Sprintf("%d of %d compile", r.Programs-len(r.Failures), r.Programs), r.Failures},
 		{"Peak HBM", size(r.PeakBytes) + " of " + size(r.Memory) + " on each device", nil},
 		{"", fmt.Sprintf("parameters %s, gradients %s, optimizer state %s, the rest %s",

@@ -10,11 +10,11 @@ import (
 	"unsafe"
 )
 
-// plan says where the leaves of a type lie in memory. Each op makes a key, so reflection is used once
+// layout says where the leaves of a type lie in memory. Each op makes a key, so reflection is used once
 // for each type, and never for a value.
 //
 // An encoding has the number and the content of each leaf that is not zero, and then a zero byte.
-type plan struct {
+type layout struct {
 	leaves []leaf
 	size   uintptr
 }
@@ -23,8 +23,8 @@ type plan struct {
 type leaf struct {
 	form   form
 	offset uintptr
-	// inner is the plan of a list's items, of a pointer's target, or of a map's values.
-	inner *plan
+	// inner is the layout of a list's items, of a pointer's target, or of a map's values.
+	inner *layout
 	// typ is the type of a map or of an array of bytes.
 	typ reflect.Type
 }
@@ -43,12 +43,12 @@ const (
 	table
 )
 
-// planner remembers the plans that it has begun, since a type may contain itself.
-type planner map[reflect.Type]*plan
+// layouts remembers the layouts that it has begun, since a type may contain itself.
+type layouts map[reflect.Type]*layout
 
-func (known planner) planOf(t reflect.Type) *plan {
+func (known layouts) layoutOf(t reflect.Type) *layout {
 	if known[t] == nil {
-		p := &plan{size: t.Size()}
+		p := &layout{size: t.Size()}
 		known[t] = p
 		if p.leaves = known.leavesOf(t, 0); len(p.leaves) > math.MaxUint8 {
 			panic(fmt.Sprintf("canon: %v has too many fields", t))
@@ -57,7 +57,7 @@ func (known planner) planOf(t reflect.Type) *plan {
 	return known[t]
 }
 
-func (known planner) leavesOf(t reflect.Type, offset uintptr) (leaves []leaf) {
+func (known layouts) leavesOf(t reflect.Type, offset uintptr) (leaves []leaf) {
 	l := leaf{offset: offset, typ: t}
 	switch kind := t.Kind(); {
 	case kind == reflect.Struct:
@@ -76,27 +76,27 @@ func (known planner) leavesOf(t reflect.Type, offset uintptr) (leaves []leaf) {
 	case kind == reflect.Slice && t.Elem().Kind() == reflect.Int:
 		l.form = ints
 	case kind == reflect.Slice:
-		l.form, l.inner = list, known.planOf(t.Elem())
+		l.form, l.inner = list, known.layoutOf(t.Elem())
 	case kind == reflect.Pointer:
-		l.form, l.inner = pointer, known.planOfTarget(t.Elem())
+		l.form, l.inner = pointer, known.layoutOfTarget(t.Elem())
 	case kind == reflect.Map && t.Key().Kind() == reflect.String:
-		l.form, l.inner = table, known.planOf(t.Elem())
+		l.form, l.inner = table, known.layoutOf(t.Elem())
 	default:
 		panic(fmt.Sprintf("canon: %v has no encoding", t))
 	}
 	return []leaf{l}
 }
 
-func (known planner) planOfTarget(t reflect.Type) *plan {
+func (known layouts) layoutOfTarget(t reflect.Type) *layout {
 	for i := 0; t.Kind() == reflect.Struct && i < t.NumField(); i++ {
 		if field := t.Field(i); field.Tag.Get("key") == "id" {
-			return &plan{leaves: known.leavesOf(field.Type, field.Offset)}
+			return &layout{leaves: known.leavesOf(field.Type, field.Offset)}
 		}
 	}
-	return known.planOf(t)
+	return known.layoutOf(t)
 }
 
-func (p *plan) append(data []byte, value unsafe.Pointer) []byte {
+func (p *layout) append(data []byte, value unsafe.Pointer) []byte {
 	for i := range p.leaves {
 		l := &p.leaves[i]
 		at, number := unsafe.Add(value, l.offset), byte(i+1)
