@@ -53,11 +53,13 @@ lint: build $(BIN)/staticcheck
 	@unformatted=$$(gofmt -l cmd internal); test -z "$$unformatted" || { echo "gofmt: $$unformatted"; exit 1; }
 	go vet ./...
 	$(BIN)/staticcheck ./...
+	go run ./cmd/checklayers
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/python hatch_build.py --warnings
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/marimo check --strict notebooks
 
 format: .venv/installed

@@ -7,7 +7,7 @@ from parity import assert_matches_cpu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from _torchtpu_autoload import find_tpus
+from _torchtpu_chips import find_tpus
 
 
 def test_tensors_move_by_every_name():

@@ -3,14 +3,12 @@ package tpus
 import (
 	"fmt"
 	"slices"
-
-	"torchtpu-go/internal/hlo"
 )
 
 // Arrange returns the ranks in the row-major order of a mesh, such that neighbours along its last axes
 // are neighbours in the slice. places holds each rank's coordinates, and is all empty off a TPU.
 func Arrange(places [][]int, shape []int) ([]int, error) {
-	if len(shape) == 0 || slices.Min(shape) < 1 || hlo.Product(shape) != len(places) {
+	if len(shape) == 0 || slices.Min(shape) < 1 || product(shape) != len(places) {
 		return nil, fmt.Errorf("a mesh of shape %v cannot hold the job's %d ranks", shape, len(places))
 	}
 	sides := make([]int, len(places[0]))
@@ -24,33 +22,33 @@ func Arrange(places [][]int, shape []int) ([]int, error) {
 	walked := func(rank int) (position int) {
 		for _, axis := range order {
 			coordinate := places[rank][axis]
-			if position%2 == 1 && !isBoundary(hlo.Product(hlo.Pick(sides, order[slices.Index(order, axis):])), shape) {
+			if position%2 == 1 && !isBoundary(volume(sides, order[slices.Index(order, axis):]), shape) {
 				coordinate = sides[axis] - 1 - coordinate
 			}
 			position = position*sides[axis] + coordinate
 		}
 		return position
 	}
-	ranks := hlo.Range(0, len(places))
+	ranks := upTo(len(places))
 	slices.SortStableFunc(ranks, func(a, b int) int { return walked(a) - walked(b) })
 	return ranks, nil
 }
 
 // isBoundary reports whether some trailing axes of the mesh hold exactly count ranks.
 func isBoundary(count int, shape []int) bool {
-	return slices.ContainsFunc(hlo.Range(0, len(shape)), func(axis int) bool { return hlo.Product(shape[axis:]) == count })
+	return slices.ContainsFunc(upTo(len(shape)), func(axis int) bool { return product(shape[axis:]) == count })
 }
 
 // alignedOrder completes an order of the slice's axes, so that most of the mesh's axes are whole ones.
 func alignedOrder(chosen, sides, shape []int) (best []int, score int) {
-	remaining := hlo.Others(len(sides), chosen...)
+	remaining := slices.DeleteFunc(upTo(len(sides)), func(axis int) bool { return slices.Contains(chosen, axis) })
 	if len(remaining) == 0 {
 		return chosen, 0
 	}
 	score = -1
 	for _, axis := range remaining {
 		order, rest := alignedOrder(append(slices.Clip(chosen), axis), sides, shape)
-		if sides[axis] > 1 && isBoundary(hlo.Product(hlo.Pick(sides, remaining)), shape) {
+		if sides[axis] > 1 && isBoundary(volume(sides, remaining), shape) {
 			rest++
 		}
 		if rest > score {
@@ -58,4 +56,23 @@ func alignedOrder(chosen, sides, shape []int) (best []int, score int) {
 		}
 	}
 	return best, score
+}
+
+// volume returns the number of places that some axes of the slice span.
+func volume(sides, axes []int) int {
+	count := 1
+	for _, axis := range axes {
+		count *= sides[axis]
+	}
+	return count
+}
+
+func product(sides []int) int { return volume(sides, upTo(len(sides))) }
+
+func upTo(count int) []int {
+	numbers := make([]int, count)
+	for i := range numbers {
+		numbers[i] = i
+	}
+	return numbers
 }

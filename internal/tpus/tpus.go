@@ -10,8 +10,6 @@ import (
 	"strings"
 
 	"github.com/agnivade/levenshtein"
-
-	"torchtpu-go/internal/hlo"
 )
 
 const mebibyte = 1 << 20
@@ -77,7 +75,7 @@ func (g *Generation) Slices() (all []Slice) {
 	return all
 }
 
-func (s Slice) Chips() int { return hlo.Product(s.Shape) }
+func (s Slice) Chips() int { return product(s.Shape) }
 
 // Ranks returns the number of processes in a job that uses all of the slice.
 func (s Slice) Ranks() int { return s.Chips() * s.Devices }

@@ -5,7 +5,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from _torchtpu_autoload import count_gpus, find_tpus
+from _torchtpu_chips import count_gpus, find_tpus
 from torchtpu._shim import cache_home
 
 # Each plugin's top-level package, and its library in there. Importing one may import JAX.

@@ -30,7 +30,7 @@ def _uses_tpu(module: torch.fx.GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and value.device.type == "tpu" for value in values)
 
 
-def _compile_for_tpu_by_default() -> None:
+def _compile_for_tpu_by_default(backend: Callable[..., Any]) -> None:
     """Take from Inductor, which has no code for the device, each graph that uses `tpu`.
 
     A default backend of our own would import Dynamo at load, and come between it and Inductor.
@@ -41,8 +41,6 @@ def _compile_for_tpu_by_default() -> None:
     def compile_graph(self: Any, module: Any, inputs: Any, **options: Any) -> Any:
         if not _uses_tpu(module):
             return with_inductor(self, module, inputs, **options)
-        from torchtpu._compile import backend
-
         return backend(module, inputs)
 
     wrapper.__call__ = compile_graph
@@ -111,12 +109,12 @@ def _accumulate_chunked_losses_in_float32() -> None:
     options._resolve_auto_acc_dtype = staticmethod(choose_as_on_cpu)
 
 
-def apply() -> None:
+def apply(backend: Callable[..., Any]) -> None:
     _accumulate_chunked_losses_in_float32()
     _leave_groups_unbound()
     # With none named, PyTorch would refuse CPU tensors, and older releases have DDP look for Gloo.
     choose_group_backend(lambda backend: backend == "undefined")
     _copy_inputs_to_any_index()
     _profile_the_runtime()
-    _compile_for_tpu_by_default()
+    _compile_for_tpu_by_default(backend)
     _print_from_the_host()

@@ -38,6 +38,13 @@ def _restore_storage(storage: Any, location: str) -> Any:
     return storage.to(device=torch.device("tpu", index_of(location)))
 
 
+def _compile_graph(module: torch.fx.GraphModule, inputs: Any) -> Any:
+    # The backend imports Dynamo, which would slow every `import torch` down.
+    from torchtpu._compile import backend
+
+    return backend(module, inputs)
+
+
 def register() -> None:
     holder = torch._C._get_privateuse1_backend_name()
     # Google's package would make `import torch` fail if it found the slot taken.
@@ -68,7 +75,7 @@ def register() -> None:
     _register_callbacks()
     _groups.register()
     tpu.ops.register()
-    _patches.apply()
+    _patches.apply(_compile_graph)
     # Ahead of PyTorch's own, which refuses the index by which a rank names its device.
     torch.serialization.register_package(19, lambda _: None, _restore_storage)
     for name in _MODULES:

@@ -1,10 +1,8 @@
-"""The entry point that `import torch` calls.
+"""Finds the machine's TPUs and GPUs.
 
-It lies outside the package, because importing the package registers the device unconditionally.
+It lies outside the package, because the autoload needs it to decide whether to import the package.
 """
 
-import os
-import sys
 from pathlib import Path
 
 _GOOGLE = "0x1ae0"
@@ -27,11 +25,3 @@ def count_gpus() -> int:
 
     # Unlike is_available(), this leaves CUDA usable in a forked child.
     return torch.cuda.device_count()
-
-
-def autoload() -> None:
-    """Register `tpu`, unless that would take PyTorch's one accelerator slot from a GPU unasked."""
-    asked = os.environ.get("TORCH_TPU_BACKEND", "").strip()
-    # If the package is what is importing torch, it registers the device once that returns.
-    if "torchtpu" not in sys.modules and (asked or find_tpus() or not count_gpus()):
-        import torchtpu  # noqa: F401
