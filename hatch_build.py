@@ -52,6 +52,7 @@ def check_shim_warnings() -> None:
 def build_shim() -> None:
     shutil.rmtree(NATIVE / "csrc", ignore_errors=True)
     shutil.copytree(ROOT / "csrc", NATIVE / "csrc")
+    shutil.copy(ROOT / "internal/abi/abi.h", NATIVE / "csrc")
     shim = shim_builder()
     library = NATIVE / shim["library_name"]()
     for stale in set(NATIVE.glob("shim-*")) - {library}:
@@ -74,6 +75,9 @@ def build() -> None:
     with ThreadPoolExecutor() as pool:
         for part in [pool.submit(build_core), pool.submit(build_shim)]:
             part.result()
+    # It loads the core, and Go cannot be unloaded, so it has a process of its own.
+    if subprocess.run([sys.executable, ROOT / "check_protocol.py"]).returncode != 0:
+        raise SystemExit("Python, C++ and Go do not agree on their protocol.")
 
 
 class NativeBuildHook(BuildHookInterface[Any]):

@@ -138,6 +138,11 @@ Exchange& Exchange::word(int64_t word) {
   return *this;
 }
 
+int64_t* Exchange::record(size_t words) {
+  words_.append(words, 0);
+  return words_.end() - words;
+}
+
 Exchange& Exchange::text(std::string_view text) {
   word(std::ssize(text));
   words_.append(text.begin(), text.end());
@@ -190,10 +195,14 @@ void Exchange::tensor(const at::Tensor& tensor) {
   } else if (is_ours(tensor)) {
     const auto [handle, byte_offset] = locate(tensor.storage());
     TORCH_CHECK(byte_offset % tensor.element_size() == 0, "a tensor on tpu is not aligned");
-    words_.append({TT_TENSOR, handle, static_cast<int64_t>(tensor.scalar_type()),
-                   tensor.element_size(), tensor.is_conj(), tensor.is_neg(),
-                   views_parameter(tensor),
-                   tensor.storage_offset() + byte_offset / tensor.element_size()});
+    int64_t* view = word(TT_TENSOR).record(TT_VIEW_WORDS);
+    view[TT_VIEW_STORAGE] = handle;
+    view[TT_VIEW_DTYPE] = static_cast<int64_t>(tensor.scalar_type());
+    view[TT_VIEW_ELEMENT_SIZE] = tensor.element_size();
+    view[TT_VIEW_CONJ] = tensor.is_conj();
+    view[TT_VIEW_NEG] = tensor.is_neg();
+    view[TT_VIEW_OF_PARAMETER] = views_parameter(tensor);
+    view[TT_VIEW_OFFSET] = tensor.storage_offset() + byte_offset / tensor.element_size();
     ints(tensor.sizes());
     ints(tensor.strides());
   } else if (tensor.is_cpu() && tensor.dim() == 0) {
@@ -206,9 +215,13 @@ void Exchange::tensor(const at::Tensor& tensor) {
   }
 }
 
+const int64_t* Exchange::next_record(int64_t words) {
+  return raw.reply + std::exchange(cursor_, cursor_ + words);
+}
+
 c10::IntArrayRef Exchange::next_ints() {
   const int64_t count = next();
-  return {raw.reply + std::exchange(cursor_, cursor_ + count), static_cast<size_t>(count)};
+  return {next_record(count), static_cast<size_t>(count)};
 }
 
 std::string Exchange::next_text() {
@@ -219,9 +232,10 @@ std::string Exchange::next_text() {
 c10::IValue Exchange::next_value(c10::ArrayRef<c10::IValue> arguments) {
   switch (next()) {
     case TT_TENSOR: {
-      const int64_t handle = next();
-      auto storage = adopt_storage(handle, next(), static_cast<c10::DeviceIndex>(raw.device));
-      const auto dtype = static_cast<at::ScalarType>(next());
+      const int64_t* result = next_record(TT_RESULT_WORDS);
+      auto storage = adopt_storage(result[TT_RESULT_STORAGE], result[TT_RESULT_BYTES],
+                                   static_cast<c10::DeviceIndex>(raw.device));
+      const auto dtype = static_cast<at::ScalarType>(result[TT_RESULT_DTYPE]);
       const auto sizes = next_ints();
       return tensor_on(std::move(storage), dtype, sizes, next_ints());
     }

@@ -2,6 +2,7 @@
 // Gloo.
 #include <functional>
 #include <span>
+#include <unordered_map>
 
 #include "distributed.h"
 
@@ -10,6 +11,15 @@ namespace {
 
 using Handle = c10::intrusive_ptr<c10d::Work>;
 using Sizes = std::vector<int64_t>;
+
+static_assert(int{c10d::ReduceOp::SUM} == TT_SUM);
+static_assert(int{c10d::ReduceOp::AVG} == TT_AVERAGE);
+static_assert(int{c10d::ReduceOp::PRODUCT} == TT_PRODUCT);
+static_assert(int{c10d::ReduceOp::MIN} == TT_MIN);
+static_assert(int{c10d::ReduceOp::MAX} == TT_MAX);
+static_assert(int{c10d::ReduceOp::BAND} == TT_AND);
+static_assert(int{c10d::ReduceOp::BOR} == TT_OR);
+static_assert(int{c10d::ReduceOp::BXOR} == TT_XOR);
 
 // The device runs its work in order, so as with NCCL a wait does not block the host.
 class Ordered final : public c10d::Work {
@@ -44,11 +54,13 @@ class Group final : public c10d::Backend {
     Exchange join(TT_JOIN, device_);
     join.raw.data = peers_.get();
     join.raw.peers = peers_ ? transfer_with : nullptr;
-    join.word(rank_).word(timeout).word(std::ssize(ranks));
+    int64_t* record = join.record(TT_JOIN_WORDS);
+    record[TT_JOIN_RANK] = rank_;
+    record[TT_JOIN_TIMEOUT_MS] = timeout;
+    join.word(std::ssize(ranks));
     for (const int64_t rank : ranks) join.word(rank);
     join.send();
     id_ = join.next();
-    uses_host_ = join.next() != 0;
   }
   ~Group() override { leave(); }
 
@@ -59,32 +71,32 @@ class Group final : public c10d::Backend {
 
   Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     if (tensors.at(0).is_cpu()) return host_->broadcast(tensors, options);
-    return collect("broadcast", tensors, tensors, {}, options.rootRank);
+    return collect(TT_DIST_BROADCAST, tensors, tensors, {}, options.rootRank);
   }
   Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     if (tensors.at(0).is_cpu()) return host_->allreduce(tensors, options);
-    return each("all_reduce", tensors, tensors, options.reduceOp);
+    return each(TT_DIST_ALL_REDUCE, tensors, tensors, options.reduceOp);
   }
   Handle allreduce_coalesced(Tensors& tensors,
                              const c10d::AllreduceCoalescedOptions& options) override {
     if (tensors.at(0).is_cpu()) return host_->allreduce_coalesced(tensors, options);
-    return each("all_reduce", tensors, tensors, options.reduceOp);
+    return each(TT_DIST_ALL_REDUCE, tensors, tensors, options.reduceOp);
   }
   Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     if (tensors.at(0).is_cpu()) return host_->reduce(tensors, options);
-    return collect("reduce", tensors, rank_ == options.rootRank ? tensors : Tensors(),
+    return collect(TT_DIST_REDUCE, tensors, rank_ == options.rootRank ? tensors : Tensors(),
                    options.reduceOp, options.rootRank);
   }
 
   Handle allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                    const c10d::AllgatherOptions& options) override {
     if (inputs.at(0).is_cpu()) return host_->allgather(outputs, inputs, options);
-    return collect("all_gather", inputs, per_rank(outputs.at(0)));
+    return collect(TT_DIST_ALL_GATHER, inputs, per_rank(outputs.at(0)));
   }
   Handle _allgather_base(at::Tensor& output, at::Tensor& input,
                          const c10d::AllgatherOptions& options) override {
     if (input.is_cpu()) return host_->_allgather_base(output, input, options);
-    return collect("all_gather", {input}, {output});
+    return collect(TT_DIST_ALL_GATHER, {input}, {output});
   }
   Handle allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
                              const c10d::AllgatherOptions& options) override {
@@ -92,7 +104,7 @@ class Group final : public c10d::Backend {
     for (size_t i = 0; i < inputs.size(); ++i) {
       Tensors pieces;
       for (const auto& of_rank : outputs) pieces.push_back(of_rank.at(i));
-      collect("all_gather", {inputs[i]}, per_rank(pieces));
+      collect(TT_DIST_ALL_GATHER, {inputs[i]}, per_rank(pieces));
     }
     return c10::make_intrusive<Ordered>(Tensors());
   }
@@ -101,12 +113,13 @@ class Group final : public c10d::Backend {
     if (inputs.at(0).is_cpu()) {
       return host_->allgather_into_tensor_coalesced(outputs, inputs, options);
     }
-    return each("all_gather", inputs, outputs, {});
+    return each(TT_DIST_ALL_GATHER, inputs, outputs, {});
   }
   Handle gather(std::vector<Tensors>& outputs, Tensors& inputs,
                 const c10d::GatherOptions& options) override {
     if (inputs.at(0).is_cpu()) return host_->gather(outputs, inputs, options);
-    return collect("gather", inputs, at_root(outputs, options.rootRank), {}, options.rootRank);
+    return collect(TT_DIST_GATHER, inputs, at_root(outputs, options.rootRank), {},
+                   options.rootRank);
   }
   // Only newer releases of PyTorch have this to override.
   virtual Handle gather_into_tensor(at::Tensor& output, at::Tensor& input,
@@ -118,30 +131,32 @@ class Group final : public c10d::Backend {
       Tensors inputs{input.detach().reshape(-1)};
       return host_->gather(outputs, inputs, options);
     }
-    return collect("gather", {input}, is_root ? Tensors{output} : Tensors(), {}, options.rootRank);
+    return collect(TT_DIST_GATHER, {input}, is_root ? Tensors{output} : Tensors(), {},
+                   options.rootRank);
   }
   Handle scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                  const c10d::ScatterOptions& options) override {
     if (outputs.at(0).is_cpu()) return host_->scatter(outputs, inputs, options);
-    return collect("scatter", at_root(inputs, options.rootRank), outputs, {}, options.rootRank);
+    return collect(TT_DIST_SCATTER, at_root(inputs, options.rootRank), outputs, {},
+                   options.rootRank);
   }
 
   Handle reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                         const c10d::ReduceScatterOptions& options) override {
     if (outputs.at(0).is_cpu()) return host_->reduce_scatter(outputs, inputs, options);
-    return collect("reduce_scatter", per_rank(inputs.at(0)), outputs, options.reduceOp);
+    return collect(TT_DIST_REDUCE_SCATTER, per_rank(inputs.at(0)), outputs, options.reduceOp);
   }
   Handle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                               const c10d::ReduceScatterOptions& options) override {
     if (input.is_cpu()) return host_->_reduce_scatter_base(output, input, options);
-    return collect("reduce_scatter", {input}, {output}, options.reduceOp);
+    return collect(TT_DIST_REDUCE_SCATTER, {input}, {output}, options.reduceOp);
   }
   Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                          const c10d::ReduceScatterOptions& options) override {
     if (inputs.at(0).is_cpu()) {
       return host_->reduce_scatter_tensor_coalesced(outputs, inputs, options);
     }
-    return each("reduce_scatter", inputs, outputs, options.reduceOp);
+    return each(TT_DIST_REDUCE_SCATTER, inputs, outputs, options.reduceOp);
   }
 
   Handle alltoall_base(at::Tensor& output, at::Tensor& input, Sizes& output_rows, Sizes& input_rows,
@@ -149,7 +164,8 @@ class Group final : public c10d::Backend {
     if (input.is_cpu()) {
       return host_->alltoall_base(output, input, output_rows, input_rows, options);
     }
-    if (output_rows.empty() && input_rows.empty()) return collect("all_to_all", {input}, {output});
+    if (output_rows.empty() && input_rows.empty())
+      return collect(TT_DIST_ALL_TO_ALL, {input}, {output});
     auto outputs = split(output, output_rows), inputs = split(input, input_rows);
     alltoall(outputs, inputs, options);
     return c10::make_intrusive<Ordered>(Tensors{output});
@@ -157,12 +173,12 @@ class Group final : public c10d::Backend {
   Handle alltoall(Tensors& outputs, Tensors& inputs,
                   const c10d::AllToAllOptions& options) override {
     if (inputs.at(0).is_cpu()) return host_->alltoall(outputs, inputs, options);
-    return collect("all_to_all", per_rank(inputs), per_rank(outputs), {}, 0, widest(inputs));
+    return collect(TT_DIST_ALL_TO_ALL, per_rank(inputs), per_rank(outputs), {}, 0, widest(inputs));
   }
 
   Handle barrier(const c10d::BarrierOptions&) override {
     const Tensors token{at::zeros({1}, at::device({kTPU, device_}).dtype(at::kInt))};
-    collect("barrier", token, token);
+    collect(TT_DIST_BARRIER, token, token);
     Exchange(TT_SYNCHRONIZE, device_).send();
     return c10::make_intrusive<Ordered>(Tensors());
   }
@@ -173,18 +189,17 @@ class Group final : public c10d::Backend {
   // As with NCCL, tags are ignored, and messages between two ranks arrive in order.
   Handle send(Tensors& tensors, int peer, int tag) override {
     if (tensors.at(0).is_cpu()) return host_->send(tensors, peer, tag);
-    if (!in_batch_) return collect("send", tensors, {}, {}, peer);
-    waiting_.push_back({rank_, peer, tensors, ++calls_});
+    post(TT_ADD_SEND, peer, hold({TT_DIST_SEND, peer, tensors}));
     return c10::make_intrusive<Ordered>(tensors);
   }
   Handle recv(Tensors& tensors, int peer, int tag) override {
     if (tensors.at(0).is_cpu()) return host_->recv(tensors, peer, tag);
-    if (!in_batch_ && !uses_host_) return collect("recv", {}, tensors, {}, peer);
-    // A receive holds up the device, so on the host it is put off until its data is wanted.
-    waiting_.push_back({peer, rank_, tensors, ++calls_});
+    const int64_t message = hold({TT_DIST_RECV, peer, tensors});
+    post(TT_ADD_RECEIVE, peer, message);
+    if (!held_.contains(message)) return c10::make_intrusive<Ordered>(tensors);
     const auto self = c10::intrusive_ptr<Group>::reclaim_copy(this);
-    return c10::make_intrusive<Ordered>(tensors, [self, peer, call = calls_] {
-      self->post([&](const Message& m) { return m.from == peer && m.call <= call; });
+    return c10::make_intrusive<Ordered>(tensors, [self, peer, message] {
+      if (self->held_.contains(message)) self->post(TT_AWAIT_RECEIVE, peer, message);
     });
   }
   Handle recvAnysource(Tensors& tensors, int tag) override {
@@ -193,24 +208,19 @@ class Group final : public c10d::Backend {
   }
 
   bool supportsCoalescing() const override { return true; }
-  void startCoalescing() override { in_batch_ = true; }
-  // All ranks post a batch's messages in one order, so none waits for another in a circle.
+  void startCoalescing() override { post(TT_BEGIN_BATCH); }
   Handle endCoalescing() override {
-    in_batch_ = false;
-    std::ranges::stable_sort(waiting_, {}, [](auto& m) { return std::pair(m.from, m.to); });
-    if (uses_host_) post([&](const Message& message) { return message.from == rank_; });
-    post([](const Message&) { return true; });
+    post(TT_END_BATCH);
     return c10::make_intrusive<Ordered>(Tensors());
   }
 
  private:
   struct Message {
-    int from, to;
+    int64_t function, peer;
     Tensors tensors;
-    uint64_t call;
   };
 
-  Handle collect(const char* name, Tensors inputs, const Tensors& outputs,
+  Handle collect(int64_t function, Tensors inputs, const Tensors& outputs,
                  const c10d::ReduceOp& op = {}, int64_t peer = 0, int64_t width = 0) {
     const bool scales = op == c10d::ReduceOp::PREMUL_SUM;
     for (auto& input : scales ? std::span(inputs) : std::span<at::Tensor>()) {
@@ -221,23 +231,43 @@ class Group final : public c10d::Backend {
     }
     ++calls_;
     Exchange exchange(TT_COLLECT, device_);
-    exchange.word(id_).text(name).word(scales ? c10d::ReduceOp::SUM : op.op_).word(peer);
-    exchange.word(width).values({inputs, outputs}).send();
+    int64_t* record = exchange.record(TT_COLLECT_WORDS);
+    record[TT_COLLECT_GROUP] = id_;
+    record[TT_COLLECT_FUNCTION] = function;
+    record[TT_COLLECT_REDUCTION] = scales ? c10d::ReduceOp::SUM : op.op_;
+    record[TT_COLLECT_PEER] = peer;
+    record[TT_COLLECT_WIDTH] = width;
+    exchange.values({inputs, outputs}).send();
     return c10::make_intrusive<Ordered>(outputs);
   }
 
-  Handle each(const char* name, const Tensors& inputs, const Tensors& outputs,
+  Handle each(int64_t function, const Tensors& inputs, const Tensors& outputs,
               const c10d::ReduceOp& op) {
-    for (size_t i = 0; i < inputs.size(); ++i) collect(name, {inputs[i]}, {outputs.at(i)}, op);
+    for (size_t i = 0; i < inputs.size(); ++i) collect(function, {inputs[i]}, {outputs.at(i)}, op);
     return c10::make_intrusive<Ordered>(outputs);
   }
 
-  void post(const std::function<bool(const Message&)>& is_due) {
-    const auto due = std::ranges::stable_partition(waiting_, std::not_fn(is_due));
-    const std::vector<Message> messages(due.begin(), due.end());
-    waiting_.erase(due.begin(), due.end());
-    for (const auto& [from, to, tensors, call] : messages) {
-      from == rank_ ? collect("send", tensors, {}, {}, to) : collect("recv", {}, tensors, {}, from);
+  int64_t hold(Message message) {
+    held_.emplace(++last_message_, std::move(message));
+    return last_message_;
+  }
+
+  // Tells Go what the script has done, and starts the messages that Go then finds due.
+  void post(int64_t action, int64_t peer = 0, int64_t message = 0) {
+    Exchange exchange(TT_POST, device_);
+    int64_t* record = exchange.record(TT_POST_WORDS);
+    record[TT_POST_GROUP] = id_;
+    record[TT_POST_ACTION] = action;
+    record[TT_POST_PEER] = peer;
+    record[TT_POST_MESSAGE] = message;
+    exchange.send();
+    // All are let go first, since one of them may fail.
+    std::vector<Message> due;
+    for (const int64_t id : exchange.next_ints())
+      due.push_back(std::move(held_.extract(id).mapped()));
+    for (const auto& [function, other, tensors] : due) {
+      const bool sends = function == TT_DIST_SEND;
+      collect(function, sends ? tensors : Tensors(), sends ? Tensors() : tensors, {}, other);
     }
   }
 
@@ -279,8 +309,8 @@ class Group final : public c10d::Backend {
   const c10::DeviceIndex device_;
   int64_t id_ = 0;
   uint64_t calls_ = 0;
-  bool uses_host_ = false, in_batch_ = false;
-  std::vector<Message> waiting_;
+  int64_t last_message_ = 0;
+  std::unordered_map<int64_t, Message> held_;
 };
 
 // Each carrier holds a Gloo backend for the CPU. `host` then holds ours too, for tpu.

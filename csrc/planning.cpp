@@ -12,7 +12,8 @@ namespace {
 
 // A dry plan skips the writes to large CPU tensors of floats. Memory that is never touched costs
 // nothing, so a model of any size can be built, initialised and cast before it is moved.
-constexpr auto kHollow = c10::DispatchKey::DeferredInit;
+// The kernel that does so is registered under a dispatch key that PyTorch itself does not use.
+constexpr auto kSkipLargeWorkKey = c10::DispatchKey::DeferredInit;
 constexpr int64_t kLargeElements = 1 << 18;
 
 bool is_plain_cpu(const at::Tensor& tensor) {
@@ -60,7 +61,8 @@ void skip_if_large(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stac
       return;
     }
   }
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kHollow), stack);
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kSkipLargeWorkKey),
+                     stack);
 }
 
 using TensorLists = const std::vector<at::Tensor>&;
@@ -73,9 +75,10 @@ void take_census(bool ends_step, TensorLists parameters, TensorLists gradients, 
 }  // namespace
 
 TORCHTPU_EXPORT void torchtpu_skip_large_cpu_work() {
-  auto* library = new torch::Library(torch::Library::IMPL, "_", kHollow, __FILE__, __LINE__);
+  auto* library =
+      new torch::Library(torch::Library::IMPL, "_", kSkipLargeWorkKey, __FILE__, __LINE__);
   library->fallback(torch::CppFunction::makeFromBoxedFunction<&skip_if_large>());
-  c10::impl::tls_set_dispatch_key_included(kHollow, true);
+  c10::impl::tls_set_dispatch_key_included(kSkipLargeWorkKey, true);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchtpu, library) {

@@ -13,7 +13,8 @@
 
 #include "abi.h"
 
-#define TORCHTPU_EXPORT extern "C" __attribute__((visibility("default")))
+// The compiler holds such a function to its declaration in abi.h, which makes it visible.
+#define TORCHTPU_EXPORT extern "C"
 
 namespace torchtpu {
 
@@ -46,6 +47,8 @@ class Exchange {
   Exchange& operator=(const Exchange&) = delete;
 
   Exchange& word(int64_t word);
+  // Adds a record for the caller to fill, before it adds anything else.
+  int64_t* record(size_t words);
   Exchange& text(std::string_view text);
   Exchange& values(c10::ArrayRef<c10::IValue> values);
   // Returns the reply's status, or throws its error.
@@ -53,6 +56,7 @@ class Exchange {
 
   bool has_reply() const { return cursor_ < raw.reply_count; }
   int64_t next() { return raw.reply[cursor_++]; }
+  const int64_t* next_record(int64_t words);
   c10::IntArrayRef next_ints();
   std::string next_text();
   c10::IValue next_value(c10::ArrayRef<c10::IValue> arguments);

@@ -45,11 +45,12 @@ struct Allocator final : c10::DeviceAllocator {
     Exchange exchange(TT_MEMORY_STATS, device);
     exchange.word(false).send();
     c10::CachingDeviceAllocator::DeviceStats stats;
+    const int64_t* memory = exchange.next_record(TT_MEMORY_WORDS);
     // The first of each array sums over all pools.
-    for (auto* stat : {&stats.allocated_bytes[0], &stats.reserved_bytes[0]}) {
-      stat->current = exchange.next();
-      stat->peak = exchange.next();
-    }
+    stats.allocated_bytes[0].current = memory[TT_MEMORY_ALLOCATED];
+    stats.allocated_bytes[0].peak = memory[TT_MEMORY_PEAK_ALLOCATED];
+    stats.reserved_bytes[0].current = memory[TT_MEMORY_RESERVED];
+    stats.reserved_bytes[0].peak = memory[TT_MEMORY_PEAK_RESERVED];
     stats.active_bytes = stats.requested_bytes = stats.allocated_bytes;
     return stats;
   }
@@ -60,7 +61,8 @@ struct Allocator final : c10::DeviceAllocator {
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     Exchange exchange(TT_MEMORY_STATS, device);
     exchange.word(false).send();
-    const int64_t allocated = exchange.raw.reply[0], limit = exchange.raw.reply[4];
+    const int64_t* memory = exchange.next_record(TT_MEMORY_WORDS);
+    const int64_t allocated = memory[TT_MEMORY_ALLOCATED], limit = memory[TT_MEMORY_LIMIT];
     return {std::max<int64_t>(limit - allocated, 0), limit};
   }
 };

@@ -32,7 +32,8 @@ var layers = [][]string{
 	{"internal/cache", "internal/target"},
 	{"internal/hlo"},
 	{"internal/pjrt", "internal/optimized", "internal/tpus"},
-	{"internal/dtype", "internal/memo", "internal/canon", "internal/fault"},
+	{"internal/dtype", "internal/memo", "internal/canon", "internal/fault", "internal/segment"},
+	{"internal/abi"},
 }
 
 // place returns the depth of a package's layer, or -1, and the name that puts it there.

@@ -1,149 +1,104 @@
 package main
 
 import (
-	"encoding/json"
-	"fmt"
-
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/bucket"
 	"torchtpu-go/internal/cache"
+	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/dispatch"
-	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/plan"
+	"torchtpu-go/internal/segment"
 	"torchtpu-go/internal/tpus"
 )
 
-// command is a call from Python. None of them is on the path of an op.
-type command struct {
-	Name      string             `json:"name"`
-	Host      host.Host          `json:"host"`
-	Precision hlo.Precision      `json:"precision"`
-	Topology  string             `json:"topology"`
-	TPU       string             `json:"tpu"`
-	Script    plan.Script        `json:"script"`
-	Programs  []plan.Program     `json:"programs"`
-	Padding   bucket.Mode        `json:"padding"`
-	Dry       bool               `json:"dry"`
-	Action    string             `json:"action"`
-	Key       string             `json:"key"`
-	Payload   []byte             `json:"payload"`
-	On        bool               `json:"on"`
-	Device    int                `json:"device"`
-	EagerMode dispatch.EagerMode `json:"eager_mode"`
-	Options   map[string]string  `json:"options"`
-	Scope     string             `json:"scope"`
-	Nodes     int                `json:"nodes"`
-	PerNode   int                `json:"per_node"`
-	Places    [][]int            `json:"places"`
-	Shape     []int              `json:"shape"`
+// This file declares all that Python and Go say to each other in JSON. The build holds Python's
+// source to it, by check_protocol.py.
+
+// commands holds the calls from Python. None of them is on the path of an op.
+var commands = map[string]command{
+	"header":          define(func() string { return abi.Header }),
+	"choose_backend":  define(chooseBackend, "host"),
+	"job_environment": define(host.Host.JobEnvironment, "host", "nodes", "per_node"),
+	"cache":           define(upkeep, "host", "action"),
+	"arrange_mesh":    define(tpus.Arrange, "places", "shape"),
+	"rules":           define(aten.RuleNames),
+
+	"start":    define(start, "host"),
+	"stop":     define((*dispatch.Engine).Stop),
+	"end_step": define((*dispatch.Engine).EndStep),
+
+	"eager_mode":      define((*dispatch.Engine).EagerMode),
+	"swap_eager_mode": define((*dispatch.Engine).SwapEagerMode, "eager_mode"),
+	"swap_precision":  define((*dispatch.Engine).SwapPrecision, "precision"),
+	"swap_padding":    define((*dispatch.Engine).SwapPadding, "padding"),
+	"swap_dry":        define((*dispatch.Engine).SwapDry, "dry"),
+	"swap_options":    define((*dispatch.Engine).SwapOptions, "options"),
+	"swap_scope":      define((*dispatch.Engine).SwapScope, "scope"),
+	"mark_region":     define((*dispatch.Engine).MarkRegion, "device", "on"),
+
+	"await_builds":  define((*dispatch.Engine).AwaitBuilds),
+	"stats":         define((*dispatch.Engine).Stats),
+	"reset_stats":   define((*dispatch.Engine).ResetStats),
+	"swap_timeline": define((*dispatch.Engine).SwapTimeline, "on"),
+	"begin_report":  define((*dispatch.Engine).BeginReport),
+	"end_report":    define((*dispatch.Engine).EndReport),
+	"begin_capture": define((*dispatch.Engine).BeginCapture),
+	"end_capture":   define(endCapture),
+
+	"group_nodes":     define(segment.Group, "nodes", "needed"),
+	"set_trace_scope": define((*dispatch.Engine).SetTraceScope, "scope"),
+	"load_graph":      define((*dispatch.Engine).LoadGraph, "key"),
+	"store_graph":     define((*dispatch.Engine).StoreGraph, "key", "payload"),
+
+	"compile_for":  define(compileFor, "topology", "programs"),
+	"estimate":     define((*dispatch.Engine).Estimate, "topology", "programs"),
+	"prepare_plan": define(preparePlan, "host", "tpu"),
+	"begin_plan":   define((*dispatch.Engine).BeginPlan),
+	"end_plan":     define(endPlan, "tpu", "script"),
+	"poll_plan":    define((*dispatch.Engine).PollPlan),
 }
 
-// answer returns {"result": ...} or {"error": "..."}.
-func answer(request []byte) []byte {
-	result, err := run(request)
-	reply := map[string]any{"result": result}
-	if err != nil {
-		reply = map[string]any{"error": err.Error()}
-	}
-	text, _ := json.Marshal(reply)
-	return text
+// records gives the Go type that each of these classes of the Python package stands for.
+var records = map[string]any{
+	"_messages.Backend":        backend{},
+	"_messages.CacheSummary":   cache.Summary{},
+	"_messages.Description":    dispatch.Description{},
+	"_messages.Ending":         dispatch.Ending{},
+	"_messages.Event":          explain.Event{},
+	"_messages.Host":           host.Host{},
+	"_messages.NodeFacts":      segment.Node{},
+	"_messages.Part":           segment.Part{},
+	"_messages.PlanStatus":     dispatch.PlanStatus{},
+	"_messages.Properties":     dispatch.Properties{},
+	"_messages.Script":         plan.Script{},
+	"_messages.Span":           device.Span{},
+	"_messages.World":          host.World{},
+	"tpu.programs.Estimate":    plan.Estimate{},
+	"tpu.programs.Program":     plan.Program{},
+	"tpu.programs.ProgramCost": plan.Cost{},
 }
 
-func run(request []byte) (result any, err error) {
-	defer fault.Recover(&err)
-	var c command
-	if err := json.Unmarshal(request, &c); err != nil {
-		return nil, err
-	}
-	switch c.Name {
-	case "choose_backend":
-		backend, err := c.Host.ChooseBackend()
-		return map[string]string{"name": backend, "reason": c.Host.ReasonFor(backend)}, err
-	case "prepare_plan":
-		slice, err := tpus.Parse(c.TPU)
-		if err == nil {
-			_, err = c.Host.LoadPlugin("tpu")
-		}
-		if err != nil {
-			return nil, err
-		}
-		return slice.Ranks(), nil
-	case "begin_plan":
-		engine.BeginPlan()
-	case "end_plan":
-		slice, err := tpus.Parse(c.TPU)
-		if err == nil {
-			engine.EndPlan(slice, c.Script)
-		}
-		return nil, err
-	case "poll_plan":
-		return engine.PollPlan()
-	case "job_environment":
-		return c.Host.JobEnvironment(c.Nodes, c.PerNode)
-	case "arrange_mesh":
-		return tpus.Arrange(c.Places, c.Shape)
-	case "mark_region":
-		return nil, engine.MarkRegion(c.Device, c.On)
-	case "eager_mode":
-		return engine.EagerMode(), nil
-	case "swap_eager_mode":
-		return engine.SwapEagerMode(c.EagerMode), nil
-	case "swap_options":
-		return engine.SwapOptions(c.Options), nil
-	case "swap_scope":
-		return engine.SwapScope(c.Scope), nil
-	case "set_trace_scope":
-		engine.SetTraceScope(c.Scope)
-	case "swap_timeline":
-		return engine.SwapTimeline(c.On), nil
-	case "start":
-		c.Host.World.Store = store
-		if engine, err = dispatch.Start(c.Host); err != nil {
-			return nil, err
-		}
-		return engine.Describe(), nil
-	case "stop":
-		return engine.Stop(), nil
-	case "await_builds":
-		return engine.AwaitBuilds(), nil
-	case "cache":
-		return upkeep(c.Host, c.Action)
-	case "load_graph":
-		return engine.LoadGraph(c.Key), nil
-	case "store_graph":
-		engine.StoreGraph(c.Key, c.Payload)
-	case "end_step":
-		return engine.EndStep(), nil
-	case "stats":
-		return engine.Stats(), nil
-	case "reset_stats":
-		engine.ResetStats()
-	case "swap_precision":
-		return engine.SwapPrecision(c.Precision), nil
-	case "begin_capture":
-		engine.BeginCapture()
-	case "end_capture":
-		return engine.EndCapture().Programs()
-	case "begin_report":
-		engine.BeginReport()
-	case "end_report":
-		return engine.EndReport(), nil
-	case "swap_padding":
-		return engine.SwapPadding(c.Padding), nil
-	case "swap_dry":
-		return engine.SwapDry(c.Dry), nil
-	case "estimate":
-		return engine.Estimate(c.Topology, c.Programs)
-	case "rules":
-		return aten.RuleNames(), nil
-	case "compile_for":
-		return engine.CompileFor(c.Topology, c.Programs[0])
-	default:
-		return nil, fmt.Errorf("unknown command %q", c.Name)
-	}
-	return nil, nil
+// enums gives the members of each of these enums of the Python package.
+var enums = map[string]map[string]any{
+	"tpu.eager.EagerMode": {
+		"DEFER_AND_FUSE": dispatch.DeferAndFuse, "DEFER_NEVER": dispatch.DeferNever, "DEFER_NEVER_AND_LAUNCH_BLOCKING": dispatch.Blocking,
+	},
+	"tpu.numerics.Precision": {"DEFAULT": hlo.Default, "HIGH": hlo.High, "HIGHEST": hlo.Highest},
+	"tpu.shapes.Padding":     {"AUTO": bucket.Auto, "OFF": bucket.Off, "POISON": bucket.Poison, "FORCE": bucket.Force},
+}
+
+type backend struct {
+	Name   string `json:"name"`
+	Reason string `json:"reason"`
+}
+
+func chooseBackend(machine host.Host) (backend, error) {
+	name, err := machine.ChooseBackend()
+	return backend{name, machine.ReasonFor(name)}, err
 }
 
 // upkeep needs no backend.
@@ -155,4 +110,37 @@ func upkeep(machine host.Host, action string) (any, error) {
 	return map[string]func() (cache.Summary, error){
 		"show": disk.Describe, "verify": disk.Verify, "prune": disk.Prune, "clear": disk.Clear,
 	}[action]()
+}
+
+func start(machine host.Host) (dispatch.Description, error) {
+	machine.World.Store = store
+	started, err := dispatch.Start(machine)
+	if err != nil {
+		return dispatch.Description{}, err
+	}
+	engine = started
+	return engine.Describe(), nil
+}
+
+func endCapture() ([]plan.Program, error) { return engine.EndCapture().Programs() }
+
+func compileFor(topology string, programs []plan.Program) (plan.Cost, error) {
+	return engine.CompileFor(topology, programs[0])
+}
+
+func preparePlan(machine host.Host, tpu string) (ranks int, err error) {
+	slice, err := tpus.Parse(tpu)
+	if err != nil {
+		return 0, err
+	}
+	_, err = machine.LoadPlugin("tpu")
+	return slice.Ranks(), err
+}
+
+func endPlan(tpu string, script plan.Script) error {
+	slice, err := tpus.Parse(tpu)
+	if err == nil {
+		engine.EndPlan(slice, script)
+	}
+	return err
 }

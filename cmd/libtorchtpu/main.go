@@ -2,7 +2,7 @@
 package main
 
 /*
-#cgo CFLAGS: -I${SRCDIR}/../../csrc
+#cgo CFLAGS: -I${SRCDIR}/../../internal/abi
 #include <stdlib.h>
 #include "abi.h"
 
@@ -17,20 +17,15 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"torchtpu-go/internal/collective"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/dispatch"
-	"torchtpu-go/internal/fault"
 )
 
-// Each line fails to compile if Go's constants drift from the header's.
+// The shim's generators are used in place, so each line fails to compile if the layouts differ.
 var (
-	_ = [1]int{}[C.TT_VERB_COUNT-dispatch.VerbCount]
-	_ = [1]int{}[C.TT_STATUS_COUNT-dispatch.StatusCount]
-	_ = [1]int{}[C.TT_TAG_COUNT-dispatch.TagCount]
-	_ = [1]int{}[C.TT_INTERRUPTED-fault.Interrupted]
-	_ = [1]int{}[C.TT_EVENT_ACTION_COUNT-dispatch.EventActionCount]
-	_ = [1]int{}[C.TT_PRIMITIVE_COUNT-collective.PrimitiveCount]
+	_ [unsafe.Sizeof(C.tt_generator{})]byte          = [unsafe.Sizeof(device.Generator{})]byte{}
+	_ [unsafe.Offsetof(C.tt_generator{}.seed)]byte   = [unsafe.Offsetof(device.Generator{}.Seed)]byte{}
+	_ [unsafe.Offsetof(C.tt_generator{}.offset)]byte = [unsafe.Offsetof(device.Generator{}.Offset)]byte{}
 )
 
 // engine is set by the command "start", before the shim sends anything.
@@ -61,7 +56,8 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 	r.Thread, r.Traced = int(exchange.thread), exchange.traced != 0
 	r.Site, r.Generator = int(exchange.site), (*device.Generator)(unsafe.Pointer(exchange.generator))
 	r.Words = unsafe.Slice((*int)(unsafe.Pointer(exchange.words)), exchange.word_count)
-	if r.Peers = nil; exchange.peers != nil {
+	r.Peers = nil
+	if exchange.peers != nil {
 		r.Peers = shimPeers{exchange.peers, exchange.data}
 	}
 	engine.Serve(r, &f.reply)
@@ -92,7 +88,7 @@ func torchtpu_release(handle C.int64_t) {
 var dropped = (*atomic.Int64)(C.calloc(1, C.sizeof_int64_t))
 
 //export torchtpu_dropped
-func torchtpu_dropped() unsafe.Pointer { return unsafe.Pointer(dropped) }
+func torchtpu_dropped() *C.int64_t { return (*C.int64_t)(unsafe.Pointer(dropped)) }
 
 func releaseDropped() {
 	if handle := dropped.Swap(0); handle != 0 {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
@@ -37,23 +38,27 @@ func (l Lowered) Matches(other Lowered) bool {
 
 // form says how a function uses a primitive, and which of its sides have a piece for each rank.
 type form struct {
+	name                                        string
 	primitive                                   Primitive
 	splitsInput, splitsOutput, hasPeer, reduces bool
 }
 
-var forms = map[string]form{
-	"all_reduce":     {primitive: AllReduce, reduces: true},
-	"barrier":        {primitive: AllReduce, reduces: true},
-	"reduce":         {primitive: AllReduce, reduces: true, hasPeer: true},
-	"broadcast":      {primitive: Broadcast, hasPeer: true},
-	"all_gather":     {primitive: AllGather, splitsOutput: true},
-	"gather":         {primitive: AllGather, splitsOutput: true, hasPeer: true},
-	"reduce_scatter": {primitive: ReduceScatter, splitsInput: true, reduces: true},
-	"all_to_all":     {primitive: AllToAll, splitsInput: true, splitsOutput: true},
-	"scatter":        {primitive: AllToAll, splitsInput: true, hasPeer: true},
-	"send":           {primitive: Send, hasPeer: true},
-	"recv":           {primitive: Receive, hasPeer: true},
+var forms = [...]form{
+	abi.DistAllReduce:     {name: "all_reduce", primitive: AllReduce, reduces: true},
+	abi.DistBarrier:       {name: "barrier", primitive: AllReduce, reduces: true},
+	abi.DistReduce:        {name: "reduce", primitive: AllReduce, reduces: true, hasPeer: true},
+	abi.DistBroadcast:     {name: "broadcast", primitive: Broadcast, hasPeer: true},
+	abi.DistAllGather:     {name: "all_gather", primitive: AllGather, splitsOutput: true},
+	abi.DistGather:        {name: "gather", primitive: AllGather, splitsOutput: true, hasPeer: true},
+	abi.DistReduceScatter: {name: "reduce_scatter", primitive: ReduceScatter, splitsInput: true, reduces: true},
+	abi.DistAllToAll:      {name: "all_to_all", primitive: AllToAll, splitsInput: true, splitsOutput: true},
+	abi.DistScatter:       {name: "scatter", primitive: AllToAll, splitsInput: true, hasPeer: true},
+	abi.DistSend:          {name: "send", primitive: Send, hasPeer: true},
+	abi.DistRecv:          {name: "recv", primitive: Receive, hasPeer: true},
 }
+
+// NameOf returns the name of a function that the shim gives by its number.
+func NameOf(function int) string { return forms[function].name }
 
 func (c *Call) require(ok bool, format string, args ...any) {
 	if !ok {
@@ -96,7 +101,7 @@ func (g *Group) check(c *Call, f form) (dtype hlo.DType, width int, isEven bool)
 
 // Lower builds a call's kernels. It panics with a *fault.Error if the arguments do not fit.
 func (g *Group) Lower(c *Call) (l Lowered) {
-	f := forms[c.Name]
+	f := forms[slices.IndexFunc(forms[:], func(f form) bool { return f.name == c.Name })]
 	dtype, width, isEven := g.check(c, f)
 	if width == 0 {
 		return l

@@ -8,23 +8,23 @@ import (
 	"slices"
 	"time"
 
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 )
 
-// Primitive is a way of moving data between ranks. The values are part of the C ABI.
+// Primitive is a way of moving data between ranks.
 type Primitive int
 
 const (
-	AllReduce Primitive = iota
-	AllGather
-	ReduceScatter
-	AllToAll
-	Broadcast
-	Send
-	Receive
-	PrimitiveCount
+	AllReduce     Primitive = abi.AllReduce
+	AllGather     Primitive = abi.AllGather
+	ReduceScatter Primitive = abi.ReduceScatter
+	AllToAll      Primitive = abi.AllToAll
+	Broadcast     Primitive = abi.Broadcast
+	Send          Primitive = abi.Send
+	Receive       Primitive = abi.Receive
 )
 
 // exchange is one primitive on one type. It is the graph.Collective of its kernel.
@@ -96,11 +96,13 @@ func (e *exchange) Meet(key []byte) error {
 	case e.primitive == Send && e.IsOnHost:
 		e.sendLater(own)
 	case e.primitive == Send:
-		if err = e.transfer(Send, e.argument, hlo.Uint8, own, nil); err == nil {
+		err = e.transfer(Send, e.argument, hlo.Uint8, own, nil)
+		if err == nil {
 			err = e.transfer(Receive, e.argument, hlo.Uint8, nil, seen)
 		}
 	case e.primitive == Receive:
-		if err = e.transfer(Receive, e.argument, hlo.Uint8, nil, seen); err == nil && !e.IsOnHost {
+		err = e.transfer(Receive, e.argument, hlo.Uint8, nil, seen)
+		if err == nil && !e.IsOnHost {
 			err = e.transfer(Send, e.argument, hlo.Uint8, own, nil)
 		}
 	default:

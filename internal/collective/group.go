@@ -34,6 +34,9 @@ type Group struct {
 	devices []int
 	// IsOnHost says that data goes through peers, and IsAlone that the other ranks do not exist.
 	IsOnHost, IsAlone bool
+	// waiting holds the messages that are not yet due. Unlike what follows, the caller guards these two.
+	waiting []message
+	inBatch bool
 
 	lock sync.Mutex
 	// failure is the first. After it the ranks are out of step, so nothing more is tried.

@@ -3,6 +3,7 @@ package collective
 import (
 	"slices"
 
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/hlo"
 )
 
@@ -10,14 +11,14 @@ import (
 type Reduction int
 
 const (
-	Sum Reduction = iota
-	Average
-	Product
-	Min
-	Max
-	And
-	Or
-	Xor
+	Sum     Reduction = abi.Sum
+	Average Reduction = abi.Average
+	Product Reduction = abi.Product
+	Min     Reduction = abi.Min
+	Max     Reduction = abi.Max
+	And     Reduction = abi.And
+	Or      Reduction = abi.Or
+	Xor     Reduction = abi.Xor
 )
 
 func (r Reduction) String() string {

@@ -138,6 +138,8 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		return e.join(request, d, reply)
 	case Leave:
 		return e.leave(request, d)
+	case Post:
+		return e.post(request, reply)
 	case Collect:
 		return e.collect(request, d)
 	}

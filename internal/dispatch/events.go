@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
@@ -8,12 +9,11 @@ import (
 
 // The actions on an event. Only timed events reach Go. Handle zero stands for all work so far.
 const (
-	recordEvent = iota
-	queryEvent
-	awaitEvent
-	timeEvent
-	dropEvent
-	EventActionCount
+	recordEvent = abi.RecordEvent
+	queryEvent  = abi.QueryEvent
+	awaitEvent  = abi.AwaitEvent
+	timeEvent   = abi.TimeEvent
+	dropEvent   = abi.DropEvent
 )
 
 func (e *Engine) event(request *Request, d *device.Device, reply *Reply) error {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/collective"
@@ -33,20 +34,22 @@ type region struct {
 	group *collective.Group
 }
 
-// join replies with a new group's id, and whether its data goes through the host.
+// join replies with a new group's id.
 func (e *Engine) join(request *Request, d *device.Device, reply *Reply) (err error) {
 	words := (&decoder{}).reset(request.Words)
-	rank, timeout, ranks := words.int(), time.Duration(words.int())*time.Millisecond, words.ints()
+	record, ranks := words.take(abi.JoinWords), words.ints()
+	rank, timeout := record[abi.JoinRank], time.Duration(record[abi.JoinTimeoutMS])*time.Millisecond
 	group := collective.Alone(rank, slices.Clone(ranks))
 	if request.Peers != nil {
-		if group, err = collective.Join(request.Peers, rank, len(ranks), d.Hardware.ID, e.runtime.Platform != "cpu", timeout); err != nil {
+		group, err = collective.Join(request.Peers, rank, len(ranks), d.Hardware.ID, e.runtime.Platform != "cpu", timeout)
+		if err != nil {
 			return err
 		}
 	}
 	e.locked(func() {
 		e.lastHandle++
 		e.groups[e.lastHandle] = group
-		reply.add(e.lastHandle, aten.BoolArg(group.IsOnHost).Int)
+		reply.add(e.lastHandle)
 	})
 	return nil
 }
@@ -103,6 +106,32 @@ func (e *Engine) MarkRegion(index int, enters bool) error {
 	return nil
 }
 
+// post replies with the messages of send and recv that the shim is to start now.
+func (e *Engine) post(request *Request, reply *Reply) error {
+	e.lock.Lock()
+	defer e.lock.Unlock()
+	record := request.Words
+	group, peer, id := e.groups[record[abi.PostGroup]], record[abi.PostPeer], record[abi.PostMessage]
+	if group == nil {
+		return fault.New(fault.Runtime, "send, recv or a batch was used on a process group that has been destroyed")
+	}
+	var due []int
+	switch record[abi.PostAction] {
+	case abi.AddSend:
+		due = group.AddSend(id, peer)
+	case abi.AddReceive:
+		due = group.AddReceive(id, peer)
+	case abi.AwaitReceive:
+		due = group.AwaitReceive(id, peer)
+	case abi.BeginBatch:
+		group.BeginBatch()
+	case abi.EndBatch:
+		due = group.EndBatch()
+	}
+	reply.addInts(due)
+	return nil
+}
+
 func (e *Engine) collect(request *Request, d *device.Device) error {
 	if request.Trace != 0 {
 		return errors.New("a collective cannot be part of a decomposition")
@@ -113,9 +142,13 @@ func (e *Engine) collect(request *Request, d *device.Device) error {
 	e.lock.Lock()
 	defer e.lock.Unlock()
 	words := e.decoder.reset(request.Words)
-	id, recorder := words.int(), e.recorder(request, d)
+	record := words.take(abi.CollectWords)
+	id, recorder := record[abi.CollectGroup], e.recorder(request, d)
 	group := e.groups[id]
-	call := collective.Call{Name: words.text(), Reduction: collective.Reduction(words.int()), Peer: words.int(), Width: words.int()}
+	call := collective.Call{
+		Name: collective.NameOf(record[abi.CollectFunction]), Reduction: collective.Reduction(record[abi.CollectReduction]),
+		Peer: record[abi.CollectPeer], Width: record[abi.CollectWidth],
+	}
 	if group == nil {
 		return fault.New(fault.Runtime, "%s was called on a process group that has been destroyed", call.Name)
 	}
@@ -149,7 +182,8 @@ func viewsOf(name string, items []aten.Arg, recorder *graph.Recorder) (views []*
 		if err := view.CheckBounds(); err != nil {
 			panic(err)
 		}
-		if types = append(types, view.Type()); !view.IsEmpty() {
+		types = append(types, view.Type())
+		if !view.IsEmpty() {
 			views = append(views, &view)
 		}
 	}
@@ -169,7 +203,8 @@ func (e *Engine) recordCollective(d *device.Device, r *region, group *collective
 	if l.Pack != nil {
 		operands = []*graph.Value{&d.Record(l.Pack, operands, nil)[0]}
 	}
-	if r.group = group; !fuses {
+	r.group = group
+	if !fuses {
 		operands[0].Retain()
 		d.Flush()
 	}
@@ -186,7 +221,8 @@ func (e *Engine) recordCollective(d *device.Device, r *region, group *collective
 		e.accessor.Write(outputs[0], exchanged)
 		outputs = nil
 	}
-	if exchanged.Retain(); !fuses {
+	exchanged.Retain()
+	if !fuses {
 		d.Flush()
 	}
 	if l.Unpack != nil {

@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/tensor"
@@ -56,11 +57,15 @@ func (e *Engine) Release(handle int) (err error) {
 	return nil
 }
 
-// memoryStats replies as csrc/abi.h describes. Pending work is launched first, so that its results count.
+// memoryStats replies with a memory record. Pending work is launched first, so that its results count.
 func memoryStats(d *device.Device, resetsPeak bool, reply *Reply) {
 	if d.Flush(); resetsPeak {
 		d.Memory.Peak = d.Memory.Held
 	}
 	plugin := d.Hardware.MemoryStats()
-	reply.add(d.Memory.Held, d.Memory.Peak, max(plugin.Reserved, d.Memory.Held), max(plugin.PeakReserved, d.Memory.Peak), d.Limit)
+	memory := [abi.MemoryWords]int{
+		abi.MemoryAllocated: d.Memory.Held, abi.MemoryPeakAllocated: d.Memory.Peak, abi.MemoryLimit: d.Limit,
+		abi.MemoryReserved: max(plugin.Reserved, d.Memory.Held), abi.MemoryPeakReserved: max(plugin.PeakReserved, d.Memory.Peak),
+	}
+	reply.add(memory[:]...)
 }

@@ -3,6 +3,7 @@ package dispatch
 import (
 	"math"
 
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/collective"
 	"torchtpu-go/internal/device"
@@ -11,68 +12,66 @@ import (
 	"torchtpu-go/internal/tensor"
 )
 
-// The constants and the word format below are documented in csrc/abi.h.
+// The constants and the word format below are documented in internal/abi/abi.h.
 
 // Verb says what a Request asks for.
 type Verb int
 
 const (
-	Define Verb = iota
-	Call
-	Allocate
-	Resize
-	Upload
-	Download
-	Synchronize
-	BeginTrace
-	EndTrace
-	AbandonTrace
-	FallBack
-	EndFallBack
-	DrawKey
-	MemoryStats
-	Event
-	Join
-	Leave
-	Collect
-	Census
-	AwaitChecks
-	VerbCount
+	Define       Verb = abi.Define
+	Call         Verb = abi.Call
+	Allocate     Verb = abi.Allocate
+	Resize       Verb = abi.Resize
+	Upload       Verb = abi.Upload
+	Download     Verb = abi.Download
+	Synchronize  Verb = abi.Synchronize
+	BeginTrace   Verb = abi.BeginTrace
+	EndTrace     Verb = abi.EndTrace
+	AbandonTrace Verb = abi.AbandonTrace
+	FallBack     Verb = abi.FallBack
+	EndFallBack  Verb = abi.EndFallBack
+	DrawKey      Verb = abi.DrawKey
+	MemoryStats  Verb = abi.MemoryStats
+	Event        Verb = abi.Event
+	Join         Verb = abi.Join
+	Leave        Verb = abi.Leave
+	Collect      Verb = abi.Collect
+	Census       Verb = abi.Census
+	AwaitChecks  Verb = abi.AwaitChecks
+	Post         Verb = abi.Post
 )
 
 // Status says how a Request was answered, or what the shim must do to have it answered.
 type Status int
 
 const (
-	Done Status = iota
-	Failed
-	NeedsResize
-	NeedsProbe
-	NeedsTrace
-	NeedsComposite
-	NeedsCPU
-	Rejected
-	StatusCount
+	Done           Status = abi.Done
+	Failed         Status = abi.Failed
+	NeedsResize    Status = abi.NeedsResize
+	NeedsProbe     Status = abi.NeedsProbe
+	NeedsTrace     Status = abi.NeedsTrace
+	NeedsComposite Status = abi.NeedsComposite
+	NeedsCPU       Status = abi.NeedsCPU
+	Rejected       Status = abi.Rejected
 )
 
 // Tag starts each value in the words of a Request or a Reply.
 type Tag = int
 
 const (
-	TagNone Tag = iota
-	TagBool
-	TagInt
-	TagFloat
-	TagComplex
-	TagString
-	TagInts
-	TagList
-	TagTensor
-	TagHostScalar
-	TagForeign
-	TagOpaque
-	TagArgument
-	TagCount
+	TagNone       Tag = abi.None
+	TagBool       Tag = abi.Bool
+	TagInt        Tag = abi.Int
+	TagFloat      Tag = abi.Float
+	TagComplex    Tag = abi.Complex
+	TagString     Tag = abi.String
+	TagInts       Tag = abi.Ints
+	TagList       Tag = abi.List
+	TagTensor     Tag = abi.Tensor
+	TagHostScalar Tag = abi.HostScalar
+	TagForeign    Tag = abi.Foreign
+	TagOpaque     Tag = abi.Opaque
+	TagArgument   Tag = abi.Argument
 )
 
 // Request is one message from the shim. Its slices are valid only until it is answered.
@@ -116,7 +115,9 @@ func (r *Reply) addText(text string) {
 
 func (r *Reply) addTensor(handle int, v *tensor.View) {
 	r.handles = append(r.handles, handle)
-	r.add(TagTensor, handle, v.Storage.Bytes(), aten.CodeOf(v.DType))
+	result := [abi.ResultWords]int{abi.ResultStorage: handle, abi.ResultBytes: v.Storage.Bytes(), abi.ResultDType: aten.CodeOf(v.DType)}
+	r.add(TagTensor)
+	r.add(result[:]...)
 	r.addInts(v.Sizes)
 	r.addInts(v.Strides)
 }
@@ -195,7 +196,8 @@ func (d *decoder) arg(a *aten.Arg) {
 		d.tensor(a)
 	case TagHostScalar:
 		dtype := aten.DTypeOf(d.int())
-		if d.arg(a); dtype == hlo.Invalid {
+		d.arg(a)
+		if dtype == hlo.Invalid {
 			a.Kind = aten.Opaque
 		}
 		a.View.DType = dtype
@@ -207,16 +209,17 @@ func (d *decoder) arg(a *aten.Arg) {
 }
 
 func (d *decoder) tensor(a *aten.Arg) {
-	head := d.take(7)
+	view := d.take(abi.ViewWords)
 	a.Kind, a.View = aten.Tensor, tensor.View{
-		Storage: d.storages.get(head[0]), DType: aten.DTypeOf(head[1]),
-		Conj: head[3] != 0, Neg: head[4] != 0, Offset: head[6], Sizes: d.ints(), Strides: d.ints(),
+		Storage: d.storages.get(view[abi.ViewStorage]), DType: aten.DTypeOf(view[abi.ViewDType]),
+		Conj: view[abi.ViewConj] != 0, Neg: view[abi.ViewNeg] != 0, Offset: view[abi.ViewOffset],
+		Sizes: d.ints(), Strides: d.ints(),
 	}
-	if value := a.View.Storage.Value(); head[5] != 0 && value != nil {
+	if value := a.View.Storage.Value(); view[abi.ViewOfParameter] != 0 && value != nil {
 		value.IsWeight = true
 	}
 	if a.View.DType == hlo.Invalid {
 		// Its bytes can still be moved.
-		a.Kind, a.View.DType = aten.Opaque, hlo.Unsigned(head[2])
+		a.Kind, a.View.DType = aten.Opaque, hlo.Unsigned(view[abi.ViewElementSize])
 	}
 }

@@ -4,21 +4,23 @@ package fault
 import (
 	"errors"
 	"fmt"
+
+	"torchtpu-go/internal/abi"
 )
 
-// Kind selects the Python exception type. The values are part of the C ABI.
+// Kind selects the Python exception type.
 type Kind int
 
 const (
-	Runtime Kind = iota + 1
-	Index
-	Value
-	NotImplemented
-	OutOfMemory
-	LinAlg
-	Distributed
+	Runtime        Kind = abi.RuntimeError
+	Index          Kind = abi.IndexError
+	Value          Kind = abi.ValueError
+	NotImplemented Kind = abi.NotImplemented
+	OutOfMemory    Kind = abi.OutOfMemory
+	LinAlg         Kind = abi.LinAlgError
+	Distributed    Kind = abi.DistributedError
 	// Interrupted means that a signal handler raised during a wait. The host holds that exception.
-	Interrupted
+	Interrupted Kind = abi.Interrupted
 )
 
 // Error is an error with a Python exception type.

@@ -3,8 +3,10 @@ package host
 
 import (
 	"fmt"
+	"io/fs"
 	"maps"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 
@@ -16,8 +18,8 @@ type Host struct {
 	Environment map[string]string `json:"environment"`
 	// Plugins maps "cpu", "tpu" and "cuda" to the library of each plugin that is installed.
 	Plugins map[string]string `json:"plugins"`
-	// CUDALibraries holds the libraries in NVIDIA's wheels, each after those that it needs.
-	CUDALibraries []string `json:"cuda_libraries"`
+	// NVIDIAFolders holds the folders in which NVIDIA's wheels are installed.
+	NVIDIAFolders []string `json:"nvidia_folders"`
 	// TPUs holds the PCI id of each chip.
 	TPUs  []string `json:"tpus"`
 	GPUs  int      `json:"gpus"`
@@ -90,7 +92,7 @@ func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
 	}
 	if backend == "cuda" {
 		// The plugin finds NVIDIA's libraries by name alone. One that is missing may be the system's.
-		for _, library := range h.CUDALibraries {
+		for _, library := range h.cudaLibraries() {
 			pjrt.Preload(library)
 		}
 	}
@@ -111,6 +113,23 @@ func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
 		return nil, fmt.Errorf("the PJRT plugin %s did not load (%w): %s", path, err, remedy)
 	}
 	return plugin, nil
+}
+
+// cudaLibraries finds the libraries that JAX loads before the CUDA plugin, each after those that it needs.
+func (h Host) cudaLibraries() (files []string) {
+	if h.GPUs == 0 {
+		return nil
+	}
+	for _, name := range strings.Fields("cudart nvrtc cublasLt cublas nccl cupti cusparse cusolver cufft nvshmem_host cudnn") {
+		for _, folder := range h.NVIDIAFolders {
+			// The folder is kept out of the pattern, since its name may hold a bracket.
+			found, _ := fs.Glob(os.DirFS(folder), "*/lib/lib"+name+".so.*")
+			for _, file := range found {
+				files = append(files, filepath.Join(folder, file))
+			}
+		}
+	}
+	return files
 }
 
 // prepareLibtpuWithoutChip keeps libtpu from asking a metadata server, writing logs, and taking

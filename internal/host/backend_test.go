@@ -1,6 +1,9 @@
 package host
 
 import (
+	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -34,5 +37,20 @@ func TestATPUWithoutLibtpuIsAnError(t *testing.T) {
 	_, err := (Host{TPUs: []string{"0x006f"}, Plugins: map[string]string{"cpu": "plugin.so"}}).Connect()
 	if err == nil || !strings.Contains(err.Error(), "[tpu]") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestACUDALibraryComesAfterThoseThatItNeeds(t *testing.T) {
+	folder := filepath.Join(t.TempDir(), "[env]")
+	var want []string
+	for _, file := range []string{"cu13/lib/libcudart.so.13", "cu13/lib/libcublasLt.so.13", "cu13/lib/libcublas.so.13", "cudnn/lib/libcudnn.so.9"} {
+		path := filepath.Join(folder, file)
+		if os.MkdirAll(filepath.Dir(path), 0o700) != nil || os.WriteFile(path, nil, 0o600) != nil {
+			t.Fatal("cannot write", path)
+		}
+		want = append(want, path)
+	}
+	if got := (Host{GPUs: 1, NVIDIAFolders: []string{folder}}).cudaLibraries(); !slices.Equal(got, want) {
+		t.Errorf("got %v", got)
 	}
 }

@@ -1,4 +1,7 @@
-"""What the Go core is told about the machine and the installed packages."""
+"""What the Go core is told about the machine and the installed packages.
+
+The device counts are worked out here and not in Go, since they are needed before Go may start.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -6,6 +9,7 @@ import os
 from pathlib import Path
 
 from _torchtpu_chips import count_gpus, find_tpus
+from torchtpu._messages import Host
 from torchtpu._shim import cache_home
 
 # Each plugin's top-level package, and its library in there. Importing one may import JAX.
@@ -14,16 +18,15 @@ _PLUGINS = {
     "tpu": ("libtpu", "libtpu.so"),
     "cuda": ("jax_plugins", "xla_cuda*/xla_cuda_plugin.so"),
 }
-# Those that JAX loads before the CUDA plugin, each after those that it needs.
-_CUDA_LIBRARIES = """
-    cudart nvrtc cublasLt cublas nccl cupti cusparse cusolver cufft nvshmem_host cudnn
-""".split()  # noqa: SIM905
+
+
+def _folders(package: str) -> list[str]:
+    spec = importlib.util.find_spec(package)
+    return list((spec and spec.submodule_search_locations) or [])
 
 
 def _files(package: str, pattern: str) -> list[str]:
-    spec = importlib.util.find_spec(package)
-    folders = (spec and spec.submodule_search_locations) or []
-    return [str(file) for folder in folders for file in sorted(Path(folder).glob(pattern))]
+    return [str(file) for top in _folders(package) for file in sorted(Path(top).glob(pattern))]
 
 
 def _virtual_devices() -> int:
@@ -49,18 +52,13 @@ def expected_devices() -> int:
     return gpus if backend == "cuda" or not chips else len(visible.split(",")) if visible else chips
 
 
-def describe_host() -> dict[str, object]:
-    gpus = count_gpus()
+def describe_host() -> Host:
     return {
         "environment": dict(os.environ),
         "plugins": {name: file for name, place in _PLUGINS.items() for file in _files(*place)},
-        "cuda_libraries": [
-            file
-            for name in _CUDA_LIBRARIES * (gpus > 0)
-            for file in _files("nvidia", f"*/lib/lib{name}.so.*")
-        ],
+        "nvidia_folders": _folders("nvidia"),
         "tpus": find_tpus(),
-        "gpus": gpus,
+        "gpus": count_gpus(),
         "version": importlib.metadata.version("torchtpu-go"),
         "default_cache": str(cache_home() / "programs"),
     }

@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import json
 import os
 import sys
 import threading
@@ -15,15 +14,16 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torchtpu import _world
+from torchtpu import _abi, _world
 from torchtpu._host import describe_host
+from torchtpu._messages import Backend, Description, Ending
 from torchtpu._shim import NATIVE, shim
 
 _lock = threading.RLock()
 _core: ctypes.CDLL | None = None
 # The process that loaded Go. Any other is a forked child, in which Go does not work.
 _owner: int | None = None
-_description: dict[str, Any] | None = None
+_description: Description | None = None
 _on_start: list[Callable[[], object]] = []
 
 
@@ -38,19 +38,17 @@ def is_forked() -> bool:
 def _load_core() -> ctypes.CDLL:
     global _core, _owner
     if _core is None:
-        _core, _owner = ctypes.CDLL(str(NATIVE / "libtorchtpu.so")), os.getpid()
-        _core.torchtpu_command.restype = ctypes.c_void_p
+        try:
+            _core, _owner = _abi.load(NATIVE / "libtorchtpu.so", "core"), os.getpid()
+        except OSError as error:
+            raise RuntimeError(
+                f"torchtpu could not load its core ({error}): install torchtpu-go again."
+            ) from None
     return _core
 
 
 def _send(name: str, **arguments: object) -> Any:
-    core = _load_core()
-    text = core.torchtpu_command(json.dumps({"name": name, **arguments}).encode())
-    reply = json.loads(ctypes.string_at(text))
-    core.torchtpu_free(ctypes.c_void_p(text))
-    if "error" in reply:
-        raise RuntimeError(reply["error"])
-    return reply["result"]
+    return _abi.send(_load_core(), name, arguments)
 
 
 def command(name: str, **arguments: object) -> Any:
@@ -64,12 +62,18 @@ def ask(name: str, **arguments: object) -> Any:
     return _send(name, host=describe_host(), **arguments)
 
 
+def choose_backend() -> Backend:
+    """Return the backend that would start."""
+    backend: Backend = ask("choose_backend")
+    return backend
+
+
 def when_started(action: Callable[[], object]) -> None:
     """Act now if the runtime has started, and else if it ever does."""
     action() if is_started() else _on_start.append(action)
 
 
-def describe() -> dict[str, Any]:
+def describe() -> Description:
     """Return the backend's platform and devices."""
     start()
     assert _description is not None
@@ -91,11 +95,11 @@ def start(world: _world.World | None = None) -> None:
         core, host = _load_core(), describe_host()
         # The CPU plugin cannot join other processes.
         world = world or _world.from_environment()
-        if world and _send("choose_backend", host=host)["name"] != "cpu":
+        if world and choose_backend()["name"] != "cpu":
             host["world"] = world.place()
             if world.share_store():
                 core.torchtpu_use_store(bridge.torchtpu_store)
-        description = _send("start", host=host)
+        description: Description = _send("start", host=host)
         bridge.torchtpu_attach(core.torchtpu_exchange, core.torchtpu_release, core.torchtpu_dropped)
         bridge.torchtpu_mark_started(len(description["devices"]))
         _description = description
@@ -125,7 +129,7 @@ def _end_step(*_: object) -> None:
 
 def _stop() -> None:
     if is_started():
-        ending = _send("stop")
+        ending: Ending = _send("stop")
         for warning in ending.get("warnings", ()):
             print(f"torchtpu: {warning}", file=sys.stderr)
         if error := ending["unread"]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from torchtpu import _abi
 from torchtpu._shim_build import ShimError, compile_library, library_name
 
 NATIVE = Path(__file__).parent / "_native"
@@ -37,7 +38,7 @@ def _library_path() -> Path:
 def load() -> ctypes.CDLL | ShimError:
     """Return the shim, or the reason that there is none. That must not break `import torch`."""
     try:
-        return ctypes.CDLL(str(_library_path()))
+        return _abi.load(_library_path(), "shim")
     except ShimError as error:
         return error
     except OSError as error:

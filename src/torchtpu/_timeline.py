@@ -1,10 +1,9 @@
 """Hands the runtime's launches and compiles to torch.profiler."""
 
-from typing import Any
-
 import torch
 
 from torchtpu import _runtime
+from torchtpu._messages import Span
 
 _is_profiling = False
 
@@ -21,8 +20,9 @@ def end() -> None:
     _is_profiling = False
     if not _runtime.is_started():
         return
-    rows: list[list[dict[str, Any]]] = []
-    for span in sorted(_runtime.command("swap_timeline", on=False) or [], key=lambda s: s["start"]):
+    spans: list[Span] = _runtime.command("swap_timeline", on=False) or []
+    rows: list[list[Span]] = []
+    for span in sorted(spans, key=lambda s: s["start"]):
         for row in rows:
             if row[-1]["is_launch"] == span["is_launch"] and row[-1]["end"] <= span["start"]:
                 row.append(span)
@@ -30,4 +30,6 @@ def end() -> None:
         else:
             rows.append([span])
     for row in rows:
-        torch.ops.torchtpu.report_row(*([s[key] for s in row] for key in ("name", "start", "end")))
+        torch.ops.torchtpu.report_row(
+            [s["name"] for s in row], [s["start"] for s in row], [s["end"] for s in row]
+        )

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from torchtpu import _messages
+
 
 @dataclass(frozen=True)
 class World:
@@ -15,7 +17,7 @@ class World:
     store: "dist.Store | None" = None
     """None stands for the launcher's."""
 
-    def place(self) -> dict[str, int]:
+    def place(self) -> _messages.World:
         """Without a launcher's word, all ranks are taken to be on this host."""
         return {
             "rank": self.rank,

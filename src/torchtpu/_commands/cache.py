@@ -4,6 +4,7 @@ import argparse
 
 from humanize import naturalsize
 
+from torchtpu._messages import CacheSummary
 from torchtpu._runtime import ask
 
 _ACTIONS = {
@@ -20,11 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    summary = ask("cache", action=options.action)
+    summary: CacheSummary | None = ask("cache", action=options.action)
     if summary is None:
         print("The cache is off, since TORCH_TPU_CACHE_DIR says so.")
         return 0
-    size, limit = (naturalsize(summary[key], binary=True) for key in ("bytes", "limit"))
+    size, limit = (naturalsize(n, binary=True) for n in (summary["bytes"], summary["limit"]))
     print(f"Place:   {summary['folder']}\nSize:    {size} of {limit}")
     print(f"Entries: {summary['entries']}")
     if options.action in ("prune", "clear"):

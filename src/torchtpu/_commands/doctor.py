@@ -16,7 +16,8 @@ from pathlib import Path
 from humanize import naturalsize
 
 from torchtpu import _shim
-from torchtpu._runtime import ask
+from torchtpu._messages import CacheSummary
+from torchtpu._runtime import ask, choose_backend
 
 _PACKAGES = ("torchtpu-go", "torch", "xla-cpu-pjrt", "libtpu", "jax-cuda13-pjrt")
 _CHIP_FILE = re.compile(r"/dev/(accel|vfio/)\d+")
@@ -69,7 +70,8 @@ def _slot() -> str:
 
 
 def _backend() -> str:
-    return "{name}, since {reason}".format(**ask("choose_backend"))
+    backend = choose_backend()
+    return f"{backend['name']}, since {backend['reason']}"
 
 
 def chip_holders(processes: Path = Path("/proc")) -> set[int]:
@@ -82,7 +84,7 @@ def chip_holders(processes: Path = Path("/proc")) -> set[int]:
 
 
 def _devices() -> str:
-    if ask("choose_backend")["name"] == "tpu" and (holders := chip_holders()):
+    if choose_backend()["name"] == "tpu" and (holders := chip_holders()):
         ids = " ".join(map(str, sorted(holders)))
         raise RuntimeError(f"a chip is held by process {ids}: wait for it, or run `kill {ids}`")
     check = subprocess.run([sys.executable, "-c", _CHECK], capture_output=True, text=True)
@@ -93,7 +95,8 @@ def _devices() -> str:
 
 def _cache() -> str:
     try:
-        if (summary := ask("cache", action="show")) is None:
+        summary: CacheSummary | None = ask("cache", action="show")
+        if summary is None:
             return "off"
         folder = Path(summary["folder"])
         tempfile.TemporaryFile(dir=next(filter(Path.exists, [folder, *folder.parents]))).close()

@@ -10,13 +10,13 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from torchtpu import _sites
 from torchtpu._commands import staging
+from torchtpu._messages import PlanStatus, Script
 from torchtpu._runtime import ask, command
 
 
@@ -66,8 +66,8 @@ def _run_script(arguments: list[str]) -> bool:
     return False
 
 
-def _await_report() -> dict[str, Any]:
-    status: dict[str, Any] = command("poll_plan")
+def _await_report() -> PlanStatus:
+    status: PlanStatus = command("poll_plan")
     with tqdm(total=status["total"], desc="Compiling", leave=False, disable=None) as bar:
         while status["report"] is None:
             time.sleep(0.1)
@@ -82,26 +82,26 @@ def run(options: argparse.Namespace) -> int:
         raise RuntimeError(f"there is no script {arguments[0]!r}")
     os.environ["TORCH_TPU_BACKEND"] = "cpu"
     folder, ranks = Path.cwd(), ask("prepare_plan", tpu=options.tpu)
-    world, census = staging.ImaginedWorld(ranks), staging.Census(options.steps)
+    job, census = staging.SimulatedJob(ranks), staging.Census(options.steps)
     if options.dry:
         staging.go_dry()
     command("begin_plan")
     with _sites.watching():
         raised = _run_script(list(arguments))
-    script = {
+    script: Script = {
         "command": shlex.join(arguments),
         "dry": options.dry,
         "raised": raised,
         "lines": [file and f"{_near(file, folder)}:{line}" for file, line in _sites.lines],
         "parameter_dtypes": sorted(census.dtypes),
-        "ranks": ranks if world.is_joined else 1,
+        "ranks": ranks if job.is_joined else 1,
     }
     command("end_plan", tpu=options.tpu, script=script)
     status = _await_report()
     print(status["text"])
     if options.json:
-        report: dict[str, Any] = {
-            key: [] if value is None else value for key, value in status["report"].items()
+        report = {
+            key: [] if value is None else value for key, value in (status["report"] or {}).items()
         }
         options.json.write_text(json.dumps(report, indent=1) + "\n")
     if options.html:

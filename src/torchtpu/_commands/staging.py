@@ -74,7 +74,7 @@ class Census:
             torch.ops.torchtpu.census(ends_step, parameters, gradients, _on_tpu(state))
 
 
-class ImaginedWorld:
+class SimulatedJob:
     """Makes the process rank 0 of a job whose other ranks do not exist."""
 
     def __init__(self, size: int) -> None:

@@ -18,23 +18,23 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 
 from torchtpu._compile.graph import Graph, from_fx
-from torchtpu._compile.plan import Plan
+from torchtpu._compile.runner import Runner
 from torchtpu._runtime import command, describe
 
 
 class CompiledGraph(OutputCode):
     def __init__(self, module: GraphModule, _example_inputs: Sequence[Any]) -> None:
         self.graph: Graph = from_fx(module)
-        self.plan: Plan | None = None
+        self.runner: Runner | None = None
         # AOTAutograd then passes one list. Its wrappers copy only the instance's attributes.
         self._boxed_call = True
 
     def __call__(self, inputs: Any) -> Any:
-        self.plan = self.plan or Plan(self.graph)
-        return self.plan(inputs)
+        self.runner = self.runner or Runner(self.graph)
+        return self.runner(inputs)
 
     def prepare_for_serialization(self) -> None:
-        self.plan = None
+        self.runner = None
 
     def post_compile(self, *_: Any) -> None:
         """A loaded graph is ready as it is."""

@@ -1,6 +1,5 @@
 """The default random generators. Seeding them does not start the runtime."""
 
-import ctypes
 from collections.abc import Iterable
 
 import torch
@@ -22,7 +21,7 @@ def manual_seed(seed: int) -> None:
 
 def manual_seed_all(seed: int) -> None:
     if is_available():
-        _shim.shim().torchtpu_seed_all(ctypes.c_uint64(int(seed)))
+        _shim.shim().torchtpu_seed_all(int(seed))
 
 
 def seed() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torchtpu import _sites
+from torchtpu._messages import Event
 from torchtpu._runtime import command
 from torchtpu.tpu.devices import device_count, synchronize
 
@@ -35,6 +36,11 @@ class Report:
         return "\n".join(map(str, self.entries)) or "No compiles, host reads or fallbacks."
 
 
+def _entry_of(event: Event) -> ReportEntry:
+    file, line = _sites.lines[event["site"]]
+    return ReportEntry(event["kind"], file, line, event["cause"], event["count"], event["seconds"])
+
+
 @contextlib.contextmanager
 def explain() -> Iterator[Report]:
     """Collect a block's compiles, host reads and fallbacks. The report is filled when it ends."""
@@ -46,6 +52,4 @@ def explain() -> Iterator[Report]:
         for device in range(device_count()):
             synchronize(device)
     finally:
-        for event in command("end_report"):
-            file, line = _sites.lines[event.pop("site")]
-            report.entries.append(ReportEntry(file=file, line=line, **event))
+        report.entries.extend(map(_entry_of, command("end_report")))

@@ -2,6 +2,7 @@
 
 A segment is a run of nodes for one device. It is called as the op `torchtpu::graph`, whose
 decomposition is those nodes, so Go traces it once for each signature and replays it from then on.
+Go's package `segment` decides which nodes form one.
 """
 
 import itertools
@@ -14,11 +15,13 @@ import torch
 
 from torchtpu import _decompositions
 from torchtpu._compile.graph import Graph, Node, Operator, Ref, refs_in, resolve, same
+from torchtpu._messages import NodeFacts, Part
 from torchtpu._runtime import command
 
 # The values of a graph's inputs and nodes, by position.
 Values = dict[int, Any]
-Step = Callable[[Values], None]
+# It runs a node or a segment, and adds the results to the values.
+Action = Callable[[Values], None]
 
 _segments: weakref.WeakValueDictionary[int, "_Segment"] = weakref.WeakValueDictionary()
 _ids = itertools.count()
@@ -51,43 +54,36 @@ def _reader(argument: Any) -> Callable[[Values], Any]:
     if isinstance(argument, Operator):
         argument = resolve(argument.name)
     elif isinstance(argument, Graph):
-        plan = Plan(argument)
-        argument = lambda *inputs: plan(inputs)  # noqa: E731
+        runner = Runner(argument)
+        argument = lambda *inputs: runner(inputs)  # noqa: E731
     return lambda _: argument
 
 
-def _in_python(index: int, node: Node) -> Step:
+def _in_python(index: int, node: Node) -> Action:
     function, args, kwargs = _reader(node.target)({}), _reader(node.args), _reader(node.kwargs)
 
-    def step(values: Values) -> None:
+    def run(values: Values) -> None:
         values[index] = function(*args(values), **kwargs(values))
 
-    return step
+    return run
+
+
+def _alias(index: int, node: Node) -> Action:
+    """Take a view again, outside its segment. A write's value is the tensor that it changed."""
+    return _in_python(index, Node(same, node.args[:1], {}) if node.writes else node)
 
 
 class _Segment:
-    def __init__(self, nodes: dict[int, Node], needed: set[int], is_dynamic: bool) -> None:
-        self.nodes, self.needed, self.is_dynamic = nodes, needed, is_dynamic
+    def __init__(self, part: Part, nodes: dict[int, Node], is_dynamic: bool) -> None:
+        self.nodes = {index: nodes[index] for index in part["nodes"]}
+        self.inputs, self.written, self.outputs = part["inputs"], part["written"], part["outputs"]
+        self.needed, self.is_dynamic = part["needed"], is_dynamic
         self.id = next(_ids)
         _segments[self.id] = self
         self.anchor: torch.Tensor | None = None
-        self.parts: list[Step] | None = None
-        self.written = list(dict.fromkeys(next(n.refs()) for n in nodes.values() if n.writes))
-        taken = dict.fromkeys(ref for node in nodes.values() for ref in node.refs())
-        self.inputs = [ref for ref in taken if ref not in nodes and ref not in self.written]
-        # A program returns new tensors, so views that are needed later are taken again from those.
-        wanted = set(needed)
-        self.outputs: list[int] = []
-        self.views: list[Step] = []
-        for index, node in reversed(nodes.items()):
-            if index in wanted and node.writes:
-                self.views.insert(0, _in_python(index, Node(same, node.args[:1], {})))
-            elif index in wanted and node.is_view:
-                self.views.insert(0, _in_python(index, node))
-                wanted.update(node.refs())
-            elif index in wanted:
-                self.outputs.insert(0, index)
-        self.steps = [_in_python(index, node) for index, node in nodes.items()]
+        self.parts: list[Action] | None = None
+        self.aliases = [_alias(index, nodes[index]) for index in part["aliases"]]
+        self.actions = [_in_python(index, node) for index, node in self.nodes.items()]
 
     def __call__(self, values: Values) -> None:
         if self.parts is None:
@@ -95,7 +91,7 @@ class _Segment:
                 return self.launch(values)
             except _UntraceableError as error:
                 # It reads values on the host, falls back, or has an error to raise.
-                self.parts = _steps(self.nodes, self.needed, self.is_dynamic, error.node.target)
+                self.parts = _actions(self.nodes, self.needed, self.is_dynamic, error.node.target)
         for part in self.parts:
             part(values)
 
@@ -111,8 +107,8 @@ class _Segment:
         numbers = [inputs[i] for i in self.numbers]
         results = _graph_op(self.anchor, self.id, self.is_dynamic, operands, written, numbers)
         values.update(zip(self.outputs, results, strict=True))
-        for view in self.views:
-            view(values)
+        for alias in self.aliases:
+            alias(values)
 
     def prepare(self, inputs: list[Any]) -> None:
         for index, value in zip(self.inputs, inputs, strict=True):
@@ -127,11 +123,11 @@ class _Segment:
         places = [*(self.inputs[i] for i in self.operands + self.numbers), *self.written]
         values = dict(zip(places, [*operands, *numbers, *written], strict=True))
         scope = ""
-        for node, step in zip(self.nodes.values(), self.steps, strict=True):
+        for node, action in zip(self.nodes.values(), self.actions, strict=True):
             if node.scope != scope:
                 command("set_trace_scope", scope=(scope := node.scope))
             try:
-                step(values)
+                action(values)
             except Exception as error:
                 if not _decompositions.is_refusal(error):
                     raise
@@ -144,53 +140,42 @@ class _Segment:
         return [values[index] for index in self.outputs]
 
 
-def _steps(
-    nodes: dict[int, Node], needed: set[int], is_dynamic: bool, apart: object = None
-) -> list[Step]:
-    """Group nodes into segments. Those whose target is `apart` run in Python, as others must."""
-    groups: list[dict[int, Node] | int] = []
-    segment: dict[int, Node] = {}
-
-    def end_segment() -> None:
-        nonlocal segment
-        if segment:
-            groups.append(segment)
-        segment = {}
-
-    for index, node in nodes.items():
-        first = next(iter(segment.values()), node)
-        # The items of a result that Python holds are for Python to pick.
-        picks = node.target is operator.getitem and next(node.refs()) not in segment
-        if node.device is not None and node.target != apart and not picks:
-            if node.device != first.device:
-                end_segment()
-            segment[index] = node
-            continue
-        follows = any(ref in segment for ref in node.refs())
-        if follows or not node.is_pure or any(earlier.writes for earlier in segment.values()):
-            end_segment()
-        groups.append(index)
-    end_segment()
-
-    steps, needed = [], set(needed)
-    for group in reversed(groups):
-        if isinstance(group, int):
-            steps.append(_in_python(group, nodes[group]))
-            needed.update(nodes[group].refs())
-        else:
-            steps.append(_Segment(group, needed & group.keys(), is_dynamic))
-            needed.update(ref for node in group.values() for ref in node.refs())
-    return steps[::-1]
+def _facts(index: int, node: Node, apart: object) -> NodeFacts:
+    return {
+        "id": index,
+        "takes": list(node.refs()),
+        "device": "" if node.device is None or node.target == apart else str(node.device),
+        "picks": node.target is operator.getitem,
+        "is_view": node.is_view,
+        "writes": node.writes,
+        "is_pure": node.is_pure,
+    }
 
 
-class Plan:
+def _actions(
+    nodes: dict[int, Node], needed: list[int], is_dynamic: bool, apart: object = None
+) -> list[Action]:
+    """Have Go group nodes into segments. Those whose target is `apart` run in Python."""
+    facts = [_facts(index, node, apart) for index, node in nodes.items()]
+    parts: list[Part] = command("group_nodes", nodes=facts, needed=needed)
+    return [
+        _Segment(part, nodes, is_dynamic)
+        if part["is_segment"]
+        else _in_python(part["nodes"][0], nodes[part["nodes"][0]])
+        for part in parts
+    ]
+
+
+class Runner:
+    """A graph in the form in which it is called."""
+
     def __init__(self, graph: Graph) -> None:
         nodes = dict(enumerate(graph.nodes, graph.inputs))
-        self.steps = _steps(nodes, set(refs_in(graph.outputs)), graph.is_dynamic)
+        self.actions = _actions(nodes, list(refs_in(graph.outputs)), graph.is_dynamic)
         self.outputs = _reader(graph.outputs)
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         values = dict(enumerate(inputs))
-        for step in self.steps:
-            step(values)
+        for action in self.actions:
+            action(values)
         return self.outputs(values)

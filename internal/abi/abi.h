@@ -1,4 +1,6 @@
-// The C ABI between the shim and the Go core.
+// The C ABI of the shim and the Go core. Nothing in it is declared anywhere else: C++ includes it,
+// Go takes its constants through cgo, and Python reads the functions' types from it. It lies in a
+// Go package, because Go's build cache does not notice a change to a header outside one.
 //
 // Requests and replies carry 64-bit words. A list of ints is its length and then its items, text is
 // such a list of bytes, and "values" is a count and then that many values, each led by a tag.
@@ -21,14 +23,14 @@ enum {
   TT_FALL_BACK,      // the reason's text
   TT_END_FALL_BACK,  // the reason's text, the nanoseconds that it took
   TT_DRAW_KEY,       // nothing -> the next key of the generator
-  TT_MEMORY_STATS,   // whether to reset the peak -> allocated, its peak, reserved, its peak, limit
+  TT_MEMORY_STATS,   // whether to reset the peak -> a memory record
   TT_EVENT,          // an action, the event's handle -> what the action gives
-  TT_JOIN,           // rank, timeout in ms, the job's ranks -> group id, whether it uses the host
+  TT_JOIN,           // a join record, the job's ranks -> group id
   TT_LEAVE,          // group id
-  TT_COLLECT,        // group id, the call's name, ReduceOp, peer, width, values: inputs, outputs
+  TT_COLLECT,        // a collect record, values: inputs, outputs
+  TT_POST,           // a post record -> the messages that are due, as a list of ints
   TT_CENSUS,         // whether a step ends, values: parameters, gradients, optimizer state
   TT_AWAIT_CHECKS,   // nothing
-  TT_VERB_COUNT
 };
 
 // The actions on an event. Handle zero stands for all work so far.
@@ -38,7 +40,6 @@ enum {
   TT_AWAIT_EVENT,
   TT_TIME_EVENT,  // -> when it was reached, in nanoseconds
   TT_DROP_EVENT,
-  TT_EVENT_ACTION_COUNT
 };
 
 // How a request was answered, with the words of the reply.
@@ -53,9 +54,9 @@ enum {
   // Whether the data is at fault, whether the rule panicked, the reason's text: let the CPU kernel
   // raise.
   TT_REJECTED,
-  TT_STATUS_COUNT
 };
 
+// The kind of an error, which chooses its Python exception.
 enum {
   TT_RUNTIME_ERROR = 1,
   TT_INDEX_ERROR,
@@ -64,7 +65,7 @@ enum {
   TT_OUT_OF_MEMORY,
   TT_LINALG_ERROR,
   TT_DISTRIBUTED_ERROR,
-  TT_INTERRUPTED
+  TT_INTERRUPTED,
 };
 
 // The tag of a value, with the words that follow it.
@@ -77,16 +78,72 @@ enum {
   TT_STRING,   // text
   TT_INTS,     // a list of ints
   TT_LIST,     // values
-  // In a request: storage handle, dtype, element size, conj, neg, whether it views a
-  // parameter, offset, sizes, strides.
-  // In a reply: the handle and bytes of a new storage, dtype, sizes, strides.
-  TT_TENSOR,
+  TT_TENSOR,   // a view record in a request, or a result record in a reply, then sizes and strides
   TT_HOST_SCALAR,  // dtype, a tagged number: a CPU tensor with no dimensions
   TT_FOREIGN,      // its device's text: any other tensor that is not ours
   TT_OPAQUE,       // something that Go has no use for
   TT_ARGUMENT,     // in a reply: the position of the argument to return
-  TT_TAG_COUNT
 };
+
+// A record is a fixed number of words, which both sides reach by these names.
+
+enum {
+  TT_VIEW_STORAGE,
+  TT_VIEW_DTYPE,
+  TT_VIEW_ELEMENT_SIZE,
+  TT_VIEW_CONJ,
+  TT_VIEW_NEG,
+  TT_VIEW_OF_PARAMETER,
+  TT_VIEW_OFFSET,
+  TT_VIEW_WORDS,
+};
+
+// A result has a new storage.
+enum { TT_RESULT_STORAGE, TT_RESULT_BYTES, TT_RESULT_DTYPE, TT_RESULT_WORDS };
+
+enum {
+  TT_MEMORY_ALLOCATED,
+  TT_MEMORY_PEAK_ALLOCATED,
+  TT_MEMORY_RESERVED,
+  TT_MEMORY_PEAK_RESERVED,
+  TT_MEMORY_LIMIT,
+  TT_MEMORY_WORDS,
+};
+
+enum { TT_JOIN_RANK, TT_JOIN_TIMEOUT_MS, TT_JOIN_WORDS };
+
+enum {
+  TT_COLLECT_GROUP,
+  TT_COLLECT_FUNCTION,
+  TT_COLLECT_REDUCTION,
+  TT_COLLECT_PEER,
+  TT_COLLECT_WIDTH,
+  TT_COLLECT_WORDS,
+};
+
+// The shim numbers the messages of `send` and `recv` upwards, and holds their tensors.
+enum { TT_POST_GROUP, TT_POST_ACTION, TT_POST_PEER, TT_POST_MESSAGE, TT_POST_WORDS };
+
+// The actions of a post.
+enum { TT_ADD_SEND, TT_ADD_RECEIVE, TT_AWAIT_RECEIVE, TT_BEGIN_BATCH, TT_END_BATCH };
+
+// The functions of torch.distributed.
+enum {
+  TT_DIST_ALL_GATHER,
+  TT_DIST_ALL_REDUCE,
+  TT_DIST_ALL_TO_ALL,
+  TT_DIST_BARRIER,
+  TT_DIST_BROADCAST,
+  TT_DIST_GATHER,
+  TT_DIST_RECV,
+  TT_DIST_REDUCE,
+  TT_DIST_REDUCE_SCATTER,
+  TT_DIST_SCATTER,
+  TT_DIST_SEND,
+};
+
+// The reductions. The shim asserts that these are the values of PyTorch's ReduceOp.
+enum { TT_SUM, TT_AVERAGE, TT_PRODUCT, TT_MIN, TT_MAX, TT_AND, TT_OR, TT_XOR };
 
 typedef struct {
   uint64_t seed, offset;
@@ -101,7 +158,6 @@ enum {
   TT_BROADCAST,
   TT_SEND,
   TT_RECEIVE,
-  TT_PRIMITIVE_COUNT
 };
 
 typedef struct {
@@ -134,3 +190,44 @@ typedef struct {
   int64_t reply_count, reply_capacity;
   char* warning;
 } tt_exchange;
+
+#ifdef __cplusplus
+// Only within one namespace is a definition that differs from its declaration an error.
+namespace torchtpu {
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+// The core's functions. Python hands the last three to the shim. A command and its answer are JSON,
+// and the answer is to be passed to torchtpu_free.
+char* torchtpu_command(char* command);
+void torchtpu_free(char* text);
+void torchtpu_use_store(tt_store store);
+void torchtpu_exchange(tt_exchange* request);
+void torchtpu_release(int64_t handle);
+int64_t* torchtpu_dropped(void);
+
+// The shim's functions. Each is explained where it is defined.
+void torchtpu_attach(__typeof__(torchtpu_exchange)* exchange, __typeof__(torchtpu_release)* release,
+                     __typeof__(torchtpu_dropped)* dropped);
+void torchtpu_count_reports(int change);
+int torchtpu_current_device(void);
+void torchtpu_exit_before_destructors(void);
+void torchtpu_fail_trace(const char* reason);
+int torchtpu_is_own_rank(int index);
+void torchtpu_mark_started(int devices);
+int torchtpu_offered_trace(void);
+void torchtpu_register_device(int most_devices);
+void torchtpu_register_rules(const char* rule_names);
+void torchtpu_seed_all(uint64_t seed);
+void torchtpu_set_device(int device);
+void torchtpu_set_rank(int rank);
+void torchtpu_skip_large_cpu_work(void);
+char* torchtpu_store(const char* key, char** value, int64_t* size);
+int torchtpu_swap_trace(int trace);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+}  // namespace torchtpu
+#endif

@@ -1,0 +1,110 @@
+"""The records in the commands to the Go core and in its answers.
+
+They are declared in cmd/libtorchtpu/commands.go, whose types explain their fields. The build fails
+if these differ from those, and mypy holds their users to these.
+"""
+
+from typing import Any, NotRequired, TypedDict
+
+
+class World(TypedDict):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+class Host(TypedDict):
+    environment: dict[str, str]
+    plugins: dict[str, str]
+    nvidia_folders: list[str]
+    tpus: list[str]
+    gpus: int
+    world: NotRequired[World]
+    version: str
+    default_cache: str
+
+
+class Backend(TypedDict):
+    name: str
+    reason: str
+
+
+class Properties(TypedDict):
+    name: str
+    total_memory: int
+    place: list[int] | None
+
+
+class Description(TypedDict):
+    platform: str
+    devices: list[Properties]
+    verifies: bool
+
+
+class Ending(TypedDict):
+    warnings: NotRequired[list[str]]
+    unread: str
+    busy: bool
+
+
+class CacheSummary(TypedDict):
+    folder: str
+    limit: int
+    entries: int
+    bytes: int
+    removed: int
+    damaged: list[str]
+
+
+class Event(TypedDict):
+    kind: str
+    site: int
+    cause: str
+    count: int
+    seconds: float
+
+
+class Span(TypedDict):
+    name: str
+    is_launch: bool
+    start: int
+    end: int
+
+
+class NodeFacts(TypedDict):
+    id: int
+    takes: list[int]
+    device: str
+    picks: bool
+    is_view: bool
+    writes: bool
+    is_pure: bool
+
+
+class Part(TypedDict):
+    nodes: list[int]
+    is_segment: bool
+    inputs: list[int]
+    written: list[int]
+    needed: list[int]
+    outputs: list[int]
+    aliases: list[int]
+
+
+class Script(TypedDict):
+    command: str
+    dry: bool
+    raised: bool
+    lines: list[str]
+    parameter_dtypes: list[str]
+    ranks: int
+
+
+class PlanStatus(TypedDict):
+    done: int
+    total: int
+    report: dict[str, Any] | None
+    passes: bool
+    text: str
+    html: str
