@@ -10,7 +10,7 @@ def test_a_fault_comes_with_its_remedy_and_the_rest_is_still_checked(capsys, mon
     monkeypatch.setenv("TORCH_TPU_CACHE_DIR", str(tmp_path / "file/cache"))
     assert main(["doctor"]) == 1
     *fine, fault = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in fine] == ["ok"] * 5
+    assert [line.split()[0] for line in fine] == ["ok"] * 6
     assert "gradient matches" in fine[-1]
     assert fault.startswith("FAULT  Cache")
     assert "set TORCH_TPU_CACHE_DIR" in fault

@@ -1,7 +1,12 @@
-"""Every change that we make to PyTorch itself. Each leaves other devices as they were."""
+"""Every change that we make to PyTorch itself, each with its reason.
+
+A patch names what it replaces. If a name has gone, the patch is skipped, and `torchtpu doctor` says
+what is lost. Declaring a patch imports nothing.
+"""
 
 import collections
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +14,44 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torchtpu import _groups, _timeline
+from torchtpu._patching import PATCHES, Patch, patch
+
+_Function = Callable[..., Any]
 
 
-def _print_from_the_host() -> None:
+def problems() -> list[str]:
+    """Say which patches this installation would skip."""
+    return [problem for each in PATCHES if (problem := each.problem())]
+
+
+# The patches below are made by `import torch`. Each leaves other devices as they were.
+
+
+def apply_at_import(compile_graph: _Function) -> None:
+    _accumulate_chunked_losses_in_float32.apply()
+    _leave_groups_unbound.apply()
+    # With none named, PyTorch would refuse CPU tensors, and older releases have DDP look for Gloo.
+    choose_group_backend.apply(lambda backend: backend == "undefined")
+    _copy_inputs_to_any_index.apply()
+    _profile_the_runtime.apply()
+    _compile_for_tpu_by_default.apply(compile_graph)
+    _print_from_the_host.apply()
+
+
+@patch("torch._tensor_str:_tensor_str", otherwise="printing a tensor compiles programs")
+def _print_from_the_host(format_values: _Function) -> _Function:
     """PyTorch picks a tensor's number format with a dozen ops, whose sizes depend on its values.
 
     On the device, each print would compile them anew. PyTorch avoids that for a fixed list of lazy
     devices, and has no way to add to the list.
     """
-    format_values: Callable[[torch.Tensor, int], str] = torch._tensor_str._tensor_str
 
-    def format_on_host(tensor: torch.Tensor, indent: int) -> str:
-        return format_values(tensor.cpu() if tensor.device.type == "tpu" else tensor, indent)
+    def format_on_host(tensor: torch.Tensor, *rest: Any, **named: Any) -> Any:
+        return format_values(
+            tensor.cpu() if tensor.device.type == "tpu" else tensor, *rest, **named
+        )
 
-    torch._tensor_str._tensor_str = format_on_host
+    return format_on_host
 
 
 def _uses_tpu(module: torch.fx.GraphModule) -> bool:
@@ -30,26 +59,28 @@ def _uses_tpu(module: torch.fx.GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and value.device.type == "tpu" for value in values)
 
 
-def _compile_for_tpu_by_default(backend: Callable[..., Any]) -> None:
+@patch("torch:_TorchCompileInductorWrapper.__call__", otherwise='torch.compile needs backend="tpu"')
+def _compile_for_tpu_by_default(with_inductor: _Function, backend: _Function) -> _Function:
     """Take from Inductor, which has no code for the device, each graph that uses `tpu`.
 
     A default backend of our own would import Dynamo at load, and come between it and Inductor.
     """
-    wrapper: Any = torch._TorchCompileInductorWrapper
-    with_inductor = wrapper.__call__
 
     def compile_graph(self: Any, module: Any, inputs: Any, **options: Any) -> Any:
         if not _uses_tpu(module):
             return with_inductor(self, module, inputs, **options)
         return backend(module, inputs)
 
-    wrapper.__call__ = compile_graph
+    return compile_graph
 
 
-def _profile_the_runtime() -> None:
+@patch(
+    "torch.autograd.profiler:profile._start_trace",
+    "torch.autograd.profiler:profile.__exit__",
+    otherwise="profiles lack the device's launches and compiles",
+)
+def _profile_the_runtime(start: _Function, stop: _Function) -> tuple[_Function, _Function]:
     """The profiler has no hook, short of a Kineto plugin, at which a device can add its work."""
-    profile: Any = torch.autograd.profiler.profile
-    start, stop = profile._start_trace, profile.__exit__
 
     def start_with_tpu(self: Any) -> None:
         _timeline.begin()
@@ -60,30 +91,32 @@ def _profile_the_runtime() -> None:
             _timeline.end()
         return stop(self, *exception)
 
-    profile._start_trace, profile.__exit__ = start_with_tpu, stop_with_tpu
+    return start_with_tpu, stop_with_tpu
 
 
-def _copy_inputs_to_any_index() -> None:
+@patch("torch.nn.parallel._functions:_streams", otherwise="DDP may refuse a rank's device_ids")
+def _copy_inputs_to_any_index(_streams: object) -> dict[int, None]:
     """DDP lists a stream for each device, and a rank's index may be beyond its one device."""
-    functions: Any = torch.nn.parallel._functions
-    functions._streams = collections.defaultdict(type(None))
+    return collections.defaultdict(type(None))
 
 
-def choose_group_backend(is_replaced: Callable[[str], bool]) -> None:
+@patch(
+    "torch.distributed.distributed_c10d:_new_process_group_helper",
+    otherwise=f'process groups need backend="{_groups.NAME}", and `torchtpu plan` cannot run',
+)
+def choose_group_backend(make_group: _Function, is_replaced: Callable[[str], bool]) -> _Function:
     """Give our backend to each new process group that asks for one of some others."""
-    c10d: Any = torch.distributed.distributed_c10d
-    make_group = c10d._new_process_group_helper
 
     def make(size: int, rank: int, ranks: object, backend: str, *rest: Any, **named: Any) -> Any:
-        backend = c10d.Backend(_groups.NAME) if is_replaced(backend) else backend
+        backend = torch.distributed.Backend(_groups.NAME) if is_replaced(backend) else backend
         return make_group(size, rank, ranks, backend, *rest, **named)
 
-    c10d._new_process_group_helper = make
+    return make
 
 
-def _leave_groups_unbound() -> None:
+@patch("torch.distributed:init_process_group", otherwise="a rank's device_id may be refused")
+def _leave_groups_unbound(start: _Function) -> _Function:
     """PyTorch would find a rank's index out of range, and bind Gloo's subgroups to `tpu` too."""
-    start = torch.distributed.init_process_group
 
     @functools.wraps(start)
     def start_unbound(*args: Any, **options: Any) -> None:
@@ -93,28 +126,85 @@ def _leave_groups_unbound() -> None:
             del options["device_id"]
         start(*args, **options)
 
-    torch.distributed.init_process_group = start_unbound
+    return start_unbound
 
 
-def _accumulate_chunked_losses_in_float32() -> None:
+@patch(
+    "torch.nn:LinearCrossEntropyOptions._resolve_auto_acc_dtype",
+    only_with="torch.nn:LinearCrossEntropyOptions",
+    otherwise="linear_cross_entropy may sum in 16 bits",
+)
+def _accumulate_chunked_losses_in_float32(choose: _Function) -> _Function:
     """Except on the CPU and CUDA, `linear_cross_entropy` would sum its chunks in 16 bits."""
-    options: Any = getattr(torch.nn, "LinearCrossEntropyOptions", None)
-    choose = getattr(options, "_resolve_auto_acc_dtype", None)
-    if choose is None:  # Older releases have no such loss.
-        return
 
     def choose_as_on_cpu(dtype: torch.dtype, device: torch.device | None) -> Any:
         return choose(dtype, torch.device("cpu") if device and device.type == "tpu" else device)
 
-    options._resolve_auto_acc_dtype = staticmethod(choose_as_on_cpu)
+    return staticmethod(choose_as_on_cpu)
 
 
-def apply(backend: Callable[..., Any]) -> None:
-    _accumulate_chunked_losses_in_float32()
-    _leave_groups_unbound()
-    # With none named, PyTorch would refuse CPU tensors, and older releases have DDP look for Gloo.
-    choose_group_backend(lambda backend: backend == "undefined")
-    _copy_inputs_to_any_index()
-    _profile_the_runtime()
-    _compile_for_tpu_by_default(backend)
-    _print_from_the_host()
+# The patches below hold while AOTAutograd works on a graph for this device.
+
+
+@patch(
+    "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._get_tmp_dir_for_key",
+    "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._write_to_local_cache",
+    "torch._functorch.config:bundled_autograd_cache",
+    "torch._functorch.config:force_non_lazy_backward_lowering",
+    otherwise="torch.compile keeps no graphs on disk",
+)
+def redirect_graph_cache(
+    _folder_of: object,
+    _store: object,
+    _bundles: object,
+    _lowers_early: object,
+    folder_of: Callable[[str], str],
+    store: Callable[[str, bytes], None],
+) -> tuple[object, ...]:
+    """AOTAutograd's cache has no hook for another store.
+
+    The two settings make it write one entry that holds both passes, once they have been lowered.
+    """
+    return folder_of, store, True, True
+
+
+@patch(
+    "torch._inductor.codecache:torch_key",
+    "torch._inductor.codecache:CacheBase.get_system",
+    otherwise="torch.compile starts more slowly",
+)
+def key_graphs_by_release(_torch_key: object, _get_system: object) -> tuple[object, ...]:
+    """Keys would hash all of PyTorch's source and Triton's library, for half of a warm start."""
+    return lambda: f"{torch.__version__} {torch.version.git_version}".encode(), dict
+
+
+# The patches below are made by `torchtpu plan`, around the script that it runs.
+
+
+@patch(
+    "torch.distributed.rendezvous:_rendezvous_handlers",
+    otherwise="`torchtpu plan` cannot run, since a script would wait for its other ranks",
+)
+def meet_no_other_rank(handlers: dict[str, _Function], meet: _Function) -> dict[str, _Function]:
+    """PyTorch refuses to register a second handler for a scheme such as env://."""
+    return dict.fromkeys(handlers, meet)
+
+
+def _skip_save(saver: str, *_: object, **__: object) -> None:
+    print(f"torchtpu: {saver} is skipped, since a dry plan has no values", file=sys.stderr)
+
+
+def _saving_nothing(target: str, only_with: str | None = None) -> Patch:
+    """A dry plan would replace the user's checkpoints with zeros."""
+    otherwise = "`torchtpu plan --dry` cannot run, since it might overwrite your checkpoints"
+    skip = functools.partial(_skip_save, target.replace(":", "."))
+    return patch(target, otherwise=otherwise, only_with=only_with)(lambda _save: skip)
+
+
+SAVERS = [
+    _saving_nothing("torch:save"),
+    _saving_nothing("torch.distributed.checkpoint:save"),
+    # Asynchronous saves go through this one.
+    _saving_nothing("torch.distributed.checkpoint.state_dict_saver:save"),
+    _saving_nothing("safetensors.torch:save_file", only_with="safetensors"),
+]

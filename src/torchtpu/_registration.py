@@ -75,7 +75,7 @@ def register() -> None:
     _register_callbacks()
     _groups.register()
     tpu.ops.register()
-    _patches.apply(_compile_graph)
+    _patches.apply_at_import(_compile_graph)
     # Ahead of PyTorch's own, which refuses the index by which a rank names its device.
     torch.serialization.register_package(19, lambda _: None, _restore_storage)
     for name in _MODULES:

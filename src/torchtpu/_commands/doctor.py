@@ -15,7 +15,7 @@ from pathlib import Path
 
 from humanize import naturalsize
 
-from torchtpu import _shim
+from torchtpu import _patches, _shim
 from torchtpu._messages import CacheSummary
 from torchtpu._runtime import ask, choose_backend
 
@@ -69,6 +69,19 @@ def _slot() -> str:
     return "tpu is this package's"
 
 
+class _LimitationError(Exception):
+    """The device works, but some feature does not."""
+
+
+def _patched() -> str:
+    if problems := _patches.problems():
+        raise _LimitationError(
+            "some are skipped: install a newer torchtpu-go, or an older torch"
+            + "".join(f"\n{'':17}{problem}" for problem in problems)
+        )
+    return "every change that torchtpu makes to PyTorch fits this release"
+
+
 def _backend() -> str:
     backend = choose_backend()
     return f"{backend['name']}, since {backend['reason']}"
@@ -111,6 +124,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "Versions": _versions,
     "Shim": lambda: Path(_shim.shim()._name).name,
     "Device": _slot,
+    "Patches": _patched,
     "Backend": _backend,
     "Hardware": _devices,
     "Cache": _cache,
@@ -139,6 +153,8 @@ def run(options: argparse.Namespace) -> int:
     for title, check in _CHECKS.items():
         try:
             lines.append(f"ok     {title:9} {check()}")
+        except _LimitationError as error:
+            lines.append(f"WARN   {title:9} {error}")
         except RuntimeError as error:
             lines.append(f"FAULT  {title:9} {error}")
             failed = True

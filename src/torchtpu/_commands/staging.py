@@ -1,10 +1,6 @@
 """Sets the stage for a script that is being planned. These changes last until the process ends."""
 
-import functools
-import importlib
-import importlib.util
 import os
-import sys
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
@@ -83,11 +79,10 @@ class SimulatedJob:
             RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
         )
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
-        handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
-        handlers.update(dict.fromkeys(handlers, self.meet))
+        _patches.meet_no_other_rank.require(self.meet)
         _groups.register(self.create)
         # A Gloo group would wait for the other ranks.
-        _patches.choose_group_backend(lambda _: True)
+        _patches.choose_group_backend.require(lambda _: True)
 
     def meet(self, _url: str, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
         self.is_joined = True
@@ -98,23 +93,8 @@ class SimulatedJob:
         return _groups.backend_over(host, None, options)
 
 
-# These would replace the user's checkpoints with zeros. Asynchronous saves go through the third.
-_SAVERS = [
-    "torch.save",
-    "torch.distributed.checkpoint.save",
-    "torch.distributed.checkpoint.state_dict_saver.save",
-    "safetensors.torch.save_file",
-]
-
-
-def _skip_save(saver: str, *_: object, **__: object) -> None:
-    print(f"torchtpu: {saver} is skipped, since a dry plan has no values", file=sys.stderr)
-
-
 def go_dry() -> None:
-    for saver in _SAVERS:
-        module, _, name = saver.rpartition(".")
-        if importlib.util.find_spec(saver.partition(".")[0]):
-            setattr(importlib.import_module(module), name, functools.partial(_skip_save, saver))
+    for saver in _patches.SAVERS:
+        saver.require()
     command("swap_dry", dry=True)
     shim().torchtpu_skip_large_cpu_work()

@@ -9,14 +9,12 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import torch._functorch.config
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch._inductor import codecache
+import torch.compiler.config
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 
+from torchtpu import _patches
 from torchtpu._compile.graph import Graph, from_fx
 from torchtpu._compile.runner import Runner
 from torchtpu._runtime import command, describe
@@ -86,18 +84,10 @@ def caching_on_disk() -> Iterator[None]:
             built[key] = content
             command("store_graph", key=prefix + key, payload=base64.b64encode(content).decode())
 
-        # An entry is written once both passes have been lowered.
-        settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-        stack.enter_context(torch._functorch.config.patch(settings))
-        stack.enter_context(
-            mock.patch.multiple(
-                AOTAutogradCache, _get_tmp_dir_for_key=folder_of, _write_to_local_cache=store
-            )
-        )
-        # Keys would hash all of PyTorch's source and Triton's library, for half of a warm start.
-        build = f"{torch.__version__} {torch.version.git_version}".encode()
-        stack.enter_context(mock.patch.object(codecache, "torch_key", return_value=build))
-        stack.enter_context(mock.patch.object(codecache.CacheBase, "get_system", dict))
+        if not stack.enter_context(_patches.redirect_graph_cache.applied(folder_of, store)):
+            # AOTAutograd's own cache could give a wrong graph, since its keys lack our settings.
+            stack.enter_context(torch.compiler.config.patch(force_disable_caches=True))
+        stack.enter_context(_patches.key_graphs_by_release.applied())
         yield
     if any(_is_stale(hidden[key], built[key]) for key in hidden.keys() & built.keys()):
         raise RuntimeError(

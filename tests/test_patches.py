@@ -1,0 +1,124 @@
+"""What happens when a release of PyTorch lacks a name that is patched."""
+
+import inspect
+
+import pytest
+import torch
+from parity import run_script
+
+from torchtpu import _patches
+from torchtpu._commands import staging
+from torchtpu._patching import Patch
+
+
+class Target:
+    @staticmethod
+    def double(x):
+        return 2 * x
+
+
+def tripling(*names, only_with=None):
+    def replace(*originals):
+        made = [lambda x: 3 * x] * len(originals)
+        return made if len(made) > 1 else made[0]
+
+    return Patch(tuple(f"{__name__}:{name}" for name in names), replace, "it doubles", only_with)
+
+
+def test_every_patch_fits_the_installed_torch():
+    assert _patches.problems() == []
+
+
+def test_a_patch_for_a_block_is_undone_even_by_an_error():
+    def fail_within():
+        with tripling("Target.double").applied() as is_applied:
+            raise KeyError(is_applied, Target.double(1))
+
+    with pytest.raises(KeyError, match="True, 3"):
+        fail_within()
+    assert Target().double(1) == 2
+
+
+def test_a_patch_with_one_name_gone_changes_nothing():
+    patch = tripling("Target.double", "Gone.double")
+    with patch.applied() as is_applied:
+        assert (is_applied, Target.double(1)) == (False, 2)
+    assert patch.problem() == f"there is no {__name__}.Gone.double, so it doubles"
+
+
+def test_nothing_is_lost_where_there_is_nothing_to_patch():
+    patch = tripling("Gone.double", only_with="no_such_package")
+    patch.require()
+    assert patch.problem() is None
+
+
+def test_the_device_works_without_the_private_names_and_doctor_lists_them():
+    result = run_script(
+        """
+        import torch
+        del torch._tensor_str._tensor_str, torch._TorchCompileInductorWrapper
+        del torch.autograd.profiler.profile._start_trace, torch.nn.parallel._functions._streams
+        del torch.distributed.distributed_c10d._new_process_group_helper
+        from torchtpu.__main__ import main
+        print(torch.ones(2, device="tpu").sum().item(), flush=True)
+        raise SystemExit(main(["doctor"]))
+        """,
+        TORCH_DEVICE_BACKEND_AUTOLOAD="0",
+    )
+    assert (result.returncode, result.stdout[:4]) == (0, "2.0\n"), result.stderr
+    assert "WARN   Patches" in result.stdout
+    assert result.stdout.count("there is no torch.") == 5
+    assert "torch.compile needs backend=" in result.stdout
+
+
+def test_a_graph_is_not_cached_if_the_cache_cannot_be_redirected(monkeypatch):
+    from torch._dynamo.utils import counters
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+
+    monkeypatch.delattr(AOTAutogradCache, "_write_to_local_cache")
+    counters.clear()
+    assert torch.compile(lambda x: x * 5)(torch.ones(1, device="tpu")).item() == 5
+    assert not [name for name in counters["aot_autograd"] if "cache" in name]
+    assert "keeps no graphs on disk" in _patches.problems()[0]
+
+
+def test_a_compile_leaves_pytorchs_cache_as_it_was():
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+    from torch._inductor import codecache
+
+    def state():
+        store = inspect.getattr_static(AOTAutogradCache, "_write_to_local_cache")
+        return store, codecache.torch_key, torch._functorch.config.bundled_autograd_cache
+
+    before = state()
+    torch.compile(lambda x: x * 7)(torch.ones(1, device="tpu"))
+    assert state() == before
+
+
+def test_a_dry_plan_is_refused_if_a_saver_cannot_be_stopped(monkeypatch):
+    monkeypatch.delattr(torch, "save")
+    with pytest.raises(RuntimeError, match=r"no torch\.save.*might overwrite your checkpoints"):
+        staging.go_dry()
+
+
+def test_a_staged_script_is_one_rank_of_many_and_saves_nothing(tmp_path):
+    result = run_script(
+        f"""
+        import torch, torch.distributed as dist, torch.distributed.checkpoint as checkpoint
+        from torchtpu._commands import staging
+        torch.tpu.init()
+        staging.SimulatedJob(4)
+        staging.go_dry()
+        from safetensors.torch import save_file
+        state, path = dict(x=torch.rand(3, device="tpu")), {str(tmp_path / "saved")!r}
+        torch.save(state, path)
+        save_file(state, path)
+        checkpoint.save(state, checkpoint_id=path)
+        checkpoint.async_save(state, checkpoint_id=path).result()
+        dist.init_process_group("gloo")
+        dist.all_reduce(state["x"])
+        print(dist.get_world_size(), dist.get_backend())
+        """
+    )
+    assert (result.stdout, result.stderr.count("is skipped")) == ("4 tpu_dist\n", 4), result.stderr
+    assert not list(tmp_path.iterdir())
