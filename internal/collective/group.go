@@ -69,7 +69,7 @@ func Join(peers Peers, rank, size, device int, spansProcesses bool, timeout time
 	return g, nil
 }
 
-// Alone returns a group whose other ranks are imagined, as copies of this one, for planning.
+// Alone returns a group whose other ranks are simulated, as copies of this one, for planning.
 func Alone(rank int, devices []int) *Group {
 	return &Group{Rank: rank, Size: len(devices), devices: devices, IsOnHost: true, IsAlone: true}
 }

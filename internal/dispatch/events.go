@@ -20,7 +20,8 @@ func (e *Engine) event(request *Request, d *device.Device, reply *Reply) error {
 	action, handle := request.Words[0], request.Words[1]
 	var mark *device.Mark
 	e.locked(func() {
-		if mark = e.events[handle]; action == recordEvent || mark == nil {
+		mark = e.events[handle]
+		if action == recordEvent || mark == nil {
 			d.Flush()
 			mark = d.Mark()
 		}

@@ -87,7 +87,7 @@ type Request struct {
 	Words          []int
 	// Data returns the host memory of an Upload or a Download.
 	Data func(bytes int) []byte
-	// Peers belongs to a Join. It is nil for a group whose other ranks are imagined.
+	// Peers belongs to a Join. It is nil for a group whose other ranks are simulated.
 	Peers collective.Peers
 	// Interrupted is polled during waits.
 	Interrupted func() bool

@@ -62,9 +62,9 @@ func Recover(err *error) {
 	}
 }
 
-// Catch runs a step, and returns its panic as an error.
-func Catch(step func()) (err error) {
+// Catch runs a function, and returns its panic as an error.
+func Catch(run func()) (err error) {
 	defer Recover(&err)
-	step()
+	run()
 	return nil
 }

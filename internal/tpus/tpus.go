@@ -121,7 +121,8 @@ func Parse(name string) (Slice, error) {
 func nearest(typed string) (names []string) {
 	for _, g := range Generations {
 		for _, s := range g.Slices() {
-			if names = append(names, s.String()); strings.Contains(typed, ":") {
+			names = append(names, s.String())
+			if strings.Contains(typed, ":") {
 				names[len(names)-1] = s.Topology()
 			}
 		}

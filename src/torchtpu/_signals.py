@@ -31,7 +31,9 @@ def deferred() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handlers = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
+    handlers: dict[int, _Handler] = {
+        n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))
+    }
     arrived: dict[int, FrameType | None] = {}
     is_open = True
 

@@ -100,7 +100,7 @@ def run(options: argparse.Namespace) -> int:
     status = _await_report()
     print(status["text"])
     if options.json:
-        report = {
+        report: dict[str, object] = {
             key: [] if value is None else value for key, value in (status["report"] or {}).items()
         }
         options.json.write_text(json.dumps(report, indent=1) + "\n")

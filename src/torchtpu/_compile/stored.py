@@ -86,7 +86,8 @@ def caching_on_disk() -> Iterator[None]:
 
         if not stack.enter_context(_patches.redirect_graph_cache.applied(folder_of, store)):
             # AOTAutograd's own cache could give a wrong graph, since its keys lack our settings.
-            stack.enter_context(torch.compiler.config.patch(force_disable_caches=True))
+            settings: Any = torch.compiler.config
+            stack.enter_context(settings.patch(force_disable_caches=True))
         stack.enter_context(_patches.key_graphs_by_release.applied())
         yield
     if any(_is_stale(hidden[key], built[key]) for key in hidden.keys() & built.keys()):
