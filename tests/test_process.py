@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from parity import run_script
 
+import _torchtpu_chips
 import torchtpu
 
 FIRST_USE = """
@@ -143,6 +144,7 @@ def test_a_failure_that_nobody_read_is_printed_at_exit():
 def without_shim(tmp_path):
     """Settings for a copy of the package whose shim was built for some other torch."""
     package = shutil.copytree(Path(torchtpu.__file__).parent, tmp_path / "torchtpu")
+    shutil.copytree(Path(_torchtpu_chips.__file__).parent, tmp_path / "_torchtpu_chips")
     (shim,) = package.glob("_native/shim-*.so")
     shim.unlink()
     shim.with_name("shim-1.0.0.so").write_text("Loading this would fail.")
