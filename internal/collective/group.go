@@ -34,6 +34,9 @@ type Group struct {
 	devices []int
 	// IsOnHost says that data goes through peers, and IsAlone that the other ranks do not exist.
 	IsOnHost, IsAlone bool
+	// waiting holds the messages that are not yet due. Unlike what follows, the caller guards these two.
+	waiting []message
+	inBatch bool
 
 	lock sync.Mutex
 	// failure is the first. After it the ranks are out of step, so nothing more is tried.
@@ -66,7 +69,7 @@ func Join(peers Peers, rank, size, device int, spansProcesses bool, timeout time
 	return g, nil
 }
 
-// Alone returns a group whose other ranks are imagined, as copies of this one, for planning.
+// Alone returns a group whose other ranks are simulated, as copies of this one, for planning.
 func Alone(rank int, devices []int) *Group {
 	return &Group{Rank: rank, Size: len(devices), devices: devices, IsOnHost: true, IsAlone: true}
 }

@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
@@ -8,19 +9,19 @@ import (
 
 // The actions on an event. Only timed events reach Go. Handle zero stands for all work so far.
 const (
-	recordEvent = iota
-	queryEvent
-	awaitEvent
-	timeEvent
-	dropEvent
-	EventActionCount
+	recordEvent = abi.RecordEvent
+	queryEvent  = abi.QueryEvent
+	awaitEvent  = abi.AwaitEvent
+	timeEvent   = abi.TimeEvent
+	dropEvent   = abi.DropEvent
 )
 
 func (e *Engine) event(request *Request, d *device.Device, reply *Reply) error {
 	action, handle := request.Words[0], request.Words[1]
 	var mark *device.Mark
 	e.locked(func() {
-		if mark = e.events[handle]; action == recordEvent || mark == nil {
+		mark = e.events[handle]
+		if action == recordEvent || mark == nil {
 			d.Flush()
 			mark = d.Mark()
 		}

@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/tensor"
@@ -56,7 +57,7 @@ func (e *Engine) Release(handle int) (err error) {
 	return nil
 }
 
-// memoryStats replies as csrc/abi.h describes. Pending work is launched first, so that its results count,
+// memoryStats replies with a memory record. Pending work is launched first, so that its results count,
 // and new programs are waited for, so that their temporaries do.
 func (e *Engine) memoryStats(request *Request, d *device.Device, reply *Reply) error {
 	e.locked(d.Flush)
@@ -68,7 +69,11 @@ func (e *Engine) memoryStats(request *Request, d *device.Device, reply *Reply) e
 		if resetsPeak := request.Words[0] != 0; resetsPeak {
 			d.ResetPeak()
 		}
-		reply.add(d.Memory.Held, d.Peak(), max(plugin.Reserved, d.Memory.Held), max(plugin.PeakReserved, d.Peak()), d.Limit)
+		memory := [abi.MemoryWords]int{
+			abi.MemoryAllocated: d.Memory.Held, abi.MemoryPeakAllocated: d.Peak(), abi.MemoryLimit: d.Limit,
+			abi.MemoryReserved: max(plugin.Reserved, d.Memory.Held), abi.MemoryPeakReserved: max(plugin.PeakReserved, d.Peak()),
+		}
+		reply.add(memory[:]...)
 	})
 	return nil
 }

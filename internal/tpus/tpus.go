@@ -10,8 +10,6 @@ import (
 	"strings"
 
 	"github.com/agnivade/levenshtein"
-
-	"torchtpu-go/internal/hlo"
 )
 
 const mebibyte = 1 << 20
@@ -77,7 +75,7 @@ func (g *Generation) Slices() (all []Slice) {
 	return all
 }
 
-func (s Slice) Chips() int { return hlo.Product(s.Shape) }
+func (s Slice) Chips() int { return product(s.Shape) }
 
 // Ranks returns the number of processes in a job that uses all of the slice.
 func (s Slice) Ranks() int { return s.Chips() * s.Devices }
@@ -134,7 +132,8 @@ func GenerationOf(name string) (*Generation, error) {
 func nearest(typed string) (names []string) {
 	for _, g := range Generations {
 		for _, s := range g.Slices() {
-			if names = append(names, s.String()); strings.Contains(typed, ":") {
+			names = append(names, s.String())
+			if strings.Contains(typed, ":") {
 				names[len(names)-1] = s.Topology()
 			}
 		}

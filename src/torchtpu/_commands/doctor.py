@@ -15,8 +15,9 @@ from pathlib import Path
 
 from humanize import naturalsize
 
-from torchtpu import _shim
-from torchtpu._runtime import ask
+from torchtpu import _patches, _shim
+from torchtpu._messages import CacheSummary
+from torchtpu._runtime import ask, choose_backend
 
 _PACKAGES = ("torchtpu-go", "torch", "xla-cpu-pjrt", "libtpu", "jax-cuda13-pjrt")
 _CHIP_FILE = re.compile(r"/dev/(accel|vfio/)\d+")
@@ -68,8 +69,22 @@ def _slot() -> str:
     return "tpu is this package's"
 
 
+class _LimitationError(Exception):
+    """The device works, but some feature does not."""
+
+
+def _patched() -> str:
+    if problems := _patches.problems():
+        raise _LimitationError(
+            "some are skipped: install a newer torchtpu-go, or an older torch"
+            + "".join(f"\n{'':17}{problem}" for problem in problems)
+        )
+    return "every change that torchtpu makes to PyTorch fits this release"
+
+
 def _backend() -> str:
-    return "{name}, since {reason}".format(**ask("choose_backend"))
+    backend = choose_backend()
+    return f"{backend['name']}, since {backend['reason']}"
 
 
 def chip_holders(processes: Path = Path("/proc")) -> set[int]:
@@ -82,7 +97,7 @@ def chip_holders(processes: Path = Path("/proc")) -> set[int]:
 
 
 def _devices() -> str:
-    if ask("choose_backend")["name"] == "tpu" and (holders := chip_holders()):
+    if choose_backend()["name"] == "tpu" and (holders := chip_holders()):
         ids = " ".join(map(str, sorted(holders)))
         raise RuntimeError(f"a chip is held by process {ids}: wait for it, or run `kill {ids}`")
     check = subprocess.run([sys.executable, "-c", _CHECK], capture_output=True, text=True)
@@ -93,7 +108,8 @@ def _devices() -> str:
 
 def _cache() -> str:
     try:
-        if (summary := ask("cache", action="show")) is None:
+        summary: CacheSummary | None = ask("cache", action="show")
+        if summary is None:
             return "off"
         folder = Path(summary["folder"])
         tempfile.TemporaryFile(dir=next(filter(Path.exists, [folder, *folder.parents]))).close()
@@ -108,6 +124,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "Versions": _versions,
     "Shim": lambda: Path(_shim.shim()._name).name,
     "Device": _slot,
+    "Patches": _patched,
     "Backend": _backend,
     "Hardware": _devices,
     "Cache": _cache,
@@ -136,6 +153,8 @@ def run(options: argparse.Namespace) -> int:
     for title, check in _CHECKS.items():
         try:
             lines.append(f"ok     {title:9} {check()}")
+        except _LimitationError as error:
+            lines.append(f"WARN   {title:9} {error}")
         except RuntimeError as error:
             lines.append(f"FAULT  {title:9} {error}")
             failed = True

@@ -9,32 +9,30 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import torch._functorch.config
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch._inductor import codecache
+import torch.compiler.config
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 
+from torchtpu import _patches
 from torchtpu._compile.graph import Graph, from_fx
-from torchtpu._compile.plan import Plan
+from torchtpu._compile.runner import Runner
 from torchtpu._runtime import command, describe
 
 
 class CompiledGraph(OutputCode):
     def __init__(self, module: GraphModule, _example_inputs: Sequence[Any]) -> None:
         self.graph: Graph = from_fx(module)
-        self.plan: Plan | None = None
+        self.runner: Runner | None = None
         # AOTAutograd then passes one list. Its wrappers copy only the instance's attributes.
         self._boxed_call = True
 
     def __call__(self, inputs: Any) -> Any:
-        self.plan = self.plan or Plan(self.graph)
-        return self.plan(inputs)
+        self.runner = self.runner or Runner(self.graph)
+        return self.runner(inputs)
 
     def prepare_for_serialization(self) -> None:
-        self.plan = None
+        self.runner = None
 
     def post_compile(self, *_: Any) -> None:
         """A loaded graph is ready as it is."""
@@ -86,18 +84,11 @@ def caching_on_disk() -> Iterator[None]:
             built[key] = content
             command("store_graph", key=prefix + key, payload=base64.b64encode(content).decode())
 
-        # An entry is written once both passes have been lowered.
-        settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-        stack.enter_context(torch._functorch.config.patch(settings))
-        stack.enter_context(
-            mock.patch.multiple(
-                AOTAutogradCache, _get_tmp_dir_for_key=folder_of, _write_to_local_cache=store
-            )
-        )
-        # Keys would hash all of PyTorch's source and Triton's library, for half of a warm start.
-        build = f"{torch.__version__} {torch.version.git_version}".encode()
-        stack.enter_context(mock.patch.object(codecache, "torch_key", return_value=build))
-        stack.enter_context(mock.patch.object(codecache.CacheBase, "get_system", dict))
+        if not stack.enter_context(_patches.redirect_graph_cache.applied(folder_of, store)):
+            # AOTAutograd's own cache could give a wrong graph, since its keys lack our settings.
+            settings: Any = torch.compiler.config
+            stack.enter_context(settings.patch(force_disable_caches=True))
+        stack.enter_context(_patches.key_graphs_by_release.applied())
         yield
     if any(_is_stale(hidden[key], built[key]) for key in hidden.keys() & built.keys()):
         raise RuntimeError(

@@ -49,8 +49,8 @@ class Program:
     options: dict[str, str] | None = None
 
     def stablehlo_for(self, tpu: str) -> str:
-        """Return the text as a generation, a slice or a topology would get it. It needs no libtpu."""
-        return str(command("stablehlo_for", tpu=tpu, programs=[asdict(self)]))
+        """Return the text for a generation, a slice or a topology. This needs no libtpu."""
+        return str(command("stablehlo_for", program=asdict(self), tpu=tpu))
 
     def compile_for(self, topology: str) -> ProgramCost:
         """Compile with libtpu for a topology such as "v6e:1x1". This needs no TPU."""
