@@ -67,8 +67,8 @@ void skip_if_large(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stac
 
 using TensorLists = const std::vector<at::Tensor>&;
 
-void take_census(bool ends_step, TensorLists parameters, TensorLists gradients, TensorLists state) {
-  Exchange exchange(TT_CENSUS, resolve(kTPU));
+void note_roles(bool ends_step, TensorLists parameters, TensorLists gradients, TensorLists state) {
+  Exchange exchange(TT_NOTE_ROLES, resolve(kTPU));
   exchange.word(ends_step).values({parameters, gradients, state}).send();
 }
 
@@ -83,8 +83,8 @@ TORCHTPU_EXPORT void torchtpu_skip_large_cpu_work() {
 
 TORCH_LIBRARY_FRAGMENT(torchtpu, library) {
   library.def(
-      "census(bool ends_step, Tensor[] parameters, Tensor[] gradients, Tensor[] state) -> ()",
-      take_census);
+      "note_roles(bool ends_step, Tensor[] parameters, Tensor[] gradients, Tensor[] state) -> ()",
+      note_roles);
 }
 
 }  // namespace torchtpu

@@ -68,7 +68,7 @@ var records = map[string]any{
 	"_messages.Backend":        backend{},
 	"_messages.CacheSummary":   cache.Summary{},
 	"_messages.Description":    dispatch.Description{},
-	"_messages.Ending":         dispatch.Ending{},
+	"_messages.ExitReport":     dispatch.ExitReport{},
 	"_messages.Event":          explain.Event{},
 	"_messages.Host":           host.Host{},
 	"_messages.NodeFacts":      segment.Node{},

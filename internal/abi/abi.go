@@ -33,7 +33,7 @@ const (
 	Leave        = C.TT_LEAVE
 	Collect      = C.TT_COLLECT
 	Post         = C.TT_POST
-	Census       = C.TT_CENSUS
+	NoteRoles    = C.TT_NOTE_ROLES
 	AwaitChecks  = C.TT_AWAIT_CHECKS
 )
 

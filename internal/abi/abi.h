@@ -29,7 +29,7 @@ enum {
   TT_LEAVE,          // group id
   TT_COLLECT,        // a collect record, values: inputs, outputs
   TT_POST,           // a post record -> the messages that are due, as a list of ints
-  TT_CENSUS,         // whether a step ends, values: parameters, gradients, optimizer state
+  TT_NOTE_ROLES,     // whether a step ends, values: parameters, gradients, optimizer state
   TT_AWAIT_CHECKS,   // nothing
 };
 

@@ -74,7 +74,8 @@ func (a Array) Resized(dims []int) Array {
 			inside = inside && rest%dims[d] < a.Dims[d]
 			at, stride, rest = at+rest%dims[d]*stride, stride*a.Dims[d], rest/dims[d]
 		}
-		if resized.Values[i] = float32(math.NaN()); inside {
+		resized.Values[i] = float32(math.NaN())
+		if inside {
 			resized.Values[i] = a.Values[at]
 		}
 	}

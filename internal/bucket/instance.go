@@ -30,7 +30,8 @@ func newInstance(p *graph.Program, inputs []*graph.Value) *instance {
 		in.extents = append(in.extents, in.extentsOf(position).Values...)
 	}
 	for _, input := range inputs {
-		if in.stored = append(in.stored, input.Cell().Type); input.IsWeight {
+		in.stored = append(in.stored, input.Cell().Type)
+		if input.IsWeight {
 			in.weights = append(in.weights, input.Type.Dims...)
 		}
 	}

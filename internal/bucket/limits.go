@@ -40,7 +40,8 @@ func chooseLimits(sizes []size) {
 	// An append is in place only if both sides have one limit.
 	for i := range sizes {
 		if s := &sizes[i]; s.growsTo != nil && s.growsTo.now <= 2*s.now {
-			if s.limit = max(s.limit, s.growsTo.limit); s.limit < s.growsTo.now {
+			s.limit = max(s.limit, s.growsTo.limit)
+			if s.limit < s.growsTo.now {
 				s.limit = Above(s.growsTo.now)
 			}
 			s.growsTo.limit = s.limit
@@ -54,7 +55,8 @@ func chooseLimits(sizes []size) {
 			return
 		}
 		// A short last batch then needs no more memory than a whole one.
-		if root.limit = Above(root.now); root.beforeIsSteady && root.now < root.before {
+		root.limit = Above(root.now)
+		if root.beforeIsSteady && root.now < root.before {
 			root.limit = min(root.limit, root.before)
 		}
 	}
@@ -90,7 +92,8 @@ func deriveAny(sizes []size) (changed bool) {
 	}
 	for i := range sizes {
 		if s := &sizes[i]; s.isOpen() {
-			if s.limit = s.following(known); s.limit > 0 {
+			s.limit = s.following(known)
+			if s.limit > 0 {
 				s.isDerived, changed = true, true
 			}
 		}

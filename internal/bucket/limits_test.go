@@ -15,14 +15,16 @@ func TestBucketsSuitTilesAndBoundTheirWaste(t *testing.T) {
 func TestRelatedSizesOutgrowAProgramTogether(t *testing.T) {
 	// A length, that length less one, and its product with a batch of three.
 	sizes := []size{{now: 20, before: 27, uses: 9}, {now: 19, before: 26, uses: 2}, {now: 60, before: 81, uses: 4}}
-	if chooseLimits(sizes); sizes[0].limit != 32 || sizes[1].limit != 31 || sizes[2].limit != 96 {
+	chooseLimits(sizes)
+	if sizes[0].limit != 32 || sizes[1].limit != 31 || sizes[2].limit != 96 {
 		t.Errorf("got %+v", sizes)
 	}
 }
 
 func TestAShortLastBatchIsPaddedNoFurtherThanAWholeOne(t *testing.T) {
 	sizes := []size{{now: 70, before: 100, beforeIsSteady: true, uses: 1}}
-	if chooseLimits(sizes); sizes[0].limit != 100 {
+	chooseLimits(sizes)
+	if sizes[0].limit != 100 {
 		t.Errorf("got %+v", sizes)
 	}
 }

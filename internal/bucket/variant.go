@@ -33,7 +33,8 @@ func newVariant[Key comparable](in *instance, keyOf func(extent int) (key Key, v
 		if _, known := ids[key]; varies && !known {
 			ids[key], v.firsts = len(v.firsts), append(v.firsts, i)
 		}
-		if v.variables[i] = hlo.Fixed; varies {
+		v.variables[i] = hlo.Fixed
+		if varies {
 			v.variables[i] = ids[key]
 		}
 	}
@@ -99,7 +100,8 @@ func (v *variant) build(poison bool) (refusals map[int]*hlo.NoRuleError) {
 	}
 	var grown []string
 	for variable, limit := range v.limits {
-		if v.volume += limit; limit > v.extents[v.firsts[variable]] && !v.derived[variable] {
+		v.volume += limit
+		if limit > v.extents[v.firsts[variable]] && !v.derived[variable] {
 			grown = append(grown, fmt.Sprintf("%d to %d", v.extents[v.firsts[variable]], limit))
 		}
 	}
@@ -139,7 +141,8 @@ func (v *variant) suits(in *instance) bool {
 	inherits := false
 	for i, stored := range in.stored {
 		if !stored.Equal(in.program.Inputs[i]) {
-			if inherits = true; !stored.Equal(v.padded.Inputs[i]) {
+			inherits = true
+			if !stored.Equal(v.padded.Inputs[i]) {
 				return false
 			}
 		}

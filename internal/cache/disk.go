@@ -132,7 +132,8 @@ func (d *Disk) fileMode() os.FileMode {
 func (d *Disk) keepLimit(added int64) error {
 	d.lock.Lock()
 	defer d.lock.Unlock()
-	if d.room -= added; d.room >= 0 {
+	d.room -= added
+	if d.room >= 0 {
 		return nil
 	}
 	summary, err := d.Prune()

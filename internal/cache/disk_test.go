@@ -40,7 +40,8 @@ func TestAnyDamageIsAMissAndIsReplaced(t *testing.T) {
 			t.Fatalf("%q was accepted", data)
 		}
 	}
-	if must(t, d.Store(key, payload)); !bytes.Equal(d.Load(key), payload) {
+	must(t, d.Store(key, payload))
+	if !bytes.Equal(d.Load(key), payload) {
 		t.Error("the entry was not replaced")
 	}
 }
@@ -66,7 +67,8 @@ func TestUpkeepDeletesOnlyItsOwnFiles(t *testing.T) {
 	stale, fresh := d.path(NewKey("b"), partialSuffix+"1"), d.path(NewKey("c"), partialSuffix+"2")
 	others := []string{filepath.Join(d.Folder, "notes.torchtpu"), d.path(NewKey("a"), ".txt")}
 	for _, path := range append(others, stale, fresh) {
-		if must(t, os.WriteFile(path, nil, 0o600)); path != fresh {
+		must(t, os.WriteFile(path, nil, 0o600))
+		if path != fresh {
 			must(t, os.Chtimes(path, time.Time{}, time.Unix(1, 0)))
 		}
 	}
@@ -85,7 +87,8 @@ func TestAFolderThatOthersCanWriteNeedsConsent(t *testing.T) {
 		t.Errorf("a new folder has mode %v", info.Mode())
 	}
 	for _, mode := range []os.FileMode{0o770, 0o707} {
-		if must(t, os.Chmod(d.Folder, mode)); d.Open() == nil {
+		must(t, os.Chmod(d.Folder, mode))
+		if d.Open() == nil {
 			t.Errorf("mode %v was trusted", mode)
 		}
 	}
@@ -97,7 +100,8 @@ func TestAClaimMakesOthersWaitUntilItIsReleased(t *testing.T) {
 	d, key, polls := newDisk(t, 1), NewKey("a"), 0
 	release := d.Claim(key, func() bool { return false })
 	d.Claim(key, func() bool {
-		if polls++; polls == 3 {
+		polls++
+		if polls == 3 {
 			release()
 		}
 		return false

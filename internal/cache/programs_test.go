@@ -13,7 +13,8 @@ func TestProgramsDropTheLeastRecentlyUsed(t *testing.T) {
 		hit bool
 	}{{"a", false}, {"b", false}, {"a", true}, {"c", false}, {"a", true}, {"b", false}} {
 		entry, hit := programs.Get([]byte(step.key), func() Built { return Built{CompileTime: time.Duration(step.key[0])} })
-		if <-entry.Ready(); hit != step.hit || entry.CompileTime.Load() != int64(step.key[0]) {
+		<-entry.Ready()
+		if hit != step.hit || entry.CompileTime.Load() != int64(step.key[0]) {
 			t.Errorf("step %d: hit is %v, with the result of %c", i, hit, entry.CompileTime.Load())
 		}
 		entry.Release()

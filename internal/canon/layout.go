@@ -50,7 +50,8 @@ func (known layouts) layoutOf(t reflect.Type) *layout {
 	if known[t] == nil {
 		p := &layout{size: t.Size()}
 		known[t] = p
-		if p.leaves = known.leavesOf(t, 0); len(p.leaves) > math.MaxUint8 {
+		p.leaves = known.leavesOf(t, 0)
+		if len(p.leaves) > math.MaxUint8 {
 			panic(fmt.Sprintf("canon: %v has too many fields", t))
 		}
 	}

@@ -49,7 +49,8 @@ func (p fakePeers) Exchange(primitive Primitive, argument int, dtype hlo.DType, 
 	}
 	pieces := make([][]byte, ranks)
 	for from := range ranks {
-		if pieces[from], err = p.receive(from); err != nil {
+		pieces[from], err = p.receive(from)
+		if err != nil {
 			return err
 		}
 		if size := len(input) / ranks; primitive == ReduceScatter || primitive == AllToAll {

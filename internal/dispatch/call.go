@@ -30,7 +30,8 @@ func (e *Engine) call(request *Request, d *device.Device, reply *Reply) error {
 	counts, err := e.attempt(request, d, reply, nil)
 	if counts != nil && err == nil {
 		var measured []int
-		if measured, err = e.fetchCounts(request, d, counts); err == nil {
+		measured, err = e.fetchCounts(request, d, counts)
+		if err == nil {
 			_, err = e.attempt(request, d, reply, measured)
 		}
 	}
@@ -63,7 +64,7 @@ func (e *Engine) releaseResults(reply *Reply) {
 func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measured []int) (*read, error) {
 	e.lock.Lock()
 	defer e.lock.Unlock()
-	in := invocation{e, request, e.ops[request.Op], d, e.recorder(request, d), reply}
+	in := invocation{e, request, e.tiers.ops[request.Op], d, e.recorder(request, d), reply}
 	args := e.argsOf(request)
 	args.Measured = measured
 	if err := in.checkPlacement(args); err != nil {
@@ -93,13 +94,15 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 		if standsAlone {
 			d.Flush()
 		}
-		if in.record(template, args); standsAlone {
+		in.record(template, args)
+		if standsAlone {
 			d.Flush()
 		}
 	}
 	if reply.Status == Done && request.Trace == 0 {
 		e.runtime.Counters.Ops++
-		if d.EndOp(in.op.Kind); e.EagerMode() != DeferAndFuse {
+		d.EndOp(in.op.Kind)
+		if e.EagerMode() != DeferAndFuse {
 			d.Flush()
 		}
 	}
@@ -108,8 +111,8 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 
 func (e *Engine) argsOf(request *Request) aten.Args {
 	return aten.Args{
-		Op: e.ops[request.Op].Op, Values: e.decoder.reset(request.Words).args(),
-		DefaultDType: aten.DTypeOf(request.DefaultDType), Precision: e.precision,
+		Op: e.tiers.ops[request.Op].Op, Values: e.decoder.reset(request.Words).args(),
+		DefaultDType: aten.DTypeOf(request.DefaultDType), Precision: e.settings.precision,
 	}
 }
 
@@ -140,7 +143,7 @@ func (in *invocation) measure(args aten.Args) (*read, error) {
 	if in.op.Rule == nil || !in.op.Rule.Measures() || args.Measured != nil {
 		return nil, nil
 	}
-	template := in.lowered(byMeasure, args).template
+	template := in.tiers.lowered(byMeasure, args).template
 	if template == nil || template.Kernel == nil {
 		return nil, nil
 	}
@@ -174,7 +177,7 @@ func (in *invocation) recordKernel(template *aten.Template, args aten.Args) []gr
 	generator := in.Generator
 	if in.Trace != 0 {
 		// The trace's keys are drawn when it is replayed.
-		generator = &in.traces[in.Trace].generator
+		generator = &in.traces.open[in.Trace].generator
 	}
 	in.numbers = template.AppendNumbers(in.numbers[:0], args, generator.NextKey)
 	return in.recorder.Record(template.Kernel, in.operands, in.numbers)
@@ -192,7 +195,8 @@ func (in *invocation) record(template *aten.Template, args aten.Args) {
 		case output.Into == nil:
 			view = in.newTensor(in.recorder, output.Type, output.Strides, in.reply)
 		default:
-			if view = args.In(*output.Into).View; output.Returned {
+			view = args.In(*output.Into).View
+			if output.Returned {
 				in.reply.add(TagArgument, output.Into.Arg)
 			}
 		}

@@ -22,7 +22,7 @@ type Properties struct {
 }
 
 func (e *Engine) Describe() Description {
-	description := Description{Platform: e.runtime.Platform, Verifies: e.verifies}
+	description := Description{Platform: e.runtime.Platform, Verifies: e.runtime.Compiler.Verifies}
 	for _, d := range e.runtime.Devices {
 		description.Devices = append(description.Devices, Properties{d.Hardware.Kind, d.Limit, d.Hardware.Place})
 	}
@@ -63,10 +63,10 @@ func (e *Engine) Flush() {
 // EndStep is Flush for the end of an optimizer step. It reports whether any collective has been called.
 func (e *Engine) EndStep() (hasCollectives bool) {
 	e.Flush()
-	e.placeholderReads.Store(0)
+	e.transfers.endStep()
 	e.locked(func() {
 		e.runtime.Shaper.EndStep()
-		hasCollectives = e.hasCollectives
+		hasCollectives = e.groups.hasExchanged
 	})
 	return hasCollectives
 }
@@ -82,10 +82,10 @@ func (e *Engine) SwapTimeline(on bool) []device.Span {
 
 // CompileFor compiles a captured program for a TPU topology.
 func (e *Engine) CompileFor(topology string, program plan.Program) (plan.Cost, error) {
-	return plan.Compile(e.host, topology, program)
+	return plan.Compile(e.planner.machine, topology, program)
 }
 
 // Estimate says what the launches of captured programs would cost on a TPU.
 func (e *Engine) Estimate(topology string, programs []plan.Program) (plan.Estimate, error) {
-	return plan.NewEstimate(e.host, topology, programs)
+	return plan.NewEstimate(e.planner.machine, topology, programs)
 }

@@ -6,74 +6,38 @@ package dispatch
 
 import (
 	"sync"
-	"sync/atomic"
-	"time"
 
-	"torchtpu-go/internal/aten"
-	"torchtpu-go/internal/collective"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
-	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
-	"torchtpu-go/internal/memo"
-	"torchtpu-go/internal/plan"
 	"torchtpu-go/internal/tensor"
 )
 
-const maxSignatures = 1 << 14
-
-// Engine is the state behind the device "tpu".
+// Engine is the state behind the device "tpu". Each job has a type of its own, in the file of its name.
+// All of them need the lock, unless they say otherwise.
 type Engine struct {
-	host            host.Host
-	runtime         *device.Runtime
-	forbidsFallback bool
-	// verifies has every hit in a memo built anew and compared.
-	verifies  bool
-	started   time.Time
-	eagerMode atomic.Int32
-	// placeholderReads counts those of a dry run since the last optimizer step.
-	placeholderReads atomic.Int32
-	planning         *planning
-
-	lock       sync.Mutex
-	ops        []*op
-	opIDs      map[string]int
-	lowerings  memo.Table[lowering]
-	storages   storageTable
-	accessor   *tensor.Accessor
-	traces     map[int]*trace
-	lastTrace  int
-	collectors []*plan.Collector
-	run        *plan.Run
-	reports    []*explain.Report
-	history    *explain.History
-	precision  hlo.Precision
-	warned     map[string]bool
+	runtime  *device.Runtime
+	lock     sync.Mutex
+	storages storageTable
+	accessor *tensor.Accessor
 	// inBackward says, for each device, whether its last op came from a backward pass.
 	inBackward []bool
-	// hasCollectives says that data has been exchanged with other ranks. A barrier exchanges none.
-	hasCollectives bool
-	regions        []region
-	groups         map[int]*collective.Group
-	exchanges      memo.Table[collective.Lowered]
-	events         map[int]*device.Mark
-	// lastHandle numbers groups and events.
-	lastHandle int
+
+	settings  settings
+	tiers     tiers
+	traces    traceTable
+	transfers transfers
+	events    eventTable
+	groups    groupTable
+	observers observers
+	planner   planner
 
 	// These are reused from call to call.
 	decoder  decoder
-	wanted   call
-	key      []byte
 	operands []*graph.Value
 	numbers  []uint64
-}
-
-// op is an operator that the shim has defined, with what has been learnt about it.
-type op struct {
-	*aten.Op
-	undecomposable bool
 }
 
 // Start connects to the backend that the host asks for.
@@ -90,16 +54,20 @@ func Start(machine host.Host) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
+	verifies, devices := runtime.Compiler.Verifies, len(runtime.Devices)
 	e := &Engine{
-		host: machine, runtime: runtime, forbidsFallback: fallback == "error", verifies: runtime.Compiler.Verifies,
-		lowerings: memo.New[lowering](maxSignatures, nil), accessor: tensor.NewAccessor(runtime.Compiler.Verifies),
-		opIDs: map[string]int{}, traces: map[int]*trace{}, warned: map[string]bool{}, inBackward: make([]bool, len(runtime.Devices)),
-		regions: make([]region, len(runtime.Devices)), groups: map[int]*collective.Group{},
-		exchanges: memo.New[collective.Lowered](maxSignatures, nil), events: map[int]*device.Mark{}, started: time.Now(),
+		runtime: runtime, accessor: tensor.NewAccessor(verifies), inBackward: make([]bool, devices),
+		tiers: newTiers(verifies, fallback == "error"), traces: traceTable{open: map[int]*trace{}},
+		events: newEventTable(), groups: newGroupTable(devices, verifies),
+		observers: observers{history: explain.NewHistory()}, planner: planner{machine: machine},
 	}
-	e.eagerMode.Store(int32(mode))
+	e.settings.eagerMode.Store(int32(mode))
 	e.decoder.storages = &e.storages
-	e.history, runtime.Observe = explain.NewHistory(), e.observe
+	runtime.Observe = func(event device.Launched) {
+		if warning := e.observers.observe(event, runtime.Shaper.Step()); warning != "" {
+			runtime.Warnings <- warning
+		}
+	}
 	return e, nil
 }
 
@@ -150,7 +118,7 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 	words := e.decoder.reset(request.Words)
 	switch request.Verb {
 	case Define:
-		return e.define(words.text(), reply)
+		return e.tiers.define(words.text(), reply)
 	case Allocate:
 		bytes := words.int()
 		reserve(request, d, bytes)
@@ -171,37 +139,23 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		return e.fallBack(request, words.text(), reply)
 	case EndFallBack:
 		e.endFallBack(request, words.text(), words.int())
-	case Census:
-		e.census(d, words.int() != 0, words)
+	case NoteRoles:
+		e.noteRoles(d, words.int() != 0, words)
 	}
 	return nil
 }
 
-// locked runs a step under the recording lock.
-func (e *Engine) locked(step func()) {
+// locked runs a function under the recording lock.
+func (e *Engine) locked(run func()) {
 	e.lock.Lock()
 	defer e.lock.Unlock()
-	step()
-}
-
-// define replies with an op's id. Each thread of the shim asks once, and all get the same one.
-func (e *Engine) define(schema string, reply *Reply) error {
-	if _, known := e.opIDs[schema]; !known {
-		parsed, err := aten.ParseOp(schema)
-		if err != nil {
-			return err
-		}
-		parsed.ID = len(e.ops)
-		e.opIDs[schema], e.ops = parsed.ID, append(e.ops, &op{Op: parsed})
-	}
-	reply.add(e.opIDs[schema])
-	return nil
+	run()
 }
 
 // recorder returns where a request's work is recorded.
 func (e *Engine) recorder(request *Request, d *device.Device) *graph.Recorder {
 	if request.Trace != 0 {
-		return &e.traces[request.Trace].Recorder
+		return &e.traces.open[request.Trace].Recorder
 	}
 	d.Caller = request.Caller
 	return &d.Recorder

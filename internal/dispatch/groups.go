@@ -14,6 +14,7 @@ import (
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/memo"
 	"torchtpu-go/internal/tensor"
 )
 
@@ -34,6 +35,46 @@ type region struct {
 	group *collective.Group
 }
 
+// groupTable holds the process groups, and the kernels of their collectives.
+type groupTable struct {
+	open      map[int]*collective.Group
+	last      int
+	exchanges memo.Table[collective.Lowered]
+	verifies  bool
+	// regions has one for each device.
+	regions []region
+	// hasExchanged says that data has been exchanged with other ranks. A barrier exchanges none.
+	hasExchanged bool
+	// key is reused from call to call.
+	key []byte
+}
+
+func newGroupTable(devices int, verifies bool) groupTable {
+	return groupTable{
+		open: map[int]*collective.Group{}, exchanges: memo.New[collective.Lowered](maxSignatures, nil),
+		verifies: verifies, regions: make([]region, devices),
+	}
+}
+
+func (t *groupTable) add(group *collective.Group) (id int) {
+	t.last++
+	t.open[t.last] = group
+	return t.last
+}
+
+// lowered builds the kernels of a call on an open group, once.
+func (t *groupTable) lowered(id int, call collective.Call) collective.Lowered {
+	t.key = groupCalls.Append(t.key[:0], &groupCall{id, call})
+	l, known := t.exchanges.Get(t.key)
+	if !known {
+		l = t.open[id].Lower(&call)
+		t.exchanges.Put(t.key, l)
+	} else if t.verifies && !l.Matches(t.open[id].Lower(&call)) {
+		panic(fault.Stale("exchange for %s", call.Name))
+	}
+	return l
+}
+
 // join replies with a new group's id.
 func (e *Engine) join(request *Request, d *device.Device, reply *Reply) (err error) {
 	words := (&decoder{}).reset(request.Words)
@@ -46,11 +87,7 @@ func (e *Engine) join(request *Request, d *device.Device, reply *Reply) (err err
 			return err
 		}
 	}
-	e.locked(func() {
-		e.lastHandle++
-		e.groups[e.lastHandle] = group
-		reply.add(e.lastHandle)
-	})
+	e.locked(func() { reply.add(e.groups.add(group)) })
 	return nil
 }
 
@@ -58,8 +95,8 @@ func (e *Engine) join(request *Request, d *device.Device, reply *Reply) (err err
 func (e *Engine) leave(request *Request, d *device.Device) error {
 	var group *collective.Group
 	e.locked(func() {
-		group = e.groups[request.Words[0]]
-		delete(e.groups, request.Words[0])
+		group = e.groups.open[request.Words[0]]
+		delete(e.groups.open, request.Words[0])
 		d.Flush()
 	})
 	_ = d.Idle().Wait(never)
@@ -77,7 +114,7 @@ func (e *Engine) drainGroups() (err error) {
 		_ = d.AfterCollectives().Wait(never)
 	}
 	var groups []*collective.Group
-	e.locked(func() { groups = slices.Collect(maps.Values(e.groups)) })
+	e.locked(func() { groups = slices.Collect(maps.Values(e.groups.open)) })
 	for _, group := range groups {
 		err = errors.Join(err, group.Drain())
 	}
@@ -91,7 +128,7 @@ func (e *Engine) MarkRegion(index int, enters bool) error {
 		return err
 	}
 	e.locked(func() {
-		r := &e.regions[index]
+		r := &e.groups.regions[index]
 		wasInside := r.depth > 0
 		if enters {
 			r.depth++
@@ -111,7 +148,7 @@ func (e *Engine) post(request *Request, reply *Reply) error {
 	e.lock.Lock()
 	defer e.lock.Unlock()
 	record := request.Words
-	group, peer, id := e.groups[record[abi.PostGroup]], record[abi.PostPeer], record[abi.PostMessage]
+	group, peer, id := e.groups.open[record[abi.PostGroup]], record[abi.PostPeer], record[abi.PostMessage]
 	if group == nil {
 		return fault.New(fault.Runtime, "send, recv or a batch was used on a process group that has been destroyed")
 	}
@@ -144,7 +181,7 @@ func (e *Engine) collect(request *Request, d *device.Device) error {
 	words := e.decoder.reset(request.Words)
 	record := words.take(abi.CollectWords)
 	id, recorder := record[abi.CollectGroup], e.recorder(request, d)
-	group := e.groups[id]
+	group := e.groups.open[id]
 	call := collective.Call{
 		Name: collective.NameOf(record[abi.CollectFunction]), Reduction: collective.Reduction(record[abi.CollectReduction]),
 		Peer: record[abi.CollectPeer], Width: record[abi.CollectWidth],
@@ -157,17 +194,10 @@ func (e *Engine) collect(request *Request, d *device.Device) error {
 	inputs, call.Inputs = viewsOf(call.Name, sides[0].Items, recorder)
 	outputs, call.Outputs = viewsOf(call.Name, sides[1].Items, recorder)
 
-	e.key = groupCalls.Append(e.key[:0], &groupCall{id, call})
-	lowered, known := e.exchanges.Get(e.key)
-	if !known {
-		lowered = group.Lower(&call)
-		e.exchanges.Put(e.key, lowered)
-	} else if e.verifies && !lowered.Matches(group.Lower(&call)) {
-		return fault.Stale("exchange for %s", call.Name)
-	}
+	lowered := e.groups.lowered(id, call)
 	if lowered.Exchange != nil {
-		e.hasCollectives = e.hasCollectives || call.Name != "barrier"
-		e.recordCollective(d, &e.regions[request.Device], group, &lowered, inputs, outputs)
+		e.groups.hasExchanged = e.groups.hasExchanged || call.Name != "barrier"
+		e.recordCollective(d, &e.groups.regions[request.Device], group, &lowered, inputs, outputs)
 	}
 	return nil
 }

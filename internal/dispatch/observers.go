@@ -8,25 +8,31 @@ import (
 	"torchtpu-go/internal/plan"
 )
 
-// observe shows a launch to the open captures and reports.
-func (e *Engine) observe(event device.Launched) {
-	for _, collector := range e.collectors {
-		collector.Add(event.Launch)
-	}
-	if e.run != nil {
-		e.run.Add(event.Launch, event.Clock)
-	}
-	if event.Compiles && len(e.reports) > 0 {
-		site, cause := e.history.Cause(event.Launch)
-		e.report(explain.Event{Kind: explain.Compile, Site: site, Cause: cause}, &event.Entry.CompileTime)
-	}
-	if warning := e.history.Add(event.Launch, event.Compiles, e.runtime.Shaper.Step()); warning != "" {
-		e.runtime.Warnings <- warning
-	}
+// observers holds whatever is following the launches: captures, reports of explain(), and a plan's run.
+type observers struct {
+	collectors []*plan.Collector
+	reports    []*explain.Report
+	run        *plan.Run
+	history    *explain.History
 }
 
-func (e *Engine) report(event explain.Event, cost *explain.Cost) {
-	for _, report := range e.reports {
+// observe shows them a launch in the given step. It may return a warning for the user.
+func (o *observers) observe(event device.Launched, step int) (warning string) {
+	for _, collector := range o.collectors {
+		collector.Add(event.Launch)
+	}
+	if o.run != nil {
+		o.run.Add(event.Launch, event.Clock)
+	}
+	if event.Compiles && len(o.reports) > 0 {
+		site, cause := o.history.Cause(event.Launch)
+		o.report(explain.Event{Kind: explain.Compile, Site: site, Cause: cause}, &event.Entry.CompileTime)
+	}
+	return o.history.Add(event.Launch, event.Compiles, step)
+}
+
+func (o *observers) report(event explain.Event, cost *explain.Cost) {
+	for _, report := range o.reports {
 		report.Add(event, cost)
 	}
 }
@@ -34,20 +40,20 @@ func (e *Engine) report(event explain.Event, cost *explain.Cost) {
 // BeginCapture starts to collect the launches of the ops recorded from now on. Captures nest.
 func (e *Engine) BeginCapture() {
 	e.Flush()
-	e.locked(func() { e.collectors = append(e.collectors, &plan.Collector{}) })
+	e.locked(func() { e.observers.collectors = append(e.observers.collectors, &plan.Collector{}) })
 }
 
 // EndCapture ends the innermost capture.
 func (e *Engine) EndCapture() (collector *plan.Collector) {
 	e.Flush()
-	e.locked(func() { e.collectors, collector = popped(e.collectors) })
+	e.locked(func() { e.observers.collectors, collector = popped(e.observers.collectors) })
 	return collector
 }
 
 // BeginReport starts to collect the compiles, reads and fallbacks of the ops recorded from now on.
 func (e *Engine) BeginReport() {
 	e.Flush()
-	e.locked(func() { e.reports = append(e.reports, &explain.Report{}) })
+	e.locked(func() { e.observers.reports = append(e.observers.reports, &explain.Report{}) })
 }
 
 // EndReport ends the innermost report.
@@ -57,7 +63,7 @@ func (e *Engine) EndReport() (events []explain.Event) {
 	}
 	e.locked(func() {
 		var report *explain.Report
-		e.reports, report = popped(e.reports)
+		e.observers.reports, report = popped(e.observers.reports)
 		events = report.Events()
 	})
 	return events

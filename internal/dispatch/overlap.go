@@ -37,10 +37,10 @@ func (in *invocation) needsProbe(template *aten.Template, args aten.Args) bool {
 	if overlaps == nil || in.Trace != 0 {
 		return false
 	}
-	key := in.keyOf(byProbe, args, overlaps)
+	key := in.tiers.keyOf(byProbe, args, overlaps)
 	if in.Probed {
-		in.lowerings.Put(key, lowering{})
-	} else if _, allowed := in.lowerings.Get(key); !allowed || in.verifies {
+		in.tiers.lowerings.Put(key, lowering{})
+	} else if _, allowed := in.tiers.lowerings.Get(key); !allowed || in.tiers.verifies {
 		in.reply.Status = NeedsProbe
 	}
 	return in.reply.Status == NeedsProbe

@@ -18,7 +18,7 @@ func attentionLayer(c client, length int, causal bool) *hlo.Func {
 	inputs := encode(view{}.reshaped(batch, length, width), view{}.reshaped(width, 3*width), view{}.reshaped(width, width))
 	reply := c.must(BeginTrace, layer, inputs, nil)
 	c.trace = reply.int()
-	key := c.traces[c.trace].key
+	key := c.traces.open[c.trace].key
 	x, qkvWeight, outWeight := nextTensor(reply), nextTensor(reply), nextTensor(reply)
 
 	normed := c.call("aten::native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
@@ -35,7 +35,7 @@ func attentionLayer(c client, length int, causal bool) *hlo.Func {
 	pooled := c.call("aten::mean.dim(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor", y, []int{1}, false, nil)
 
 	c.must(EndTrace, 0, encode(y, pooled), nil)
-	traced, _ := c.lowerings.Get(key)
+	traced, _ := c.tiers.lowerings.Get(key)
 	return traced.template.Kernel.Func
 }
 

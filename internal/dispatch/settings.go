@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"cmp"
+	"sync/atomic"
 
 	"torchtpu-go/internal/bucket"
 	"torchtpu-go/internal/hlo"
@@ -18,10 +19,18 @@ const (
 	Blocking
 )
 
+// settings are the user's choices for the ops that are recorded next.
+type settings struct {
+	// eagerMode needs no lock.
+	eagerMode atomic.Int32
+	precision hlo.Precision
+}
+
 func eagerModeOf(machine host.Host) (EagerMode, error) {
 	fuses, err := machine.Switch("TORCH_TPU_DEFER_AND_FUSE", true)
 	blocks, other := machine.Switch("TORCH_TPU_LAUNCH_BLOCKING", false)
-	switch err = cmp.Or(err, other); {
+	err = cmp.Or(err, other)
+	switch {
 	case blocks:
 		return Blocking, err
 	case !fuses:
@@ -30,17 +39,17 @@ func eagerModeOf(machine host.Host) (EagerMode, error) {
 	return DeferAndFuse, err
 }
 
-func (e *Engine) EagerMode() EagerMode { return EagerMode(e.eagerMode.Load()) }
+func (e *Engine) EagerMode() EagerMode { return EagerMode(e.settings.eagerMode.Load()) }
 
 // The methods below change a setting for the ops recorded from now on, and return its last value.
 
 func (e *Engine) SwapEagerMode(mode EagerMode) EagerMode {
 	e.Flush()
-	return EagerMode(e.eagerMode.Swap(int32(mode)))
+	return EagerMode(e.settings.eagerMode.Swap(int32(mode)))
 }
 
 func (e *Engine) SwapPrecision(precision hlo.Precision) (last hlo.Precision) {
-	e.locked(func() { last, e.precision = e.precision, min(precision, hlo.Highest) })
+	e.locked(func() { last, e.settings.precision = e.settings.precision, min(precision, hlo.Highest) })
 	return last
 }
 
@@ -80,7 +89,7 @@ func (e *Engine) SwapScope(scope string) (last string) {
 // SetTraceScope is SwapScope for the graphs being traced. A graph's scopes go within that of its call.
 func (e *Engine) SetTraceScope(scope string) {
 	e.locked(func() {
-		for _, t := range e.traces {
+		for _, t := range e.traces.open {
 			if t.op.IsGraph() {
 				t.Scope = scope
 			}

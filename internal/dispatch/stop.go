@@ -15,8 +15,8 @@ const (
 	stopPatience  = 200 * time.Millisecond
 )
 
-// Ending is what is left to do or say at exit.
-type Ending struct {
+// ExitReport is what is left to do or say at exit.
+type ExitReport struct {
 	Warnings []string `json:"warnings,omitempty"`
 	// Unread is a failure that nobody has seen.
 	Unread string `json:"unread"`
@@ -25,7 +25,7 @@ type Ending struct {
 }
 
 // Stop drops pending work, other than what other ranks count on, and what may hold a fault in the data.
-func (e *Engine) Stop() (ending Ending) {
+func (e *Engine) Stop() (report ExitReport) {
 	ofGroups, deadline := e.drainGroups(), time.Now().Add(checkPatience)
 	for _, d := range e.runtime.Devices {
 		e.locked(func() {
@@ -39,7 +39,7 @@ func (e *Engine) Stop() (ending Ending) {
 	deadline = time.Now().Add(stopPatience)
 	var unread error
 	for _, d := range e.runtime.Devices {
-		ending.IsBusy = !d.Idle().WaitFor(time.Until(deadline)) || ending.IsBusy
+		report.IsBusy = !d.Idle().WaitFor(time.Until(deadline)) || report.IsBusy
 		unread = errors.Join(unread, d.UnseenError())
 	}
 	for _, entry := range e.runtime.Compiler.Building() {
@@ -47,15 +47,15 @@ func (e *Engine) Stop() (ending Ending) {
 		if device.Fence(entry.Ready()).WaitFor(time.Until(deadline)) {
 			<-entry.Finished()
 		} else {
-			ending.IsBusy = true
+			report.IsBusy = true
 		}
 	}
 	if err := cmp.Or(unread, ofGroups); err != nil {
-		ending.Unread = err.Error()
+		report.Unread = err.Error()
 	}
 	for warning := e.runtime.TakeWarning(); warning != nil; warning = e.runtime.TakeWarning() {
-		ending.Warnings = append(ending.Warnings, *warning)
+		report.Warnings = append(report.Warnings, *warning)
 	}
-	ending.IsBusy = ending.IsBusy || e.planning != nil
-	return ending
+	report.IsBusy = report.IsBusy || e.planner.pending != nil
+	return report
 }

@@ -25,7 +25,8 @@ func (c client) requireFailure(verb Verb, op int, words []int, want string) {
 	if status != Failed {
 		c.Fatalf("the status is %d", status)
 	}
-	if reply.int(); !strings.Contains(reply.text(), want) {
+	reply.int()
+	if !strings.Contains(reply.text(), want) {
 		c.Errorf("the error does not mention %q", want)
 	}
 }
@@ -34,11 +35,11 @@ func TestVerifyingFindsALoweringUnderAnotherKey(t *testing.T) {
 	c := newVerifyingClient(t)
 	x := c.put(bt.Random(1, 3))
 	c.call(addSchema, x, 1.5, 1)
-	key := slices.Clone(c.key)
+	key := slices.Clone(c.tiers.key)
 	c.call(addSchema, x, 2.5, 1)
 	c.call(addSchema, x, 1.5, 2)
-	scaled, _ := c.lowerings.Get(c.key)
-	c.lowerings.Put(key, scaled)
+	scaled, _ := c.tiers.lowerings.Get(c.tiers.key)
+	c.tiers.lowerings.Put(key, scaled)
 	c.requireFailure(Call, c.op(addSchema), encode(x, 1.5, 1), "cached kernel for aten::add")
 }
 

@@ -36,7 +36,7 @@ const (
 	Join         Verb = abi.Join
 	Leave        Verb = abi.Leave
 	Collect      Verb = abi.Collect
-	Census       Verb = abi.Census
+	NoteRoles    Verb = abi.NoteRoles
 	AwaitChecks  Verb = abi.AwaitChecks
 	Post         Verb = abi.Post
 )

@@ -72,7 +72,8 @@ func (h *History) loopOf(p *graph.Program) *loop {
 	}
 	slices.Sort(names)
 	key := []byte(strings.Join(slices.Compact(names), " "))
-	if l, known = h.loops.Get(key); !known {
+	l, known = h.loops.Get(key)
+	if !known {
 		l = &loop{}
 		h.loops.Put(key, l)
 	}

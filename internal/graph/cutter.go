@@ -114,7 +114,8 @@ func (c *cutter) choose(limit int) int {
 
 // take drops the first count marks, and returns the number of their nodes.
 func (c *cutter) take(count int) (nodes int) {
-	if nodes = c.end; count < len(c.marks) {
+	nodes = c.end
+	if count < len(c.marks) {
 		nodes = c.marks[count].node
 	}
 	c.marks, c.end = slices.Delete(c.marks, 0, count), c.end-nodes

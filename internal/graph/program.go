@@ -66,7 +66,8 @@ func (p *Program) addKernels(nodes []node, inputs []*Value) []*Value {
 			last++
 			n.outputs[j].ref = last
 		}
-		if p.Kernels[i] = n.kernel; n.scope != "" {
+		p.Kernels[i] = n.kernel
+		if n.scope != "" {
 			if p.scopes == nil {
 				p.scopes = make([]string, len(nodes))
 			}
@@ -195,7 +196,8 @@ func (p *Program) inline(b *hlo.Builder, inputs []hlo.Value, number func(Role, h
 	}
 	operands := p.operands
 	for position, kernel := range p.Kernels {
-		if b.Op = kernel.Name; p.scopes != nil {
+		b.Op = kernel.Name
+		if p.scopes != nil {
 			b.Scope = p.scopes[position]
 		}
 		args := make([]hlo.Value, len(kernel.Roles))

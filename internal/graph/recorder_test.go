@@ -30,7 +30,8 @@ func newRecorder() *recorder {
 
 // flushed returns the last launch so far, if there is one.
 func (r *recorder) flushed() *Launch {
-	if r.Flush(); len(r.launches) == 0 {
+	r.Flush()
+	if len(r.launches) == 0 {
 		return nil
 	}
 	return r.launches[len(r.launches)-1]
@@ -111,7 +112,8 @@ func programsOf(period, repeats int) map[string]int {
 	}
 	for i := range period * repeats {
 		x.apply(kernels[i%period], 0)
-		if x.EndOp(kinds[i%period]); len(x.nodes) > windowOps {
+		x.EndOp(kinds[i%period])
+		if len(x.nodes) > windowOps {
 			panic("pending work is not bounded")
 		}
 	}

@@ -44,7 +44,8 @@ func (t *Trace) Fuse(name string, outputs []*Value, keepsNumbers bool) (kernel *
 	}
 	results, failures := p.inline(&b.Builder, inputs, func(role Role, typ hlo.Type) hlo.Value {
 		number := numbers[0]
-		if numbers = numbers[1:]; role == Number && keepsNumbers {
+		numbers = numbers[1:]
+		if role == Number && keepsNumbers {
 			kept = append(kept, number)
 		}
 		if role == RandomKey || keepsNumbers {

@@ -64,7 +64,8 @@ func Replace(_ Value, update Operand) Value { return update.(Value) }
 func (x Value) Scatter(dims []int, indices []Value, updates Value, combine func(Value, Operand) Value) Value {
 	places, shape := x.addressed(dims, indices)
 	require(updates.DType() == x.DType(), "%v cannot be scattered into %v", updates.Type(), x.Type())
-	if updates = updates.BroadcastTo(shape); updates.IsEmpty() {
+	updates = updates.BroadcastTo(shape)
+	if updates.IsEmpty() {
 		return x
 	}
 	in := instr{prim: scatterOp, typ: x.Type(), ints: [][]int{dims}, regions: x.b.combiner([]Value{x}, Binary(combine))}

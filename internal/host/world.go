@@ -143,7 +143,8 @@ func (h Host) rankEnvironment() (map[string]string, error) {
 	}
 	addresses := h.setting("TPU_PROCESS_ADDRESSES")
 	if addresses == "" {
-		if addresses, err = h.addresses(w.hosts); err != nil {
+		addresses, err = h.addresses(w.hosts)
+		if err != nil {
 			return nil, err
 		}
 	}

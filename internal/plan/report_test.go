@@ -30,7 +30,7 @@ func add(r *Run, cost Cost, names string, sites ...int32) *collected {
 	return p
 }
 
-func endStep(r *Run) { r.Count(Census{}, true) }
+func endStep(r *Run) { r.NoteRoles(TensorRoles{}, true) }
 
 // reportOf weighs a run whose programs have their costs already.
 func reportOf(r *Run, slice tpus.Slice, ranks int) *Report {
@@ -95,7 +95,7 @@ func TestMemoryIsSplitByWhatItHoldsAtEachLaunch(t *testing.T) {
 	add(r, Cost{Code: 4, Arguments: 100, Outputs: 50}, "forward")
 	add(r, Cost{Code: 6, Arguments: 150, Outputs: 100, Temporaries: 400}, "backward")
 	add(r, Cost{Arguments: 200, Outputs: 300, Aliased: 100}, "update")
-	r.Count(Census{
+	r.NoteRoles(TensorRoles{
 		Parameters: []Block{{Born: 0, Bytes: 100}}, Gradients: []Block{{Born: 1, Bytes: 100}}, State: []Block{{Born: 2, Bytes: 200}},
 	}, true)
 

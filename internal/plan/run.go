@@ -19,7 +19,7 @@ type Run struct {
 	history  *explain.History
 	launches []launched
 	steps    []step
-	// parameters is the bytes that the last census found.
+	// parameters is the bytes that NoteRoles last found.
 	parameters int
 }
 
@@ -38,8 +38,8 @@ type step struct {
 // Block is the memory of one tensor.
 type Block struct{ Born, Bytes int }
 
-// Census lists the tensors that have a known role.
-type Census struct{ Parameters, Gradients, State []Block }
+// TensorRoles lists the tensors that have a known role.
+type TensorRoles struct{ Parameters, Gradients, State []Block }
 
 func NewRun() *Run { return &Run{history: explain.NewHistory()} }
 
@@ -65,14 +65,14 @@ func commonest(sites []int32) []int {
 	return sorted[:min(len(sorted), 2)]
 }
 
-// Count takes a census. One at the end of an optimizer step ends the run's step too.
-func (r *Run) Count(census Census, endsStep bool) {
+// NoteRoles notes the roles of tensors. At the end of an optimizer step, it ends the run's step too.
+func (r *Run) NoteRoles(roles TensorRoles, endsStep bool) {
 	// Within a step, sharded parameters may have been gathered.
 	if endsStep || len(r.steps) == 0 {
-		r.parameters = bytesBy(census.Parameters, math.MaxInt)
+		r.parameters = bytesBy(roles.Parameters, math.MaxInt)
 	}
 	if endsStep {
-		r.steps = append(r.steps, step{len(r.launches), census.Gradients, census.State})
+		r.steps = append(r.steps, step{len(r.launches), roles.Gradients, roles.State})
 	}
 }
 

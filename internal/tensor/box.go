@@ -71,7 +71,8 @@ func (b box) appendStarts(starts []uint64, offset int) ([]uint64, bool) {
 		if start+b.counts[d] > size {
 			return starts, false
 		}
-		if offset /= size; b.counts[d] < size {
+		offset /= size
+		if b.counts[d] < size {
 			starts = append(starts, uint64(start))
 		}
 	}
@@ -82,7 +83,8 @@ func (b box) appendStarts(starts []uint64, offset int) ([]uint64, bool) {
 func (b box) starts(builder *hlo.Builder, next func() hlo.Value) []hlo.Value {
 	starts := make([]hlo.Value, len(b.frame))
 	for d, size := range slices.Backward(b.frame) {
-		if starts[d] = builder.Int(hlo.Int32, 0); b.counts[d] < size {
+		starts[d] = builder.Int(hlo.Int32, 0)
+		if b.counts[d] < size {
 			starts[d] = next()
 		}
 	}

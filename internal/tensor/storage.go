@@ -36,7 +36,8 @@ func (s *Storage) Value() *graph.Value { return s.value }
 // Resize keeps the leading bytes. A resize to zero frees the device memory.
 func (s *Storage) Resize(bytes int) {
 	s.Recorder.Memory.InStorages += bytes - s.bytes
-	if s.bytes = bytes; bytes == 0 {
+	s.bytes = bytes
+	if bytes == 0 {
 		s.set(nil)
 	}
 }

@@ -42,7 +42,7 @@ class Description(TypedDict):
     verifies: bool
 
 
-class Ending(TypedDict):
+class ExitReport(TypedDict):
     warnings: NotRequired[list[str]]
     unread: str
     busy: bool

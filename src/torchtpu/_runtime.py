@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 
 from torchtpu import _abi, _world
 from torchtpu._host import describe_host
-from torchtpu._messages import Backend, Description, Ending
+from torchtpu._messages import Backend, Description, ExitReport
 from torchtpu._shim import NATIVE, shim
 
 _lock = threading.RLock()
@@ -129,10 +129,10 @@ def _end_step(*_: object) -> None:
 
 def _stop() -> None:
     if is_started():
-        ending: Ending = _send("stop")
-        for warning in ending.get("warnings", ()):
+        report: ExitReport = _send("stop")
+        for warning in report.get("warnings", ()):
             print(f"torchtpu: {warning}", file=sys.stderr)
-        if error := ending["unread"]:
+        if error := report["unread"]:
             print(f"torchtpu: work whose result was never read failed: {error}", file=sys.stderr)
-        if ending["busy"]:
+        if report["busy"]:
             shim().torchtpu_exit_before_destructors()

@@ -15,7 +15,8 @@ func init() {
 		for d, size := range x.Dims() {
 			c.Require(size+min(low[d], 0)+min(high[d], 0) >= 0, "the padding removes more than there is")
 		}
-		if c.FormatLike(0, "self"); !slices.ContainsFunc(c.Ints("pad"), func(amount int) bool { return amount > 0 }) {
+		c.FormatLike(0, "self")
+		if !slices.ContainsFunc(c.Ints("pad"), func(amount int) bool { return amount > 0 }) {
 			cropped := c.View("self").Clone()
 			for d := range cropped.Sizes {
 				cropped.Sizes[d] += low[d] + high[d]

@@ -82,7 +82,7 @@ def run(options: argparse.Namespace) -> int:
         raise RuntimeError(f"there is no script {arguments[0]!r}")
     os.environ["TORCH_TPU_BACKEND"] = "cpu"
     folder, ranks = Path.cwd(), ask("prepare_plan", tpu=options.tpu)
-    job, census = staging.SimulatedJob(ranks), staging.Census(options.steps)
+    job, roles = staging.SimulatedJob(ranks), staging.RoleTracker(options.steps)
     if options.dry:
         staging.go_dry()
     command("begin_plan")
@@ -93,7 +93,7 @@ def run(options: argparse.Namespace) -> int:
         "dry": options.dry,
         "raised": raised,
         "lines": [file and f"{_near(file, folder)}:{line}" for file, line in _sites.lines],
-        "parameter_dtypes": sorted(census.dtypes),
+        "parameter_dtypes": sorted(roles.dtypes),
         "ranks": ranks if job.is_joined else 1,
     }
     command("end_plan", tpu=options.tpu, script=script)

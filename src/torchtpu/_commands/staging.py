@@ -28,7 +28,7 @@ def _on_tpu(values: Iterable[object]) -> list[torch.Tensor]:
     return [t for t in tensors if t.device.type == "tpu" and t.layout == torch.strided]
 
 
-class Census:
+class RoleTracker:
     """Tells Go which tensors are parameters, gradients and optimizer state."""
 
     def __init__(self, steps: int | None) -> None:
@@ -67,7 +67,7 @@ class Census:
         if ends_step or not self.optimizers:
             self.dtypes = {str(p.dtype).removeprefix("torch.") for p in parameters}
         with torch.no_grad():
-            torch.ops.torchtpu.census(ends_step, parameters, gradients, _on_tpu(state))
+            torch.ops.torchtpu.note_roles(ends_step, parameters, gradients, _on_tpu(state))
 
 
 class SimulatedJob:

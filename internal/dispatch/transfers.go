@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"sync/atomic"
 	"time"
 
 	"torchtpu-go/internal/device"
@@ -11,6 +12,24 @@ import (
 )
 
 const maxPlaceholderReads = 2048
+
+// transfers follows the copies to the host. It needs no lock.
+type transfers struct {
+	// placeholderReads counts those of a dry run since the last optimizer step.
+	placeholderReads atomic.Int32
+}
+
+// notePlaceholder fails once a dry run seems to wait for a value that will never come.
+func (t *transfers) notePlaceholder() error {
+	if t.placeholderReads.Add(1) <= maxPlaceholderReads {
+		return nil
+	}
+	t.endStep()
+	return fault.New(fault.Runtime, "a dry run has read %d values with no optimizer step between them. Its reads give zeros, "+
+		"so a loop that waits for a value, as generate does, would never end: run it without the dry mode", maxPlaceholderReads)
+}
+
+func (t *transfers) endStep() { t.placeholderReads.Store(0) }
 
 var uploadKind = graph.NewOpKind("upload", false, false)
 
@@ -77,7 +96,8 @@ func (e *Engine) download(request *Request, d *device.Device) error {
 	slicesOnHost := false
 	e.locked(func() {
 		value := view.Storage.Value()
-		if d.Caller = request.Caller; !view.SlicesOnHost() {
+		d.Caller = request.Caller
+		if !view.SlicesOnHost() {
 			value = e.accessor.Read(&view)
 		} else {
 			slicesOnHost = !view.IsStoredAsIs()
@@ -111,14 +131,14 @@ type read struct {
 // beginRead needs the lock. sizing is the op whose results' sizes are being read, if any.
 func (e *Engine) beginRead(request *Request, d *device.Device, value *graph.Value, sizing *op) *read {
 	r := &read{Read: d.BeginRead(value)}
-	if len(e.reports) > 0 {
+	if len(e.observers.reports) > 0 {
 		cause := "a tensor is copied to the host"
 		if sizing != nil {
 			cause = "the size of the result of " + sizing.Name + " depends on data"
 		} else if value.Type.Elements() == 1 {
 			cause = "a number is copied to the host"
 		}
-		e.report(explain.Event{Kind: explain.Read, Site: request.Site, Cause: cause}, &r.cost)
+		e.observers.report(explain.Event{Kind: explain.Read, Site: request.Site, Cause: cause}, &r.cost)
 	}
 	return r
 }
@@ -130,10 +150,10 @@ func (e *Engine) fetch(request *Request, d *device.Device, r *read, data []byte)
 	if err := settle(request, d); err != nil {
 		return err
 	}
-	if r.IsPlaceholder() && e.placeholderReads.Add(1) > maxPlaceholderReads {
-		e.placeholderReads.Store(0)
-		return fault.New(fault.Runtime, "a dry run has read %d values with no optimizer step between them. Its reads give zeros, "+
-			"so a loop that waits for a value, as generate does, would never end: run it without the dry mode", maxPlaceholderReads)
+	if r.IsPlaceholder() {
+		if err := e.transfers.notePlaceholder(); err != nil {
+			return err
+		}
 	}
 	return r.CopyTo(data)
 }

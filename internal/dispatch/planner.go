@@ -3,9 +3,17 @@ package dispatch
 import (
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/plan"
 	"torchtpu-go/internal/tpus"
 )
+
+// planner compiles programs for TPUs that are not there. Only the thread that asks for a plan uses it.
+type planner struct {
+	machine host.Host
+	// pending is nil unless a plan is being compiled.
+	pending *planning
+}
 
 // planning is a run that has ended, while its programs are compiled in the background.
 type planning struct {
@@ -26,12 +34,12 @@ type PlanStatus struct {
 // BeginPlan starts to follow a script.
 func (e *Engine) BeginPlan() {
 	e.BeginReport()
-	e.locked(func() { e.run = plan.NewRun() })
+	e.locked(func() { e.observers.run = plan.NewRun() })
 }
 
-// census takes the lists of a request: parameters, gradients and optimizer state. It needs the lock.
-func (e *Engine) census(d *device.Device, endsStep bool, words *decoder) {
-	if e.run == nil {
+// noteRoles takes the lists of a request: parameters, gradients and optimizer state. It needs the lock.
+func (e *Engine) noteRoles(d *device.Device, endsStep bool, words *decoder) {
+	if e.observers.run == nil {
 		return
 	}
 	d.Flush()
@@ -45,7 +53,7 @@ func (e *Engine) census(d *device.Device, endsStep bool, words *decoder) {
 			}
 		}
 	}
-	e.run.Count(plan.Census{Parameters: lists[0], Gradients: lists[1], State: lists[2]}, endsStep)
+	e.observers.run.NoteRoles(plan.TensorRoles{Parameters: lists[0], Gradients: lists[1], State: lists[2]}, endsStep)
 }
 
 // EndPlan starts to compile the script's programs for a TPU.
@@ -53,20 +61,20 @@ func (e *Engine) EndPlan(slice tpus.Slice, script plan.Script) {
 	e.Flush()
 	var run *plan.Run
 	events := e.EndReport()
-	e.locked(func() { run, e.run = e.run, nil })
+	e.locked(func() { run, e.observers.run = e.observers.run, nil })
 	p := &planning{report: make(chan *plan.Report, 1)}
-	p.Total, e.planning = run.Len(), p
-	go func() { p.report <- run.Report(e.host, slice, script, events, &p.Progress) }()
+	p.Total, e.planner.pending = run.Len(), p
+	go func() { p.report <- run.Report(e.planner.machine, slice, script, events, &p.Progress) }()
 }
 
 // PollPlan does not wait, so that Python can show progress and answer Ctrl-C.
 func (e *Engine) PollPlan() (status PlanStatus, err error) {
-	status.Done, status.Total = int(e.planning.Done.Load()), e.planning.Total
+	status.Done, status.Total = int(e.planner.pending.Done.Load()), e.planner.pending.Total
 	select {
-	case status.Report = <-e.planning.report:
+	case status.Report = <-e.planner.pending.report:
 		status.Text, status.Passes = status.Report.Text(), status.Report.Passes()
 		status.HTML, err = status.Report.HTML()
-		e.planning = nil
+		e.planner.pending = nil
 	default:
 	}
 	return status, err

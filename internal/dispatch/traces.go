@@ -26,6 +26,24 @@ type trace struct {
 	generator device.Generator
 }
 
+// traceTable holds the traces that have begun and not ended. The id zero stands for none.
+type traceTable struct {
+	open map[int]*trace
+	last int
+}
+
+func (table *traceTable) add(t *trace) (id int) {
+	table.last++
+	table.open[table.last] = t
+	return table.last
+}
+
+func (table *traceTable) take(id int) *trace {
+	t := table.open[id]
+	delete(table.open, id)
+	return t
+}
+
 type standIn struct {
 	place aten.Place
 	view  tensor.View
@@ -35,9 +53,9 @@ var errUntraceable = errors.New("it reads values on the host")
 
 // mayTrace reports whether a decomposition could serve the call.
 func (in *invocation) mayTrace(args aten.Args) bool {
-	ok := !in.op.undecomposable || in.verifies
+	ok := !in.op.undecomposable || in.tiers.verifies
 	// Some decompositions end in the op that they began with.
-	for t := in.traces[in.Trace]; t != nil; t = t.parent {
+	for t := in.traces.open[in.Trace]; t != nil; t = t.parent {
 		ok = ok && t.op.Family() != in.op.Family()
 	}
 	args.Each(func(place aten.Place, arg *aten.Arg) {
@@ -48,13 +66,11 @@ func (in *invocation) mayTrace(args aten.Args) bool {
 
 // beginTrace replies with the trace's id, and a stand-in for each tensor on the device.
 func (e *Engine) beginTrace(request *Request, reply *Reply) {
-	t := &trace{op: e.ops[request.Op], parent: e.traces[request.Trace]}
+	t := &trace{op: e.tiers.ops[request.Op], parent: e.traces.open[request.Trace]}
 	args := e.argsOf(request)
-	t.key = slices.Clone(e.keyOf(byTrace, args, nil))
+	t.key = slices.Clone(e.tiers.keyOf(byTrace, args, nil))
 	t.isDynamic = t.op.IsGraph() && args.Get("dynamic").Int != 0
-	e.lastTrace++
-	e.traces[e.lastTrace] = t
-	reply.add(e.lastTrace)
+	reply.add(e.traces.add(t))
 	args.Each(func(place aten.Place, arg *aten.Arg) {
 		if arg.Kind != aten.Tensor {
 			return
@@ -71,37 +87,31 @@ func (e *Engine) beginTrace(request *Request, reply *Reply) {
 	})
 }
 
-func (e *Engine) takeTrace(request *Request) *trace {
-	t := e.traces[request.Trace]
-	delete(e.traces, request.Trace)
-	return t
-}
-
 // remember keeps the outcome of a trace for its signature.
-func (e *Engine) remember(t *trace, fresh lowering) {
-	if l, known := e.lowerings.Get(t.key); known && e.verifies {
+func (all *tiers) remember(t *trace, fresh lowering) {
+	if l, known := all.lowerings.Get(t.key); known && all.verifies {
 		// The words of Python's exception may differ from run to run.
 		if l.refusal != nil && fresh.refusal != nil {
 			return
 		}
 		l.verify(fresh, aten.Args{Op: t.op.Op})
 	}
-	e.lowerings.Put(t.key, fresh)
+	all.lowerings.Put(t.key, fresh)
 }
 
 // abandonTrace ends a trace with no result. A refusal leaves the signature to the CPU, and one with no
 // reason says that the op has no decomposition at all. Any other end, such as Ctrl-C, says nothing
 // about the signature, and so is not remembered.
 func (e *Engine) abandonTrace(request *Request, isRefusal bool, reason string) {
-	if t := e.takeTrace(request); isRefusal {
+	if t := e.traces.take(request.Trace); isRefusal {
 		t.op.undecomposable = reason == ""
-		e.remember(t, lowering{refusal: &aten.Refusal{Reason: reason}})
+		e.tiers.remember(t, lowering{refusal: &aten.Refusal{Reason: reason}})
 	}
 }
 
 // endTrace turns the decomposition's results into the signature's template, if they can be replayed.
 func (e *Engine) endTrace(request *Request, results []aten.Arg) {
-	t := e.takeTrace(request)
+	t := e.traces.take(request.Trace)
 	if t.op.ReturnsList() {
 		results = results[0].Items
 	}
@@ -109,7 +119,8 @@ func (e *Engine) endTrace(request *Request, results []aten.Arg) {
 	var computed []*graph.Value
 	add := func(output aten.Output, v tensor.View) {
 		output.Type, output.Strides = v.Type(), aten.StridesLike(&v)
-		if outputs = append(outputs, output); output.IsComputed() {
+		outputs = append(outputs, output)
+		if output.IsComputed() {
 			computed = append(computed, e.accessor.Read(&v))
 		}
 	}
@@ -122,7 +133,7 @@ func (e *Engine) endTrace(request *Request, results []aten.Arg) {
 			output.Constant = *result
 			outputs = append(outputs, output)
 		default:
-			e.remember(t, lowering{refusal: &aten.Refusal{Reason: "a result is no tensor on the device"}})
+			e.tiers.remember(t, lowering{refusal: &aten.Refusal{Reason: "a result is no tensor on the device"}})
 			return
 		}
 	}
@@ -132,5 +143,5 @@ func (e *Engine) endTrace(request *Request, results []aten.Arg) {
 		}
 	}
 	kernel, kept := t.Fuse(t.op.Name, computed, t.isDynamic)
-	e.remember(t, lowering{template: aten.Traced(kernel, t.operands, outputs, kept)})
+	e.tiers.remember(t, lowering{template: aten.Traced(kernel, t.operands, outputs, kept)})
 }
