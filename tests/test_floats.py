@@ -136,3 +136,27 @@ def test_tied_values_of_topk_come_with_their_own_indices():
     assert len(set(indices.tolist())) == 3
     assert torch.equal(values.view(torch.int32), x[indices].view(torch.int32))
     torch.testing.assert_close(values, x.topk(3).values, equal_nan=True)
+
+
+def test_an_integer_that_became_bfloat16_keeps_its_sign():
+    def summed(counts):
+        x = counts.bfloat16()
+        return x.copysign(x).float().sum(0)
+
+    assert_matches_cpu(summed, torch.randint(-8, 8, (33, 17), dtype=torch.int32), **EXACT)
+
+
+@pytest.mark.parametrize("padding", [torch.tpu.Padding.OFF, torch.tpu.Padding.FORCE])
+def test_a_batched_bfloat16_matmul_takes_a_transposed_left_operand(padding):
+    x, y = torch.randint(-3, 3, (2, 9, 17, 5)).bfloat16()
+    with torch.tpu.padding(padding):
+        assert_matches_cpu(lambda x, y: x.mT @ y, x, y, **EXACT)
+
+
+def test_zeros_that_a_slice_was_written_into_still_count_in_a_sum():
+    def signs(x):
+        row = torch.zeros_like(x)
+        row[1] = x[0]
+        return (x + row).signbit()
+
+    assert_matches_cpu(signs, torch.full((3, 3), -0.0))

@@ -42,6 +42,9 @@ CHOICES = _ops("maximum minimum fmax fmin max min amax amin clamp clamp_min clam
 # only the result. The CPU does so for mul and div, and CUDA for all of them.
 WIDENED = _ops("add sub rsub mul div floor_divide remainder fmod pow")
 
+# A sum that takes its terms in turn rounds once for each, and those errors add up as a random walk does.
+LONG_SUMS = _ops("sum mean var")
+
 # Some approximations end in a subtraction, so their error is relative to its terms. These give the
 # size of those terms, from the arguments and the result.
 CANCELLED: dict[str, Callable[[Any, torch.Tensor], torch.Tensor | float]] = {
@@ -215,11 +218,16 @@ class Latitude(Defined):
             torch.set_flush_denormal(False)
         if accumulates:
             values = self.overflowed(op, before, values)
+        if name == "gelu_backward":
+            values = [self.with_infinite_gradients(op, before, values[0])]
         for output, value in zip(outputs, values, strict=True):
             value = value.to(narrow or output.dtype).to(output.dtype)
             if value.is_floating_point():
                 if accumulates or name in APPROXIMATIONS:
                     terms = CANCELLED[name](before[0], value) if name in CANCELLED else 0.0
+                    if name in LONG_SUMS and value.itemsize > 2 and value.numel():
+                        count = before[0][0].numel() // value.numel()
+                        terms = value.abs() * max(math.sqrt(count) / 4 - 1, 0)
                     value = self.cancelled(self.nudged(value, terms), output)
                 if accumulates or name in CHOICES or name in CANCELLED:
                     value = torch.where((value == 0) & self.coins(value), -value, value)
@@ -265,6 +273,15 @@ class Latitude(Defined):
             other = self.choices.choice([value, wide, *specials])
             others.append(torch.where(size.isfinite(), value, other).to(value.dtype))
         return others
+
+    def with_infinite_gradients(
+        self, op: OpOverload, before: Any, value: torch.Tensor
+    ) -> torch.Tensor:
+        """A slope within its error of zero turns an infinite gradient into either one, or NaN."""
+        (grad, x), kwargs = before[0][:2], before[1]
+        slope = op(torch.ones_like(grad), x, **kwargs)
+        disturbed = self.cancelled(self.nudged(slope, 1.0 * (x.abs() < 10)), slope)
+        return torch.where(grad.isinf(), grad * disturbed, value)
 
     def cancelled(self, x: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
         """A result that is no larger than its error may be zero, which nudges seldom hit."""

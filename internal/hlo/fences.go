@@ -75,6 +75,9 @@ func (f *Func) known() []bool {
 // needingFences marks the values whose making has to be hidden from their users.
 func (f *Func) needingFences() []bool {
 	known, uses, needs := f.known(), make([]use, len(f.instrs)), make([]bool, len(f.instrs))
+	// An integer becomes a narrow float by way of float32. XLA would merge the two conversions, which
+	// rounds once where PyTorch rounds twice, and which its code for x86 can give the wrong sign.
+	narrowed := make([]bool, len(f.instrs))
 	for id := len(f.instrs) - 1; id >= 0; id-- {
 		in := &f.instrs[id]
 		isInexact, reached := in.typ.DType.IsInexact(), uses[id]
@@ -108,6 +111,12 @@ func (f *Func) needingFences() []bool {
 		case in.prim == &convertOp.primitive:
 			// XLA turns a product with a converted mask into a select, which loses NaN.
 			needs[id] = reached != 0 && f.instrs[operands[0]].typ.DType == Bool
+		}
+		needs[id] = needs[id] || narrowed[id] && in.prim == &convertOp.primitive && f.instrs[in.operands[0]].typ.DType.IsInteger()
+		if in.prim == &convertOp.primitive && in.typ.DType.IsFloat() && in.typ.DType.Size() < 4 || narrowed[id] && f.passesOn(in) {
+			for _, operand := range in.operands {
+				narrowed[operand] = true
+			}
 		}
 		needs[id] = needs[id] && isInexact && in.typ.Elements() > 0
 		for _, operand := range operands {
