@@ -37,7 +37,10 @@ def test_a_sample_of_entries_passes_with_no_fallback(selection, tmp_path):
         options.append(f"-d{','.join(selection.dtypes)}")
     status, rows = sweep(tmp_path, names, *options)
     assert {row["entry"] for row in rows} == set(names)
-    assert [r for r in rows if r["outcome"] != "pass" or r["fallbacks"] or not r["cases"]] == []
+    # How the CPU rounds a bfloat16 convolution depends on the processor. The exit status shows
+    # that an entry which differs by rounding is one that the baseline lists.
+    short = [r for r in rows if r["outcome"] != "pass" or r["fallbacks"] or not r["cases"]]
+    assert [r for r in short if baseline.shortfalls(Result(**r)) != ["rounding"]] == []
     assert status == 0
 
 

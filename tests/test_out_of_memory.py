@@ -49,18 +49,19 @@ def too_large():
     return lambda: compiled(torch.ones(1 << 23, 1, device="tpu"))
 
 
-def test_what_a_failed_program_was_to_update_keeps_its_last_value(too_large):
-    weight, follower, beside = (torch.ones(2).to("tpu") for _ in range(3))
+@pytest.mark.parametrize("padding", [torch.tpu.Padding.OFF, torch.tpu.Padding.FORCE])
+def test_what_a_failed_program_was_to_update_keeps_its_last_value(too_large, padding):
+    weight, follower, beside = (torch.ones(3).to("tpu") for _ in range(3))
     weight += 1
     result = too_large()
     weight[:1] += result
     beside *= 3
-    torch.tpu.memory_allocated()
-    follower += weight
+    with torch.tpu.padding(padding):
+        follower += weight
     with pytest.raises(torch.OutOfMemoryError, match="temporaries of torchtpu::graph"):
         torch.tpu.synchronize()
-    assert [x.tolist() for x in (weight, follower, beside)] == [[2, 2], [1, 1], [3, 3]]
-    assert follower.add_(weight).tolist() == [3, 3]
+    assert [x.tolist() for x in (weight, follower, beside)] == [[2] * 3, [1] * 3, [3] * 3]
+    assert follower.add_(weight).tolist() == [3] * 3
     with pytest.raises(torch.OutOfMemoryError):
         result.item()
 

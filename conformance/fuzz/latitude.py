@@ -42,7 +42,7 @@ CHOICES = _ops("maximum minimum fmax fmin max min amax amin clamp clamp_min clam
 # only the result. The CPU does so for mul and div, and CUDA for all of them.
 WIDENED = _ops("add sub rsub mul div floor_divide remainder fmod pow")
 
-# A sum that takes its terms in turn rounds once for each, and those errors add up as a random walk does.
+# A sum that takes its terms in turn rounds once for each, and the errors add up as a random walk.
 LONG_SUMS = _ops("sum mean var")
 
 # Some approximations end in a subtraction, so their error is relative to its terms. These give the
@@ -200,6 +200,8 @@ class Latitude(Defined):
         accumulates = _is_accumulation(name, *before)
         floats = {x.dtype for x in _tensors(before) if x.is_floating_point()}
         converts = any(floats - {output.dtype} for output in outputs)
+        # The CPU scatters 16-bit floats by way of float32, so its NaNs are no measure of ours.
+        converts = converts or (name == "scatter" and outputs[0].itemsize == 2)
         if name.startswith(("empty", "new_empty", "lift_fresh", "resize")) or (
             name in MOVES and not accumulates and not converts
         ):

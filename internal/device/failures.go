@@ -34,7 +34,7 @@ func (f *failures) add(general error, faults []*graph.Fault, salvaged *graph.Sal
 	if f.general == nil && !errors.Is(general, compile.ErrStopping) {
 		f.general = general
 	}
-	if salvaged != nil && len(salvaged.Undone) > 0 {
+	if salvaged != nil && len(salvaged.Undone) > 0 && f.general != nil {
 		maps.Copy(salvaged.Undone, f.undone)
 		f.undone = salvaged.Undone
 	}
