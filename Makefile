@@ -77,8 +77,8 @@ conformance: build
 	$(BIN)/python -m pytest $(if $(LIBTPU),-m "" --save-programs build/programs/tests,-m "not libtpu")
 	$(UNVERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
 	$(VERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
-	$(UNVERIFIED) $(BIN)/python -m conformance $(if $(LIBTPU),--tpus) --table docs/support.md $(ARGS)
-	$(VERIFIED) $(BIN)/python -m conformance $(ARGS)
+	$(UNVERIFIED) $(BIN)/python -m conformance $(if $(LIBTPU),--tpus) --table docs/support.md $(ARGS); \
+		status=$$?; $(VERIFIED) $(BIN)/python -m conformance $(ARGS) && exit $$status
 
 wheel: .venv/installed
 	$(BIN)/python -m hatchling build
