@@ -8,6 +8,7 @@ from parity import run_script
 def test_a_number_and_a_tensor_may_swap_places():
     t = torch.tensor(8.0).to("tpu")
     assert [(t - 1).item(), (1 - t).item()] == [7, -7]
+    assert [torch.sub(t, 1).item(), torch.sub(1, t).item()] == [7, -7]
     assert torch.linspace(t, 10.0, 3, device="tpu").tolist() == [8, 9, 10]
     assert torch.linspace(10.0, t, 3, device="tpu").tolist() == [10, 9, 8]
 
