@@ -7,7 +7,7 @@ import (
 	"torchtpu-go/internal/hlo"
 )
 
-// The smooth activations. The piecewise ones are in rules_rectifier.go.
+// The smooth activations. The piecewise ones are in rectifier.go.
 func init() {
 	aten.Unary("sigmoid", aten.ToFloat, hlo.Value.Logistic)
 	aten.Binary("sigmoid_backward", aten.OnInexact, func(grad, y hlo.Value) hlo.Value { return grad.Mul(y.Neg().Add(1).Mul(y).Conj()) })
