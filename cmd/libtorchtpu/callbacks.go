@@ -2,7 +2,7 @@ package main
 
 /*
 #include <stdlib.h>
-#include "abi.h"
+#include <abi.h>
 
 static inline char* call_peers(tt_peers peers, void* group, tt_transfer transfer) { return peers(group, &transfer); }
 static inline char* call_store(tt_store store, const char* key, char** value, int64_t* size) { return store(key, value, size); }

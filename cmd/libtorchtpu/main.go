@@ -4,7 +4,7 @@ package main
 /*
 #cgo CFLAGS: -I${SRCDIR}/../../internal/abi
 #include <stdlib.h>
-#include "abi.h"
+#include <abi.h>
 
 static inline int poll_interrupt(tt_exchange* exchange) { return exchange->interrupted(); }
 */

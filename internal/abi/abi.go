@@ -2,7 +2,8 @@
 // its constants. The header explains them.
 package abi
 
-// #include "abi.h"
+// // cgo compiles its probes in the temporary directory, where a quoted name would be sought first.
+// #include <abi.h>
 import "C"
 
 import _ "embed"

@@ -1,7 +1,7 @@
 package pjrt
 
 /*
-#include "binding.h"
+#include <binding.h>
 
 // The plugin's wheel has no header for this extension, so its layout is declared here.
 typedef struct {

@@ -6,7 +6,7 @@ package pjrt
 /*
 #cgo LDFLAGS: -ldl
 #include <dlfcn.h>
-#include "binding.h"
+#include <binding.h>
 
 static const PJRT_Api* load_api(const char* path, const char** failure) {
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);

@@ -1,7 +1,7 @@
 package pjrt
 
 /*
-#include "binding.h"
+#include <binding.h>
 
 PJRT_Error* torchtpu_store_get(PJRT_KeyValueGetCallback_Args* args);
 PJRT_Error* torchtpu_store_try_get(PJRT_KeyValueTryGetCallback_Args* args);

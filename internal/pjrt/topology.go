@@ -1,6 +1,6 @@
 package pjrt
 
-// #include "binding.h"
+// #include <binding.h>
 import "C"
 
 import "runtime"
