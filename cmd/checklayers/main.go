@@ -30,6 +30,7 @@ var layers = [][]string{
 	{"internal/graph"},
 	{"internal/host"},
 	{"internal/cache", "internal/target"},
+	{"internal/onednn"},
 	{"internal/hlo"},
 	{"internal/pjrt", "internal/optimized", "internal/tpus"},
 	{"internal/dtype", "internal/memo", "internal/canon", "internal/fault", "internal/segment"},

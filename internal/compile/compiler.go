@@ -11,6 +11,7 @@ import (
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/host"
+	"torchtpu-go/internal/onednn"
 	"torchtpu-go/internal/pjrt"
 	"torchtpu-go/internal/target"
 )
@@ -71,11 +72,18 @@ type Compiler struct {
 	programs *cache.Programs
 }
 
-// New returns the compiler for a client that has started. warn may be called from any goroutine, once.
+// New returns the compiler for a client that has started. warn may be called from any goroutine, once for each cause.
 func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(string)) *Compiler {
 	c := &Compiler{
 		Settings: settings, Target: settings.TargetOf(client.Platform), OnBuilt: func(string, *graph.Program, time.Time) {},
 		client: client, programs: cache.NewPrograms(maxPrograms),
+	}
+	if client.Platform == "cpu" && !settings.isPortable && machine.OneDNN != "" {
+		if library, err := onednn.Load(machine.OneDNN, client.Plugin()); err != nil {
+			warn(fmt.Sprintf("tpu's matmuls and convolutions will be slower, since %v", err))
+		} else {
+			c.Target = c.Target.WithOneDNN(library, max(machine.Threads, 1))
+		}
 	}
 	var once sync.Once
 	c.diskFailed = func(err error) {

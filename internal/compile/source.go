@@ -38,7 +38,7 @@ func Lower(p *graph.Program, t target.Target, verifies bool) (_ Source, err erro
 		}
 	}
 	text, err := f.Module(p.Donations())
-	return Source{text, Options(t, p.Options, p.Devices()), len(f.Results())}, err
+	return Source{text, Options(t.FlagsFor(f), p.Options, p.Devices()), len(f.Results())}, err
 }
 
 func requireSound(f, before *hlo.Func, cause string) {
@@ -52,9 +52,9 @@ func requireSound(f, before *hlo.Func, cause string) {
 	}
 }
 
-// Options returns a target's options, with the user's on top. devices is set for a program with collectives.
-func Options(t target.Target, users map[string]string, devices []int) pjrt.CompileOptions {
-	return pjrt.CompileOptions{Flags: t.FlagsWith(users), Devices: devices}
+// Options returns the options for a target's flags, with the user's on top. devices is set for a program with collectives.
+func Options(flags map[string]any, users map[string]string, devices []int) pjrt.CompileOptions {
+	return pjrt.CompileOptions{Flags: target.Overridden(flags, users), Devices: devices}
 }
 
 // key hashes the very bytes that cross to the plugin, with whatever else is given.

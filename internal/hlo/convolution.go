@@ -21,6 +21,24 @@ type Convolution struct {
 	Strides, InputDilations, KernelDilations []int
 	Low, High                                []int
 	FeatureGroups, BatchGroups               int
+	Purpose                                  Purpose
+}
+
+// Purpose says what a convolution was built as. It changes nothing of the result, but a library has a
+// kernel of its own for each.
+type Purpose int
+
+const (
+	Forward Purpose = iota
+	InputGradient
+	WeightGradient
+)
+
+// Convolution returns a copy of the description of a convolution.
+func (in Instr) Convolution() Convolution {
+	list := func(i int) []int { return slices.Clone(in.get().ints[i]) }
+	last := list(5)
+	return Convolution{list(0), list(1), list(2), list(3), list(4), last[0], last[1], Purpose(last[2])}
 }
 
 // Convolve correlates x [batch, in, spatial...] with kernel [out, in/FeatureGroups, spatial...].
@@ -38,7 +56,7 @@ func (x Value) Convolve(kernel Value, c Convolution) Value {
 	}
 	return x.b.emit(instr{
 		prim: convolutionOp, typ: result, attributes: x.b.precision(),
-		ints: [][]int{c.Strides, c.InputDilations, c.KernelDilations, c.Low, c.High, {c.FeatureGroups, c.BatchGroups}},
+		ints: [][]int{c.Strides, c.InputDilations, c.KernelDilations, c.Low, c.High, {c.FeatureGroups, c.BatchGroups, int(c.Purpose)}},
 	}, x, kernel)
 }
 

@@ -47,14 +47,14 @@ func (in Instr) Contraction() Contraction {
 	return Contraction{slices.Clone(lists[0]), slices.Clone(lists[1]), slices.Clone(lists[2]), slices.Clone(lists[3])}
 }
 
-// free returns the dimensions of each operand that are neither batched nor summed.
-func (c Contraction) free(leftRank, rightRank int) (left, right []int) {
+// Free returns the dimensions of each operand that are neither batched nor summed.
+func (c Contraction) Free(leftRank, rightRank int) (left, right []int) {
 	return Others(leftRank, slices.Concat(c.LeftBatch, c.Left)...), Others(rightRank, slices.Concat(c.RightBatch, c.Right)...)
 }
 
 // resultDims also reports whether the paired dimensions are equal.
 func (c Contraction) resultDims(x, y []int) (dims []int, ok bool) {
-	left, right := c.free(len(x), len(y))
+	left, right := c.Free(len(x), len(y))
 	ok = slices.Equal(Pick(x, c.LeftBatch), Pick(y, c.RightBatch)) && slices.Equal(Pick(x, c.Left), Pick(y, c.Right))
 	return slices.Concat(Pick(x, c.LeftBatch), Pick(x, left), Pick(y, right)), ok
 }
@@ -71,7 +71,7 @@ func (x Value) Dot(y Value, c Contraction) Value {
 	}
 	if x.DType().IsInteger() && x.DType().Size() == 8 {
 		// Not every backend has a matmul of 64-bit integers, so it is spelled out. XLA fuses the terms into the sum.
-		left, right := c.free(x.Rank(), y.Rank())
+		left, right := c.Free(x.Rank(), y.Rank())
 		terms := slices.Concat(dims, Pick(x.Dims(), c.Left))
 		batch, split, summed := len(c.LeftBatch), len(c.LeftBatch)+len(left), Range(len(dims), len(terms))
 		x = x.Transpose(slices.Concat(c.LeftBatch, left, c.Left)...).BroadcastIn(terms, slices.Concat(Range(0, split), summed)...)

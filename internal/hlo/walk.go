@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"iter"
 	"slices"
+	"strings"
 )
 
 // Instr is a read-only view of one instruction.
@@ -12,18 +13,25 @@ type Instr struct {
 	id int
 }
 
+// Instrs visits the function's own instructions in order.
+func (f *Func) Instrs() iter.Seq[Instr] {
+	return func(yield func(Instr) bool) {
+		for id := range f.instrs {
+			if prim := f.instrs[id].prim; prim != parameterOp && prim != resultOp && !yield(Instr{f, id}) {
+				return
+			}
+		}
+	}
+}
+
 // Walk visits each instruction in order, and after each those in its regions.
 func (f *Func) Walk() iter.Seq[Instr] {
 	return func(yield func(Instr) bool) { f.walk(yield) }
 }
 
 func (f *Func) walk(yield func(Instr) bool) bool {
-	for id := range f.instrs {
-		in := &f.instrs[id]
-		if in.prim == parameterOp || in.prim == resultOp {
-			continue
-		}
-		if !yield(Instr{f, id}) || slices.ContainsFunc(in.regions, func(region *Func) bool { return !region.walk(yield) }) {
+	for in := range f.Instrs() {
+		if !yield(in) || slices.ContainsFunc(in.get().regions, func(region *Func) bool { return !region.walk(yield) }) {
 			return false
 		}
 	}
@@ -52,8 +60,12 @@ func (in Instr) Name() string {
 
 func (in Instr) IsComposite() bool      { return in.get().prim.isComposite }
 func (in Instr) Attributes() Attributes { return slices.Clone(in.get().attributes) }
+func (in Instr) Regions() []*Func       { return slices.Clone(in.get().regions) }
 func (in Instr) Operands() []Type       { return in.f.types(in.get().operands) }
 func (in Instr) Results() []Type        { return in.f.types(in.f.resultIDs(in.id)) }
+
+// Dimensions returns those that a transpose, a broadcast, a reversal or a reduction names.
+func (in Instr) Dimensions() []int { return slices.Clone(in.get().ints[0]) }
 
 // Origin names the op that the instruction came from, after its scope.
 func (in Instr) Origin() string { return in.get().origin }
@@ -61,6 +73,16 @@ func (in Instr) Origin() string { return in.get().origin }
 // Overwrites reports whether the instruction is a scatter that replaces elements.
 func (in Instr) Overwrites() bool {
 	return in.get().prim == scatterOp && len(in.get().regions[0].instrs) == 2
+}
+
+// IsSum reports whether the instruction is a reduction that adds up one array, from zero.
+func (in Instr) IsSum() bool {
+	reduce := in.get()
+	if reduce.prim != reduceOp || len(reduce.operands) != 2 {
+		return false
+	}
+	body, start := reduce.regions[0].instrs, &in.f.instrs[reduce.operands[1]]
+	return len(body) == 3 && body[2].prim == &addOp.primitive && start.prim == constantOp && strings.Trim(start.text, "\x00") == ""
 }
 
 // Repeat builds an instruction with one result again, on operands of the same dimensions, and gives the

@@ -20,6 +20,9 @@ type Host struct {
 	Plugins map[string]string `json:"plugins"`
 	// NVIDIAFolders holds the folders in which NVIDIA's wheels are installed.
 	NVIDIAFolders []string `json:"nvidia_folders"`
+	// OneDNN is the path of that library, if it is installed, and Threads the number that PyTorch may use.
+	OneDNN  string `json:"onednn"`
+	Threads int    `json:"threads"`
 	// TPUs holds the PCI id of each chip.
 	TPUs  []string `json:"tpus"`
 	GPUs  int      `json:"gpus"`
@@ -178,10 +181,21 @@ func (h Host) Connect() (*pjrt.Client, error) {
 	if backend == "tpu" || backend == "cuda" {
 		create()
 	} else {
-		pjrt.WithoutSignals(create)
+		pjrt.WithoutSignals(func() { h.withThreadCount(create) })
 	}
 	if err != nil {
 		return nil, fmt.Errorf("the backend %s did not start (%w): set TORCH_TPU_BACKEND=cpu to run without it", backend, err)
 	}
 	return client, nil
+}
+
+// withThreadCount has the CPU plugin size its pools as PyTorch does its own. It reads a variable for that,
+// which must not reach a child process, since that may have been given another count.
+func (h Host) withThreadCount(create func()) {
+	const name = "PJRT_NPROC"
+	if h.Threads > 0 && pjrt.Getenv(name) == "" {
+		_ = os.Setenv(name, strconv.Itoa(h.Threads))
+		defer os.Unsetenv(name)
+	}
+	create()
 }

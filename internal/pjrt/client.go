@@ -73,6 +73,9 @@ func (p *Plugin) NewClient(options map[string]any, store Store) (*Client, error)
 	return c, nil
 }
 
+// Plugin returns the plugin that made the client.
+func (c *Client) Plugin() *Plugin { return c.plugin }
+
 // PluginPath returns the file that the client's plugin was loaded from.
 func (c *Client) PluginPath() string { return c.plugin.path }
 

@@ -38,7 +38,7 @@ func Compile(machine host.Host, topologyName string, program Program) (_ Cost, e
 	if err != nil {
 		return Cost{}, err
 	}
-	source := compile.Source{Text: program.StableHLO, Options: compile.Options(target.TPU, program.Options, program.Devices)}
+	source := compile.Source{Text: program.StableHLO, Options: compile.Options(target.TPU.Flags, program.Options, program.Devices)}
 	compiled, err := compile.ForTopology(plugin, topologyName, source)
 	if err != nil {
 		return Cost{}, err

@@ -14,6 +14,8 @@ import (
 type Target struct {
 	// Flags are XLA's debug options, by name.
 	Flags map[string]any
+	// QuickFlags go on top of those for a program with too little work to be worth optimising.
+	QuickFlags map[string]any
 	// Passes run in order, and leave no composite.
 	Passes []Pass
 	// Kernels holds the replacement for each composite that has one. A replacement may decline, by
@@ -47,6 +49,10 @@ var (
 			// A matrix times a vector reads memory faster with AVX-512, where there is one.
 			"xla_cpu_prefer_vector_width": 512,
 		},
+		QuickFlags: map[string]any{
+			"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": true,
+			"xla_cpu_use_fusion_emitters": false, "xla_cpu_parallel_codegen_split_count": 1,
+		},
 		Passes:  []Pass{chooseKernels, inlineComposites, moveNarrowFloatsAsBits, addFences},
 		Kernels: map[string]hlo.Rewrite{hlo.MatMulName: cpuMatMul},
 	}
@@ -79,9 +85,9 @@ func (t Target) RoundingAsTPU() Target {
 	return t
 }
 
-// FlagsWith returns the target's flags, with the user's on top.
-func (t Target) FlagsWith(users map[string]string) map[string]any {
-	flags := maps.Clone(t.Flags)
+// Overridden returns flags with the user's on top.
+func Overridden(flags map[string]any, users map[string]string) map[string]any {
+	flags = maps.Clone(flags)
 	for name, value := range users {
 		flags[name] = value
 		// XLA reads numbers and the names of enums from text, but not bools.

@@ -8,6 +8,8 @@ import importlib.util
 import os
 from pathlib import Path
 
+import torch
+
 from _torchtpu_chips import count_gpus, find_tpus
 from torchtpu._messages import Host
 from torchtpu._shim import cache_home
@@ -27,6 +29,15 @@ def _folders(package: str) -> list[str]:
 
 def _files(package: str, pattern: str) -> list[str]:
     return [str(file) for top in _folders(package) for file in sorted(Path(top).glob(pattern))]
+
+
+def _onednn() -> str:
+    """Its wheel has no package, and puts the library in the environment's own `lib` folder."""
+    for wheel in importlib.metadata.distributions(name="onednn-cpu-gomp"):
+        for file in wheel.files or ():
+            if file.name == "libdnnl.so.3":
+                return str(file.locate())
+    return ""
 
 
 def _virtual_devices() -> int:
@@ -57,6 +68,8 @@ def describe_host() -> Host:
         "environment": dict(os.environ),
         "plugins": {name: file for name, place in _PLUGINS.items() for file in _files(*place)},
         "nvidia_folders": _folders("nvidia"),
+        "onednn": _onednn(),
+        "threads": torch.get_num_threads(),
         "tpus": find_tpus(),
         "gpus": count_gpus(),
         "version": importlib.metadata.version("torchtpu-go"),

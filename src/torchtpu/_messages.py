@@ -18,6 +18,8 @@ class Host(TypedDict):
     environment: dict[str, str]
     plugins: dict[str, str]
     nvidia_folders: list[str]
+    onednn: str
+    threads: int
     tpus: list[str]
     gpus: int
     world: NotRequired[World]

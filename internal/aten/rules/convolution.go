@@ -125,7 +125,7 @@ func (g geometry) backward(narrow, weight hlo.Value, wide []int) hlo.Value {
 	}
 	return correlated(narrow, weight, hlo.Convolution{
 		Strides: g.ones(), InputDilations: g.strides, KernelDilations: g.dilations,
-		Low: low, High: high, FeatureGroups: g.groups, BatchGroups: 1,
+		Low: low, High: high, FeatureGroups: g.groups, BatchGroups: 1, Purpose: hlo.InputGradient,
 	})
 }
 
@@ -150,5 +150,6 @@ func (g geometry) weightGradient(wide, narrow hlo.Value) hlo.Value {
 	return wide.MoveDim(0, 1).Convolve(narrow.MoveDim(0, 1), hlo.Convolution{
 		Strides: g.dilations, InputDilations: g.ones(), KernelDilations: g.strides,
 		Low: g.padding, High: g.trailingPadding(wide.Dims()[2:], narrow.Dims()[2:]), FeatureGroups: 1, BatchGroups: g.groups,
+		Purpose: hlo.WeightGradient,
 	}).MoveDim(0, 1)
 }

@@ -1,0 +1,208 @@
+// The handler of our custom call. It runs the tiles of a task on XLA's threads.
+#include <atomic>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "ffi.h"
+#include "library.h"
+#include "onednn.h"
+
+namespace onednn {
+namespace {
+
+constexpr size_t kMostPlans = 4096;
+
+Ints attribute(const ffi::Frame& frame, std::string_view name) {
+  const ffi::Attributes& all = frame.attributes;
+  for (int64_t i = 0; i < all.count; ++i) {
+    if (name == std::string_view(all.names[i]->text, all.names[i]->length)) {
+      return {all.items[i]->items, all.items[i]->count};
+    }
+  }
+  return {};
+}
+
+bool is_bfloat16(const ffi::Frame& frame) {
+  return frame.arguments.items[0]->dtype == ffi::kBFloat16;
+}
+
+const std::string kNames[] = {"left", "right", "result"};
+
+Shape shape_of(const ffi::Frame& frame, const char* sizes) {
+  Shape shape{attribute(frame, "operation")[0],
+              is_bfloat16(frame),
+              {},
+              {},
+              {},
+              attribute(frame, "strides"),
+              attribute(frame, "gaps"),
+              attribute(frame, "low"),
+              attribute(frame, "high")};
+  for (int i = 0; i < 3; ++i) {
+    shape.sizes[i] = attribute(frame, kNames[i] + sizes);
+    shape.strides[i] = attribute(frame, kNames[i] + "_strides");
+    shape.layouts[i] = attribute(frame, kNames[i] + "_layout")[0];
+  }
+  return shape;
+}
+
+// A task, with its kernels built.
+struct Plan {
+  explicit Plan(const ffi::Frame& frame)
+      : kernel(shape_of(frame, "_sizes")),
+        last_kernel(shape_of(frame, "_last_sizes")),
+        threads(attribute(frame, "threads")[0]) {
+    const Ints counts = attribute(frame, "grid");
+    for (size_t d = counts.size(); d-- > 0;) {
+      Axis& axis = axes.emplace_back(counts[d]);
+      for (int i = 0; i < 3; ++i) {
+        const int element_bytes = i < 2 && is_bfloat16(frame) ? 2 : 4;
+        axis.steps[i] = attribute(frame, kNames[i] + "_steps")[d] * element_bytes;
+      }
+      tiles *= counts[d];
+    }
+  }
+
+  void run(int64_t tile, std::array<char*, 3> data) const {
+    const bool is_last = (tile + 1) % axes[0].count == 0;
+    for (const Axis& axis : axes) {
+      for (int i = 0; i < 3; ++i) data[i] += tile % axis.count * axis.steps[i];
+      tile /= axis.count;
+    }
+    (is_last ? last_kernel : kernel).run(data);
+  }
+
+  struct Axis {
+    int64_t count;
+    std::array<int64_t, 3> steps = {};
+  };
+  Kernel kernel, last_kernel;
+  int64_t threads, tiles = 1;
+  // The grid's dimensions, from the last to the first.
+  std::vector<Axis> axes;
+};
+
+// The key is the dtype and every attribute. XLA sorts those by name, and the operation says which
+// names there are.
+std::shared_ptr<const Plan> plan_for(const ffi::Frame& frame) {
+  thread_local std::string key;
+  key.assign(1, is_bfloat16(frame));
+  for (const ffi::Array* array : std::span(frame.attributes.items, frame.attributes.count)) {
+    key.append(reinterpret_cast<const char*>(&array->count), sizeof array->count);
+    key.append(reinterpret_cast<const char*>(array->items), array->count * sizeof(int64_t));
+  }
+  // These are never destroyed, since a launch may outlive the static destructors.
+  static auto& mutex = *new std::mutex;
+  static auto& plans = *new std::unordered_map<std::string, std::shared_ptr<const Plan>>;
+  if (const std::lock_guard lock(mutex); true) {
+    if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  }
+  const auto plan = std::make_shared<const Plan>(frame);
+  const std::lock_guard lock(mutex);
+  if (plans.size() >= kMostPlans) plans.clear();
+  return plans[key] = plan;
+}
+
+// Turns the exception that is being handled into an error of XLA's.
+ffi::Error* current_error(const ffi::Api* api) {
+  const auto make = [&](const char* message, int code) {
+    ffi::NewError error{{}, message, code};
+    return api->new_error(&error);
+  };
+  try {
+    throw;
+  } catch (const std::bad_alloc&) {
+    return make("Out of memory in oneDNN", ffi::kResourceExhausted);
+  } catch (const std::exception& failure) {
+    return make(failure.what(), ffi::kInternal);
+  }
+}
+
+void discard(const ffi::Api* api, ffi::Error* error) {
+  ffi::DestroyError destroy{{}, error};
+  api->destroy_error(&destroy);
+}
+
+// One run of a plan, which several threads share. Each takes tiles until none is left, so a helper
+// that the pool starts late finds nothing to do, and no thread ever waits for another.
+struct Run {
+  void work() {
+    for (int64_t tile; (tile = next++) < plan->tiles;) {
+      try {
+        plan->run(tile, data);
+      } catch (...) {
+        if (ffi::Error* earlier = error.exchange(current_error(api))) discard(api, earlier);
+      }
+      release();
+    }
+  }
+
+  void release() {
+    if (--holds > 0) return;
+    ffi::SetError failure{{}, future, error};
+    ffi::SetAvailable success{{}, future};
+    failure.error ? api->set_error(&failure) : api->set_available(&success);
+  }
+
+  const ffi::Api* api;
+  std::shared_ptr<const Plan> plan;
+  std::array<char*, 3> data;
+  // The tiles that have not ended, and the handler until it has set the future.
+  std::atomic<int64_t> holds = plan->tiles + 1;
+  std::atomic<int64_t> next = 0;
+  std::atomic<ffi::Error*> error = nullptr;
+  ffi::Future* future = nullptr;
+};
+
+void help(void* argument) {
+  const std::unique_ptr<std::shared_ptr<Run>> run(static_cast<std::shared_ptr<Run>*>(argument));
+  (*run)->work();
+}
+
+ffi::Error* execute(ffi::Frame& frame) {
+  static auto& ones = *new std::vector<float>(ONEDNN_MOST_ONES, 1);
+  const ffi::Buffers& operands = frame.arguments;
+  const std::array data{
+      operands.items[0]->data,
+      operands.count > 1 ? operands.items[1]->data : reinterpret_cast<char*>(ones.data()),
+      frame.results.items[0]->data};
+  const auto run = std::make_shared<Run>(frame.api, plan_for(frame), data);
+  for (int64_t i = 1; i < run->plan->threads; ++i) {
+    auto* share = new std::shared_ptr(run);
+    ffi::Schedule schedule{{}, frame.context, help, share};
+    // A program that was compiled for one thread has no pool.
+    if (ffi::Error* refusal = frame.api->schedule(&schedule)) {
+      discard(frame.api, refusal);
+      delete share;
+      break;
+    }
+  }
+  run->work();
+  if (run->holds == 1) return run->error;
+  ffi::NewFuture made{};
+  frame.api->new_future(&made);
+  frame.future = run->future = made.future;
+  run->release();
+  return nullptr;
+}
+
+ffi::Error* handle(ffi::Frame* frame) {
+  // The plugin first asks which version of its interface the handler was written for.
+  if (frame->extension && frame->extension->type == ffi::kMetadataExtension) {
+    frame->extension->metadata->version.major = 0;
+    frame->extension->metadata->version.minor = 1;
+    return nullptr;
+  }
+  try {
+    return execute(*frame);
+  } catch (...) {
+    return current_error(frame->api);
+  }
+}
+
+}  // namespace
+}  // namespace onednn
+
+void* onednn_handler() { return reinterpret_cast<void*>(onednn::handle); }

@@ -1,0 +1,19 @@
+// What Go calls, and what it puts in a custom call. task.go explains the attributes.
+#pragma once
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { ONEDNN_MATMUL, ONEDNN_CONVOLUTION, ONEDNN_INPUT_GRADIENT, ONEDNN_WEIGHT_GRADIENT };
+enum { ONEDNN_IN_PLACE, ONEDNN_PREFERRED, ONEDNN_CHANNELS_LAST, ONEDNN_SPACED_COLUMNS };
+enum { ONEDNN_MOST_ONES = 2048 };
+
+// Returns null, or the text of the failure.
+const char* onednn_open(const char* path);
+int onednn_has_bfloat16(void);
+void* onednn_handler(void);
+
+#ifdef __cplusplus
+}
+#endif

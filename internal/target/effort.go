@@ -1,0 +1,57 @@
+package target
+
+import (
+	"maps"
+
+	"torchtpu-go/internal/hlo"
+)
+
+// Optimised code takes ten times as long to compile, and gains nothing on small arrays: there the host sets
+// the pace. So a program whose instructions touch few elements, on average, is compiled quickly. The choice
+// follows from the program alone, so it is the same in every run.
+const maxQuickElements = 1024
+
+// A loop's trips are not known until it runs. This stands for them.
+const assumedTrips = 8
+
+// FlagsFor returns the flags for a program that has been through the target's passes.
+func (t Target) FlagsFor(f *hlo.Func) map[string]any {
+	flags := maps.Clone(t.Flags)
+	if elements, instructions := workOf(f); t.QuickFlags != nil && elements <= float64(maxQuickElements*instructions) {
+		maps.Copy(flags, t.QuickFlags)
+	}
+	return flags
+}
+
+// workOf counts the elements that compiled code will touch, and the instructions that touch them.
+func workOf(f *hlo.Func) (elements float64, instructions int) {
+	for in := range f.Instrs() {
+		switch in.Name() {
+		case "stablehlo.constant", "stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.custom_call", "stablehlo.optimization_barrier":
+			continue
+		case "stablehlo.while", "func.call":
+			for _, region := range in.Regions() {
+				inner, count := workOf(region)
+				elements, instructions = elements+assumedTrips*inner, instructions+count
+			}
+			continue
+		}
+		elements, instructions = elements+float64(touchedBy(in)), instructions+1
+	}
+	return elements, instructions
+}
+
+func touchedBy(in hlo.Instr) int {
+	switch operands := in.Operands(); in.Name() {
+	case "stablehlo.dynamic_update_slice":
+		return operands[1].Elements()
+	case "stablehlo.slice", "stablehlo.dynamic_slice", "stablehlo.gather":
+		return in.Results()[0].Elements()
+	default:
+		most := in.Results()[0].Elements()
+		for _, t := range operands {
+			most = max(most, t.Elements())
+		}
+		return most
+	}
+}

@@ -1,0 +1,77 @@
+package target
+
+import (
+	"slices"
+
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/onednn"
+)
+
+const (
+	// The library's kernels work on this many rows or columns at a time, or on a divisor of it.
+	matrixUnit = 16
+	// They walk across the columns of a transposed left operand. Columns that lie a multiple of 4 KiB apart
+	// share one set of the processor's cache, which halves the speed. A copy pays if it is read often enough.
+	aliasingStride = 1024
+	minReuses      = 32
+)
+
+func (k libraryKernels) matMul(in hlo.Instr, x, y hlo.Value) hlo.Value {
+	c := in.Contraction()
+	leftFree, rightFree := c.Free(x.Rank(), y.Rank())
+	batch := hlo.Pick(x.Dims(), c.LeftBatch)
+	left, right := matricesOf(x, c.LeftBatch, leftFree, c.Left), matricesOf(y, c.RightBatch, c.Right, rightFree)
+	rows, summed, columns := left.sizes[len(batch)], left.sizes[len(batch)+1], right.sizes[len(batch)+1]
+	if min(rows, columns) == 1 && !k.takes(x.DType()) {
+		// This is bound by reading the matrix, and XLA widens that as it goes.
+		return hlo.Value{}
+	}
+	sizes := append(slices.Clip(batch), rows, columns)
+	result := strided{sizes: sizes, strides: rowMajorStrides(sizes)}
+
+	// Each tile reads all of one matrix, so the cut goes through the other, larger one.
+	matrices := hlo.Product(batch)
+	threads := k.threadsFor(matrices*rows*summed*columns, left, right)
+	along, length := [...]int{0, whole, 0}, rows
+	if columns > rows {
+		along, length = [...]int{whole, 1, 1}, columns
+	}
+	v := divide(length, ceilDiv(threads, matrices), matrixUnit)
+	tiling := func(s strided, dim int) onednn.Tiling {
+		t := v.tiling(strided{s.buffer, s.sizes[len(batch):], s.strides[len(batch):]}, dim, 1)
+		t.Steps = slices.Concat(s.strides[:len(batch)], t.Steps)
+		return t
+	}
+	task := onednn.Task{
+		Operation: onednn.MatMul, Grid: append(slices.Clip(batch), v.tiles), Threads: min(threads, matrices*v.tiles),
+		Left: tiling(left, along[0]), Right: tiling(right, along[1]), Result: tiling(result, along[2]),
+	}
+	if task.Left.Strides[1]%aliasingStride == 0 && min(rows, columns) >= minReuses {
+		task.Left.Layout = onednn.SpacedColumns
+	}
+	return k.call(task, left, right, in.Results()[0].Dims)
+}
+
+// matricesOf views x as [batch..., rows, columns], with each matrix in row-major or column-major order.
+func matricesOf(x hlo.Value, batch, rows, columns []int) strided {
+	order, r, c := slices.Concat(batch, rows, columns), len(batch), len(batch)+1
+	sizes := append(hlo.Pick(x.Dims(), batch), hlo.Product(hlo.Pick(x.Dims(), rows)), hlo.Product(hlo.Pick(x.Dims(), columns)))
+	for _, candidate := range []strided{stridedOf(x), materialised(x)} {
+		s, ok := candidate.permuted(order).reshaped(sizes)
+		if !ok {
+			continue
+		}
+		// The stride of a dimension of size one means nothing, but the library still judges it.
+		for _, pair := range [][2]int{{r, c}, {c, r}} {
+			outer, inner := pair[0], pair[1]
+			if (sizes[inner] == 1 || s.strides[inner] == 1) && (sizes[outer] == 1 || s.strides[outer] >= sizes[inner]) {
+				s.strides[inner] = 1
+				if sizes[outer] == 1 {
+					s.strides[outer] = sizes[inner]
+				}
+				return s
+			}
+		}
+	}
+	return materialised(x.Transpose(order...).Reshape(sizes...))
+}

@@ -1,0 +1,106 @@
+"""The tuned kernels of the CPU backend, at sizes that are divided among threads."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from parity import run_script
+
+
+def whole_numbers(*sizes, dtype=torch.float32):
+    """Sums of their products are exact, so any order of summing gives the same bits."""
+    return torch.randint(-3, 4, sizes).to(dtype)
+
+
+def assert_exact(function, *inputs):
+    """Compare the result and the gradients with those that `cpu` gives in float64."""
+    outcomes = []
+    for device, dtype in [("cpu", torch.float64), ("tpu", inputs[0].dtype)]:
+        leaves = [x.to(device, dtype).requires_grad_() for x in inputs]
+        result = function(*leaves)
+        torch.manual_seed(0)
+        gradient = whole_numbers(*result.shape).to(device, dtype)
+        outcomes.append([result, *torch.autograd.grad(result, leaves, gradient)])
+    for want, got in zip(*outcomes, strict=True):
+        assert torch.equal(got.cpu(), want.to(got.dtype))
+
+
+def shuffled(draw, *sizes):
+    """Return a tensor whose dimensions lie in memory in any order."""
+    order = draw.sample(range(len(sizes)), len(sizes))
+    return torch.empty_permuted(sizes, order).copy_(whole_numbers(*sizes))
+
+
+SEEDS = [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 400))]
+
+
+@pytest.fixture(autouse=True)
+def exact_sizes():
+    with torch.tpu.padding(torch.tpu.Padding.OFF):
+        yield
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_matmuls_in_any_layout(seed):
+    draw = random.Random(seed)
+    rows, summed, columns = draw.choices([1, 2, 17, 150, 333], k=3)
+    batch = draw.choices([1, 2, 3], k=draw.randrange(3))
+    left, right = ([draw.choice([1, size, size]) for size in batch] for _ in "lr")
+    x, y = shuffled(draw, *left, rows, summed), shuffled(draw, *right, summed, columns)
+    assert_exact(torch.matmul, x, y)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_convolutions_of_any_geometry(seed):
+    draw = random.Random(seed)
+    rank, batch = draw.choice([1, 2, 2, 2, 3]), draw.choice([1, 2, 5])
+    groups, inputs, outputs = draw.choice(
+        [(1, 3, 20), (1, 40, 50), (1, 64, 96), (3, 8, 24), (2, 32, 1), (40, 1, 1), (24, 1, 2)]
+    )
+    kernel, stride, dilation = (
+        draw.choices(each, k=rank) for each in ([1, 2, 3, 3, 5], *[[1, 1, 2, 3]] * 2)
+    )
+    padding = draw.choices([0, 1, 1, 4], k=rank)
+    extent = [0, 300, 24, 6][rank]
+    sizes = [(k - 1) * d + draw.randint(1, extent) for k, d in zip(kernel, dilation, strict=True)]
+    options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
+    name, channels = f"conv{rank}d", (groups * outputs, inputs)
+    if draw.random() < 0.3:
+        name, channels = f"conv_transpose{rank}d", (groups * inputs, outputs)
+        options["padding"] = [
+            min(p, (size - 1) // 2) for p, size in zip(padding, sizes, strict=True)
+        ]
+        options["output_padding"] = [
+            draw.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)
+        ]
+    x, weight = shuffled(draw, batch, groups * inputs, *sizes), shuffled(draw, *channels, *kernel)
+    assert_exact(lambda x, weight: getattr(F, name)(x, weight, **options), x, weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_floats_are_summed_in_float32(dtype):
+    assert_exact(
+        F.linear, whole_numbers(150, 333, dtype=dtype), whole_numbers(70, 333, dtype=dtype)
+    )
+    assert_exact(F.linear, whole_numbers(1, 333, dtype=dtype), whole_numbers(70, 333, dtype=dtype))
+    assert_exact(
+        F.conv2d,
+        whole_numbers(4, 32, 14, 14, dtype=dtype),
+        whole_numbers(48, 32, 3, 3, dtype=dtype),
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_sums_over_any_dimensions(seed):
+    draw = random.Random(seed)
+    sizes = [draw.choice([129, 2049, 5000]), *draw.choices([1, 2, 5, 12], k=draw.randrange(4))]
+    draw.shuffle(sizes)
+    dims = draw.sample(range(len(sizes)), draw.randint(1, len(sizes)))
+    assert_exact(lambda x: x.sum(dims), shuffled(draw, *sizes))
+
+
+@pytest.mark.parametrize("sizes", [(3_000_000,), (1_000_000, 8)])
+def test_a_long_sum_keeps_its_digits(sizes):
+    x = torch.rand(sizes)
+    torch.testing.assert_close(x.to("tpu").sum(0).cpu(), x.double().sum(0).float())
