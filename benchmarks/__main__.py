@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from benchmarks import estimates, ranks, scaling, starts
-from benchmarks.timing import COMPILED, Timing, measure
+from benchmarks.timing import CAPTURED, COMPILED, Timing, measure
 from benchmarks.workloads import GPT2, SMALL_GPT, WORKLOADS, Workload
 
 
@@ -46,6 +46,7 @@ def times(workloads: list[Workload], rivals: list[str]) -> None:
     )
     for workload in workloads:
         ours = ["tpu", *[COMPILED] * workload.is_also_compiled]
+        ours += [CAPTURED] * (workload.is_also_captured and hasattr(torch.tpu, "TPUGraph"))
         timings = measure(workload, [*ours, *(r for r in rivals if r != "JAX" or workload.twin)])
         for contender, timing in timings.items():
             row(

@@ -22,6 +22,7 @@ from benchmarks.workloads import Decoding, Workload
 # Idle threads spin for a while before they sleep, and would slow the next contender.
 PAUSE_SECONDS = 0.02
 COMPILED = "tpu, compiled"
+CAPTURED = "tpu, captured"
 # The contenders that use torch.compile, and their devices.
 COMPILED_ON = {COMPILED: "tpu", "Inductor": "cuda"}
 
@@ -50,7 +51,9 @@ def preparer(workload: Workload, contender: str) -> Callable[[], Callable[[], ob
     if contender == "JAX":
         run = importlib.import_module(f"benchmarks.twins.{workload.twin}").twin(workload)
         return run if isinstance(workload, Decoding) else lambda: run
-    if contender in COMPILED_ON:
+    if contender == CAPTURED:
+        run = workload.start_captured()
+    elif contender in COMPILED_ON:
         run = workload.start(COMPILED_ON[contender], torch.compile)
     else:
         run = workload.start(contender)

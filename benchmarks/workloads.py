@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
 from examples.gpt import GPT, Config
 
@@ -37,8 +37,13 @@ class Workload:
     units: int = 1
     tolerance: float = 1e-3
     is_also_compiled: bool = True
+    is_also_captured: bool = False
 
     def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        raise NotImplementedError
+
+    def start_captured(self) -> Round:
+        """Return a round that replays a graph on `tpu`."""
         raise NotImplementedError
 
 
@@ -107,6 +112,8 @@ class Decoding(Workload):
 
     static_cache: bool
     prompt_lengths: tuple[int, ...]
+    # The range that a prompt's tokens are drawn from.
+    prompt_tokens: tuple[int, int] = (1000, 5000)
     slots: int = 128
     units: int = 32
     tolerance: float = 0
@@ -118,7 +125,8 @@ class Decoding(Workload):
 
     def prompt(self, index: int) -> Tensor:
         torch.manual_seed(index)
-        return torch.randint(1000, 5000, (1, self.prompt_lengths[index % len(self.prompt_lengths)]))
+        length = self.prompt_lengths[index % len(self.prompt_lengths)]
+        return torch.randint(*self.prompt_tokens, (1, length))
 
     def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
         model, rounds = self.model().to(device), itertools.count()
@@ -134,6 +142,94 @@ class Decoding(Workload):
             return tokens.cpu()[0, -self.units :]
 
         return generate
+
+
+def narrow_llama() -> LlamaForCausalLM:
+    """Return a Llama so narrow that its arithmetic is nothing, and the host sets the pace."""
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        num_hidden_layers=20,
+        hidden_size=16,
+        intermediate_size=32,
+        num_attention_heads=2,
+        vocab_size=64,
+    )
+    return LlamaForCausalLM(config)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NarrowLlamaTraining(Workload):
+    twin: str = ""
+    is_also_compiled: bool = False
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        model = narrow_llama().to(device)
+        tokens, forward = torch.randint(model.config.vocab_size, (2, 8)), wrap(model)
+
+        def loss() -> Tensor:
+            batch = tokens.to(device)
+            return forward(batch, labels=batch, use_cache=False).loss
+
+        return trained(torch.optim.AdamW(model.parameters(), lr=1e-4), loss)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NarrowLlamaDecoding(Decoding):
+    prompt_tokens: tuple[int, int] = (3, 64)
+    twin: str = ""
+    units: int = 16
+    is_also_compiled: bool = False
+
+    def model(self) -> PreTrainedModel:
+        return narrow_llama().eval()
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderTraining(Workload):
+    """Twenty narrow encoder layers. They have no dropout, so that results can be compared."""
+
+    rate: float = 1e-4
+    twin: str = ""
+    is_also_compiled: bool = False
+    is_also_captured: bool = True
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        return nn.Sequential(
+            *(nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True) for _ in range(20))
+        )
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        torch.manual_seed(1)
+        return torch.randn(2, 8, 16), torch.randn(2, 8, 16)
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        model, (inputs, targets) = wrap(self.model().to(device)), self.batch()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=self.rate)
+        return trained(optimizer, lambda: F.mse_loss(model(inputs.to(device)), targets.to(device)))
+
+    def start_captured(self) -> Round:
+        model, batch = self.model().to("tpu"), self.batch()
+        inputs, targets = (part.to("tpu") for part in batch)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=self.rate, capturable=True)
+
+        def losses() -> Iterator[Tensor]:
+            # The optimizer makes its state in its first step, which must come before the capture.
+            yield trained(optimizer, lambda: F.mse_loss(model(inputs), targets))()
+            optimizer.zero_grad()
+            graph = torch.tpu.TPUGraph()
+            with torch.tpu.graph(graph):
+                loss = F.mse_loss(model(inputs), targets)
+                loss.backward()
+                optimizer.step()
+            while True:
+                # The other contenders upload their batch at each step too.
+                inputs.copy_(batch[0])
+                targets.copy_(batch[1])
+                graph.replay()
+                yield loss.detach().cpu()
+
+        return losses().__next__
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +290,7 @@ GPT2 = GPTTraining(
     rounds=20,
     tolerance=1e-2,
 )
+NARROW_LLAMA = NarrowLlamaTraining(name="Narrow Llama step", rounds=30)
 WORKLOADS = [
     SMALL_GPT,
     ResNetTraining(name="ResNet-18 step", rounds=20, tolerance=1e-2),
@@ -205,6 +302,11 @@ WORKLOADS = [
         is_also_compiled=False,
         rounds=6,
     ),
+    NARROW_LLAMA,
+    NarrowLlamaDecoding(
+        name="Narrow Llama token", static_cache=False, prompt_lengths=(8,), rounds=15
+    ),
+    EncoderTraining(name="Narrow encoder step", rounds=30),
     Chain(name="Small op", units=1000, rounds=200, is_also_compiled=False),
     *(
         ExampleTraining(name=f"Example {name}", example=name, rounds=6)
