@@ -117,11 +117,12 @@ def test_the_command_shows_prunes_and_clears_the_default_folder(tmp_path, monkey
         return capsys.readouterr().out
 
     assert f"Place:   {folder}\n" in printed()
-    assert "Entries: 3\n" in printed("show")
+    # The CPU plugin has no build id, so its checksum is an entry beside the three programs.
+    assert "Entries: 4\n" in printed("show")
     size = sum(file.stat().st_size for file in folder.glob("*.torchtpu"))
     monkeypatch.setenv("TORCH_TPU_CACHE_LIMIT", str(size - 1))
-    assert "Entries: 2\nRemoved: 1\n" in printed("prune")
-    assert "Entries: 0\nRemoved: 2\n" in printed("clear")
+    assert "Entries: 3\nRemoved: 1\n" in printed("prune")
+    assert "Entries: 0\nRemoved: 3\n" in printed("clear")
     assert [file.name for file in folder.iterdir()] == ["notes.txt"]
 
 

@@ -91,8 +91,8 @@ func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(st
 		c.disk = nil
 		return c
 	}
-	// The identity takes a checksum of the whole plugin, so it is begun at once.
-	c.identity = sync.OnceValue(machine.Identity(client))
+	// The identity may take a checksum of the whole plugin, so it is begun at once.
+	c.identity = sync.OnceValue(machine.Identity(client, c.disk))
 	go c.identity()
 	return c
 }

@@ -2,14 +2,12 @@ package host
 
 import (
 	"cmp"
-	"fmt"
-	"hash/crc32"
-	"io"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/canon"
@@ -60,9 +58,9 @@ var topologyVariables = []string{
 
 var identities canon.Encoder[identity]
 
-// Identity returns what encodes the identity of a client, as a part of the keys on disk. The variables
+// Identity returns what encodes the identity of a client, as a part of the keys on an open disk. The variables
 // are read at once, as the plugin has just read them. The slow rest may run on any goroutine.
-func (h Host) Identity(client *pjrt.Client) func() string {
+func (h Host) Identity(client *pjrt.Client, disk *cache.Disk) func() string {
 	id := identity{
 		version: h.Version, platform: client.Platform,
 		kind: client.Devices[0].Kind, devices: len(client.Devices),
@@ -74,7 +72,7 @@ func (h Host) Identity(client *pjrt.Client) func() string {
 		id.topology[name] = pjrt.Getenv(name)
 	}
 	return func() string {
-		id.plugin = checksumOf(client.PluginPath())
+		id.plugin = buildOf(client.PluginPath(), disk, time.Now())
 		if client.Platform == "cpu" {
 			// The CPU compiler uses every instruction that this processor has.
 			text, _ := os.ReadFile("/proc/cpuinfo")
@@ -90,16 +88,4 @@ func flagsThatMatter(flags string) []string {
 		flags = string(text)
 	}
 	return slices.DeleteFunc(strings.Fields(flags), func(flag string) bool { return strings.HasPrefix(flag, "--xla_dump_") })
-}
-
-// checksumOf tells builds of a plugin apart, wherever and whenever they were installed.
-func checksumOf(path string) string {
-	file, err := os.Open(path)
-	if err != nil {
-		return path
-	}
-	defer file.Close()
-	hash := crc32.New(crc32.MakeTable(crc32.Castagnoli))
-	size, _ := io.Copy(hash, file)
-	return fmt.Sprint(size, hash.Sum32())
 }
