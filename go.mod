@@ -11,4 +11,9 @@ require golang.org/x/sync v0.17.0
 
 require github.com/dustin/go-humanize v1.1.0
 
-require github.com/agnivade/levenshtein v1.2.2
+require (
+	github.com/agnivade/levenshtein v1.2.2
+	golang.org/x/term v0.36.0
+)
+
+require golang.org/x/sys v0.37.0 // indirect

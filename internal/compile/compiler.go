@@ -3,6 +3,7 @@ package compile
 import (
 	"errors"
 	"fmt"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -28,6 +29,8 @@ type Settings struct {
 	isPortable, roundsAsTPU bool
 	// disk is nil if the cache is off.
 	disk *cache.Disk
+	// progress is nil if none is shown.
+	progress *progress
 }
 
 // SettingsOf reads the host's variables. It starts nothing, so a bad value can still be corrected.
@@ -36,7 +39,8 @@ func SettingsOf(machine host.Host) (s Settings, err error) {
 	numerics, numericsErr := machine.Keyword("TORCH_TPU_NUMERICS", "native", "tpu")
 	kernels, kernelsErr := machine.Keyword("TORCH_TPU_KERNELS", "tuned", "portable")
 	verifies, verifyErr := machine.Switch("TORCH_TPU_VERIFY", false)
-	return Settings{verifies, kernels == "portable", numerics == "tpu", disk}, errors.Join(diskErr, numericsErr, kernelsErr, verifyErr)
+	progress, progressErr := progressOn(os.Stderr, machine)
+	return Settings{verifies, kernels == "portable", numerics == "tpu", disk, progress}, errors.Join(diskErr, numericsErr, kernelsErr, verifyErr, progressErr)
 }
 
 // TargetOf returns the target for a platform, as the settings change it.
@@ -103,6 +107,9 @@ func (c *Compiler) Get(p *graph.Program) (entry *cache.Entry, isNew bool, err er
 	c.lock.Lock()
 	defer c.lock.Unlock()
 	entry, hit := c.programs.Get(p.Key(), func() cache.Built { return c.build(p) })
+	if !hit {
+		c.progress.queue()
+	}
 	if !c.Verifies {
 		return entry, !hit, nil
 	}
@@ -123,10 +130,15 @@ func (c *Compiler) Building() []*cache.Entry {
 }
 
 // Stop makes the builds that have not begun fail with ErrStopping.
-func (c *Compiler) Stop()            { c.stopping.Store(true) }
+func (c *Compiler) Stop() {
+	c.stopping.Store(true)
+	c.progress.stop()
+}
+
 func (c *Compiler) IsStopping() bool { return c.stopping.Load() }
 
 func (c *Compiler) build(p *graph.Program) (built cache.Built) {
+	defer c.progress.finish()
 	defer fault.Recover(&built.Err)
 	if c.IsStopping() {
 		return cache.Built{Err: ErrStopping}
