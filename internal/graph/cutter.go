@@ -11,9 +11,12 @@ const (
 	// A program that no read or hint ends weighs at least minWeight. Most ops weigh one.
 	minWeight   = 64
 	heavyWeight = 8
+	// A repeat that the window cuts off is believed after this many ops. Shorter stretches, such as a
+	// normalization, recur within one layer.
+	minUnfinished = 32
 )
 
-// OpKind is all that the choice of a cut knows about an op. It leaves out shapes and numbers.
+// OpKind is all that the choice of a cut knows about an op. It leaves out sizes and numbers.
 type OpKind struct {
 	hash uint64
 	// heavy marks matmuls and convolutions. XLA fuses little into them, so a cut before one is cheap.
@@ -29,25 +32,28 @@ func NewOpKind(name string, heavy, onLists bool) OpKind {
 	return OpKind{hash.Sum64(), heavy, onLists}
 }
 
-// cutter does content-defined chunking. The place before each op has a priority, which hashes the
-// ops that led up to it. In a repeating sequence each repeat has the same priorities, so equal layers
-// and equal iterations yield equal programs.
+// cutter chooses cuts such that equal layers and equal iterations yield equal programs. Where a stretch
+// of ops is followed by the same again, it cuts around each repeat. Elsewhere it cuts at the place with the
+// highest priority, which hashes the ops that led up to it. So a loop too long to be seen twice is still cut
+// at the same places in each round.
 type cutter struct {
 	marks []mark
+	// repeated holds the marks of the last program, if that was a repeat.
+	repeated []mark
 	// recent mixes the kinds of the last eight ops: each is shifted out after that many.
 	recent uint64
 	// end is the number of nodes when the last op ended.
 	end     int
 	onLists bool
-	// recurs is reused from cut to cut.
-	recurs map[uint64]int
 }
 
 // mark is the place before an op.
 type mark struct {
-	node, weight int
-	priority     uint64
+	node, weight   int
+	kind, priority uint64
 }
+
+func sameKind(a, b mark) bool { return a.kind == b.kind }
 
 // add notes an op after which nodes are pending. A run of foreach ops counts as one, and stays whole.
 func (c *cutter) add(op OpKind, nodes int) {
@@ -56,7 +62,7 @@ func (c *cutter) add(op OpKind, nodes int) {
 	}
 	if !op.onLists || !c.onLists || len(c.marks) == 0 {
 		c.recent = c.recent<<8 ^ op.hash
-		m := mark{c.end, 1, Mix(c.recent) >> 1}
+		m := mark{c.end, 1, op.hash, Mix(c.recent) >> 1}
 		if op.heavy {
 			m.weight, m.priority = heavyWeight, m.priority|1<<63
 		}
@@ -68,7 +74,7 @@ func (c *cutter) add(op OpKind, nodes int) {
 // next chooses a cut, and returns how many nodes come before it.
 func (c *cutter) next() int { return c.take(c.choose(len(c.marks))) }
 
-// nextOfLast is next for when no more ops will come. It leaves no remainder that is too light.
+// nextOfLast is next for when no more ops will come. Only the end of a run of repeats leaves a light remainder.
 func (c *cutter) nextOfLast() int {
 	limit := len(c.marks)
 	for weight := 0; limit > 0 && weight < minWeight; weight += c.marks[limit].weight {
@@ -77,39 +83,62 @@ func (c *cutter) nextOfLast() int {
 	return c.take(c.choose(limit))
 }
 
-// choose returns the mark below limit to cut at, or else the number of marks.
+// choose returns the mark to cut at, or else the number of marks. A cut by priority lies below limit.
 func (c *cutter) choose(limit int) int {
-	first := 0
-	for weight := 0; first < limit && weight < minWeight; first++ {
-		weight += c.marks[first].weight
+	if count := len(c.repeated); count > 0 && count <= len(c.marks) && slices.EqualFunc(c.marks[:count], c.repeated, sameKind) {
+		return count
 	}
-	if first >= limit {
+	c.repeated = c.repeated[:0]
+	switch start, period := c.firstRepeat(); {
+	case period > 0 && start > 0:
+		return start
+	case period > 0:
+		c.repeated = append(c.repeated, c.marks[:period]...)
+		return period
+	}
+	best := c.enough(0)
+	if best >= limit {
 		return len(c.marks)
 	}
-	// Within a run of repeats, cut at the same place as last time.
-	if i := slices.IndexFunc(c.marks[first:limit], func(m mark) bool { return m.priority == c.marks[0].priority }); i >= 0 {
-		return first + i
-	}
-	// Before such a run, cut in its first repeat, so that the others can share a program.
-	if c.recurs == nil {
-		c.recurs = map[uint64]int{}
-	}
-	clear(c.recurs)
-	for i, m := range c.marks {
-		c.recurs[m.priority] = i
-	}
-	best, repeats := first, false
-	for i := first; i < limit; i++ {
-		m := c.marks[i]
-		switch recurs := c.recurs[m.priority] > i; {
-		case recurs && !repeats:
-			best, repeats = i, true
-			limit = min(limit, i+1+slices.IndexFunc(c.marks[i+1:], func(later mark) bool { return later.priority == m.priority }))
-		case recurs == repeats && m.priority > c.marks[best].priority:
+	for i := best; i < limit; i++ {
+		if c.marks[i].priority > c.marks[best].priority {
 			best = i
 		}
 	}
 	return best
+}
+
+// enough returns the first mark by which the ops from start on are worth a program. It may lie past the end.
+func (c *cutter) enough(start int) int {
+	for weight := 0; weight < minWeight; start++ {
+		if start == len(c.marks) {
+			return start + 1
+		}
+		weight += c.marks[start].weight
+	}
+	return start
+}
+
+// firstRepeat finds the earliest stretch of ops that is worth a program and comes twice in a row, and of
+// those the shortest. The period is zero if there is none. In a full window the second may be unfinished.
+func (c *cutter) firstRepeat() (start, period int) {
+	marks := c.marks[:min(len(c.marks), 2*windowOps)]
+	for start := range marks {
+		for again := c.enough(start); again < len(marks); again++ {
+			if marks[again].kind != marks[start].kind {
+				continue
+			}
+			period := again - start
+			seen := min(period, len(marks)-again)
+			if seen < period && (seen < minUnfinished || len(c.marks) < windowOps) {
+				break
+			}
+			if slices.EqualFunc(marks[start:start+seen], marks[again:again+seen], sameKind) {
+				return start, period
+			}
+		}
+	}
+	return 0, 0
 }
 
 // take drops the first count marks, and returns the number of their nodes.
@@ -125,7 +154,7 @@ func (c *cutter) take(count int) (nodes int) {
 	return nodes
 }
 
-func (c *cutter) reset() { *c = cutter{marks: c.marks[:0], recurs: c.recurs} }
+func (c *cutter) reset() { *c = cutter{marks: c.marks[:0], repeated: c.repeated[:0]} }
 
 // Mix is SplitMix64's finaliser: a bijection in which every bit depends on every other.
 func Mix(x uint64) uint64 {

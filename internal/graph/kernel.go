@@ -64,6 +64,8 @@ type Kernel struct {
 	// likeness hashes the name and the parameters' types. Cuts depend on it and not on the key, so that they
 	// stay where they are when the IR's encoding changes.
 	likeness uint64
+	// form is the same with the sizes left out, for cuts that must not move when sizes change.
+	form uint64
 	id       canon.Digest `key:"id"`
 	// shapes follows from Func, and is found when it is first needed.
 	shapes *shapes `key:"-"`
@@ -93,6 +95,7 @@ func (k Kernel) sealed() *Kernel {
 		}
 	}
 	k.likeness = NewOpKind(fmt.Sprint(k.Name, k.Params), false, false).hash
+	k.form = NewOpKind(fmt.Sprint(k.Name, outlines(k.Params)), false, false).hash
 	k.id = kernels.Sum(&k)
 	return &k
 }

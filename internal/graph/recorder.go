@@ -120,6 +120,10 @@ func (r *Recorder) EndOp(op OpKind) {
 			r.nodes[i].inList = true
 		}
 	}
+	// A model's first op often has the name of a layer's last, but other operands.
+	for i := r.cutter.end; i < len(r.nodes) && !op.onLists; i++ {
+		op.hash = op.hash*31 + r.nodes[i].kernel.form
+	}
 	r.cutter.add(op, len(r.nodes))
 	switch {
 	case len(r.nodes) > maxPendingKernels:

@@ -133,6 +133,31 @@ func TestRepeatsSettleIntoFewPrograms(t *testing.T) {
 	}
 }
 
+func TestNoLayerIsCompiledAgainWithWhatComesBeforeOrAfter(t *testing.T) {
+	for _, layerOps := range []int{64, 90, 140} {
+		x := newVariable(newRecorder(), vector)
+		record := func(name string, ops int) {
+			for i := range ops {
+				x.apply(plus(i), 0)
+				x.EndOp(NewOpKind(fmt.Sprint(name, i), false, false))
+			}
+		}
+		record("embedding", 3)
+		for range 5 {
+			record("layer", layerOps)
+		}
+		record("loss", 7)
+		x.Flush()
+		var sizes []int
+		for _, launch := range x.launches {
+			sizes = append(sizes, len(launch.Program.Kernels))
+		}
+		if want := slices.Concat([]int{3}, hlo.Repeat(layerOps, 5), []int{7}); !slices.Equal(sizes, want) {
+			t.Errorf("the programs have %v kernels, not %v", sizes, want)
+		}
+	}
+}
+
 func TestMemoryHeldOnlyByPendingWorkForcesACut(t *testing.T) {
 	large := hlo.Type{DType: hlo.Float32, Dims: []int{maxHeldBytes / 4 / 3}}
 	var b KernelBuilder
