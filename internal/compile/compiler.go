@@ -184,6 +184,7 @@ func (c *Compiler) compile(s Source) cache.Built {
 	if err != nil {
 		err = fmt.Errorf("XLA could not compile a program: %w", err)
 	}
+	pjrt.TrimHeap()
 	elapsed := time.Since(start)
 	c.Compiles.Add(1)
 	c.CompileTime.Add(int64(elapsed))
