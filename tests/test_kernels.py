@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import run_script
+from parity import assert_matches_cpu, run_script
 
 
 def whole_numbers(*sizes, dtype=torch.float32):
@@ -76,6 +76,22 @@ def test_convolutions_of_any_geometry(seed):
         ]
     x, weight = shuffled(draw, batch, groups * inputs, *sizes), shuffled(draw, *channels, *kernel)
     assert_exact(lambda x, weight: getattr(F, name)(x, weight, **options), x, weight)
+
+
+@pytest.mark.parametrize(("side", "stride", "dilation"), [(1, 1, 1), (5, 2, 1), (6, 1, 2)])
+def test_large_weights_on_tiny_images(side, stride, dilation):
+    x, weight = whole_numbers(3, 10, side, side + 1), whole_numbers(130, 10, 3, 2)
+    assert_exact(lambda x, weight: F.conv2d(x, weight, None, stride, dilation, dilation), x, weight)
+
+
+@pytest.mark.parametrize("options", [(3, 2, 1), (2, 2, 0), ((3, 2), (1, 2), 1, (2, 1), True)])
+def test_max_pooling_picks_the_element_that_cpu_picks(options):
+    x = torch.tensor([-torch.inf, -torch.inf, -torch.inf, 0, 1, torch.nan])[
+        torch.randint(6, (9, 3, 7, 8))
+    ]
+    x[0] = -torch.inf
+    assert_matches_cpu(lambda x: F.max_pool2d(x, *options, return_indices=True), x)
+    assert_exact(lambda x: F.max_pool2d(x, *options), whole_numbers(2, 3, 7, 8))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -78,6 +78,9 @@ func (p convolutionParts) window() (w hlo.Window, ok bool) {
 
 // convolve takes the two arrays that the operation reads, and returns the third.
 func (k libraryKernels) convolve(p convolutionParts, x, y hlo.Value) hlo.Value {
+	if result := k.byPatches(p, x, y); result.Exists() {
+		return result
+	}
 	window, ok := p.window()
 	if !ok {
 		return hlo.Value{}

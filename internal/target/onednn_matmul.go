@@ -17,15 +17,24 @@ const (
 )
 
 func (k libraryKernels) matMul(in hlo.Instr, x, y hlo.Value) hlo.Value {
-	c := in.Contraction()
+	if !k.takes(x.DType()) && isMatVec(x, y, in.Contraction()) {
+		// This is bound by reading the matrix, and XLA widens that as it goes.
+		return hlo.Value{}
+	}
+	return k.product(x, y, in.Contraction())
+}
+
+func isMatVec(x, y hlo.Value, c hlo.Contraction) bool {
+	rows, columns := c.Free(x.Rank(), y.Rank())
+	return hlo.Product(hlo.Pick(x.Dims(), rows)) == 1 || hlo.Product(hlo.Pick(y.Dims(), columns)) == 1
+}
+
+// product is x.Dot(y, c) in the library.
+func (k libraryKernels) product(x, y hlo.Value, c hlo.Contraction) hlo.Value {
 	leftFree, rightFree := c.Free(x.Rank(), y.Rank())
 	batch := hlo.Pick(x.Dims(), c.LeftBatch)
 	left, right := matricesOf(x, c.LeftBatch, leftFree, c.Left), matricesOf(y, c.RightBatch, c.Right, rightFree)
 	rows, summed, columns := left.sizes[len(batch)], left.sizes[len(batch)+1], right.sizes[len(batch)+1]
-	if min(rows, columns) == 1 && !k.takes(x.DType()) {
-		// This is bound by reading the matrix, and XLA widens that as it goes.
-		return hlo.Value{}
-	}
 	sizes := append(slices.Clip(batch), rows, columns)
 	result := strided{sizes: sizes, strides: rowMajorStrides(sizes)}
 
@@ -49,7 +58,7 @@ func (k libraryKernels) matMul(in hlo.Instr, x, y hlo.Value) hlo.Value {
 	if task.Left.Strides[1]%aliasingStride == 0 && min(rows, columns) >= minReuses {
 		task.Left.Layout = onednn.SpacedColumns
 	}
-	return k.call(task, left, right, in.Results()[0].Dims)
+	return k.call(task, left, right, slices.Concat(batch, hlo.Pick(x.Dims(), leftFree), hlo.Pick(y.Dims(), rightFree)))
 }
 
 // matricesOf views x as [batch..., rows, columns], with each matrix in row-major or column-major order.

@@ -53,8 +53,10 @@ var (
 			"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": true,
 			"xla_cpu_use_fusion_emitters": false, "xla_cpu_parallel_codegen_split_count": 1,
 		},
-		Passes:  []Pass{chooseKernels, inlineComposites, moveNarrowFloatsAsBits, addFences},
-		Kernels: map[string]hlo.Rewrite{hlo.MatMulName: cpuMatMul},
+		Passes: []Pass{chooseKernels, inlineComposites, moveNarrowFloatsAsBits, addFences},
+		Kernels: map[string]hlo.Rewrite{
+			hlo.MatMulName: cpuMatMul, hlo.MaxPositionsName: cpuMaxPositions, hlo.MaxGradientName: cpuMaxGradient,
+		},
 	}
 	TPU  = Target{Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}
 	CUDA = Target{Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}

@@ -26,7 +26,9 @@ func init() {
 			w, lead := poolingWindow(c, self, rank), len(self.Dims)-rank
 			pooled := slices.Concat(self.Dims[:lead], w.Places(self.Dims[lead:]))
 			c.Require(slices.Equal(grad.Dims(), pooled) && slices.Equal(indices.Dims(), pooled), "the gradient does not match the output")
-			return maxPoolGradient(grad, indices.Convert(hlo.Int32), self.Dims, w)
+			return hlo.Composite(hlo.MaxGradientName, w.Attributes(), []hlo.Value{grad, indices.Convert(hlo.Int32)}, func(x []hlo.Value) []hlo.Value {
+				return []hlo.Value{maxPoolGradient(x[0], x[1], self.Dims, w)}
+			})[0]
 		})
 
 		name = fmt.Sprintf("avg_pool%dd", rank)
@@ -122,11 +124,13 @@ func poolWinner(l, r []hlo.Value) []hlo.Value {
 
 // maxPool returns the maxima, and their positions in the pooled dimensions.
 func maxPool(x hlo.Value, w hlo.Window) []hlo.Value {
-	located, identities := withPositions(x, len(w.Sizes))
-	located = hlo.ReduceWindow(located, identities, w, poolWinner)
+	positions := hlo.Composite(hlo.MaxPositionsName, w.Attributes(), []hlo.Value{x}, func(x []hlo.Value) []hlo.Value {
+		located, identities := withPositions(x[0], len(w.Sizes))
+		return hlo.ReduceWindow(located, identities, w, poolWinner)[1:]
+	})[0]
 	// The maxima are computed apart, so that inference does not pay for positions.
-	maxima := hlo.ReduceWindow([]hlo.Value{x}, identities[:1], w, hlo.Binary(hlo.Value.Max))[0]
-	return []hlo.Value{maxima, located[1].Convert(hlo.Int64)}
+	maxima := hlo.ReduceWindow([]hlo.Value{x}, []hlo.Value{x.Builder().Lowest(x.DType())}, w, hlo.Binary(hlo.Value.Max))[0]
+	return []hlo.Value{maxima, positions.Convert(hlo.Int64)}
 }
 
 func maxPoolGradient(grad, indices hlo.Value, dims []int, w hlo.Window) hlo.Value {
