@@ -10,6 +10,8 @@ CPU_PLUGIN = $(wildcard $(CURDIR)/.venv/lib/*/site-packages/xla_plugins/xla_cpu_
 LIBTPU = $(wildcard $(TPU_LIBRARY_PATH) .venv/lib/*/site-packages/libtpu/libtpu.so)
 UNVERIFIED := env -u TORCH_TPU_VERIFY
 VERIFIED := env TORCH_TPU_VERIFY=1
+# The checks' arrays are small, so by default they reach neither optimised code nor the portable bodies.
+PORTABLE := $(UNVERIFIED) TORCH_TPU_KERNELS=portable TORCH_TPU_EFFORT=full
 
 .PHONY: build libtpu demo notebooks test test-go test-python test-slow test-tpu lint format bench conformance wheel clean
 
@@ -77,8 +79,10 @@ conformance: build
 	$(BIN)/python -m pytest $(if $(LIBTPU),-m "" --save-programs build/programs/tests,-m "not libtpu")
 	$(UNVERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
 	$(VERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
+	$(PORTABLE) $(BIN)/python -m conformance.fuzz --seeds 2000
 	$(UNVERIFIED) $(BIN)/python -m conformance $(if $(LIBTPU),--tpus) --table docs/support.md $(ARGS); \
-		status=$$?; $(VERIFIED) $(BIN)/python -m conformance $(ARGS) && exit $$status
+		status=$$?; $(VERIFIED) $(BIN)/python -m conformance $(ARGS) || status=1; \
+		$(PORTABLE) $(BIN)/python -m conformance $(ARGS) && exit $$status
 
 wheel: .venv/installed
 	$(BIN)/python -m hatchling build

@@ -120,3 +120,30 @@ def test_sums_over_any_dimensions(seed):
 def test_a_long_sum_keeps_its_digits(sizes):
     x = torch.rand(sizes)
     torch.testing.assert_close(x.to("tpu").sum(0).cpu(), x.double().sum(0).float())
+
+
+def test_every_thread_flushes_denormals():
+    x = torch.full((512, 512), 1e-22, device="tpu")
+    assert not any((x @ x).view(torch.int32).any() for _ in range(20))
+
+
+WORKERS = """
+import pathlib, torch, torchtpu._host
+torch.set_num_threads({threads})
+torchtpu._host._onednn = {library}
+x = torch.ones(512, 512, device="tpu")
+names = [name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")]
+print((x @ x).mean().item(), sum("Eigen" in name for name in names))
+"""
+
+
+def test_the_pool_has_pytorchs_number_of_threads():
+    result = run_script(WORKERS.format(threads=5, library="torchtpu._host._onednn"))
+    assert result.stdout == "512.0 5\n", result.stderr
+
+
+@pytest.mark.parametrize("library", ["", __file__], ids=["absent", "broken"])
+def test_xlas_own_kernels_run_without_the_library(library):
+    result = run_script(WORKERS.format(threads=1, library=f"lambda: {library!r}"))
+    assert result.stdout == "512.0 1\n", result.stderr
+    assert ("will be slower, since oneDNN did not load" in result.stderr) == bool(library)

@@ -25,4 +25,4 @@ def test_either_choice_of_kernels_gives_the_answer(kernels, tmp_path):
     result = run_script(script, TORCH_TPU_KERNELS=kernels, XLA_FLAGS=f"--xla_dump_to={tmp_path}")
     assert result.stdout == "36.0\n", result.stderr
     given = "".join(dump.read_text() for dump in tmp_path.glob("*before_optimizations.txt"))
-    assert ("opt-barrier" in given) == (kernels == "tuned")
+    assert ("custom-call" in given) == (kernels == "tuned")

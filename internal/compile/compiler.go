@@ -26,8 +26,8 @@ var ErrStopping = errors.New("the process is exiting")
 // Settings are the user's choices for a Compiler.
 type Settings struct {
 	// Verifies has every hit in a cache built anew and compared, and the IR checked after each pass.
-	Verifies                bool
-	isPortable, roundsAsTPU bool
+	Verifies                                bool
+	isPortable, roundsAsTPU, isAtFullEffort bool
 	// disk is nil if the cache is off.
 	disk *cache.Disk
 	// progress is nil if none is shown.
@@ -39,9 +39,11 @@ func SettingsOf(machine host.Host) (s Settings, err error) {
 	disk, diskErr := machine.Disk()
 	numerics, numericsErr := machine.Keyword("TORCH_TPU_NUMERICS", "native", "tpu")
 	kernels, kernelsErr := machine.Keyword("TORCH_TPU_KERNELS", "tuned", "portable")
+	effort, effortErr := machine.Keyword("TORCH_TPU_EFFORT", "auto", "full")
 	verifies, verifyErr := machine.Switch("TORCH_TPU_VERIFY", false)
 	progress, progressErr := progressOn(os.Stderr, machine)
-	return Settings{verifies, kernels == "portable", numerics == "tpu", disk, progress}, errors.Join(diskErr, numericsErr, kernelsErr, verifyErr, progressErr)
+	return Settings{verifies, kernels == "portable", numerics == "tpu", effort == "full", disk, progress},
+		errors.Join(diskErr, numericsErr, kernelsErr, effortErr, verifyErr, progressErr)
 }
 
 // TargetOf returns the target for a platform, as the settings change it.
@@ -49,6 +51,9 @@ func (s Settings) TargetOf(platform string) target.Target {
 	t := target.Of(platform)
 	if s.isPortable {
 		t = t.Portable()
+	}
+	if s.isAtFullEffort {
+		t = t.AtFullEffort()
 	}
 	if s.roundsAsTPU && platform != "tpu" {
 		t = t.RoundingAsTPU()

@@ -14,11 +14,11 @@ func cpuMatMul(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	rewrite := plainMatMul
 	if len(c.LeftBatch) > 0 {
 		rewrite = groupedMatMul
-	}
-	if len(c.LeftBatch) > 0 && x.DType() == hlo.BFloat16 {
-		// XLA chooses a bfloat16 kernel for a left operand as it lies. If it later folds a transpose into
-		// that operand, it finds that it has no such kernel, and only when the program runs.
-		x = barrier(x)
+		if x.DType() == hlo.BFloat16 {
+			// XLA chooses a bfloat16 kernel for a left operand as it lies. If it later folds a transpose into
+			// that operand, it finds that it has no such kernel, and only when the program runs.
+			x = barrier(x)
+		}
 	}
 	if result := rewrite(x, y, c); result.Exists() {
 		return []hlo.Value{result.Reshape(in.Results()[0].Dims...)}

@@ -2,6 +2,7 @@ package target
 
 import (
 	"maps"
+	"slices"
 
 	"torchtpu-go/internal/hlo"
 )
@@ -11,8 +12,11 @@ import (
 // follows from the program alone, so it is the same in every run.
 const maxQuickElements = 1024
 
-// A loop's trips are not known until it runs. This stands for them.
-const assumedTrips = 8
+// AtFullEffort returns the target that optimises every program.
+func (t Target) AtFullEffort() Target {
+	t.QuickFlags = nil
+	return t
+}
 
 // FlagsFor returns the flags for a program that has been through the target's passes.
 func (t Target) FlagsFor(f *hlo.Func) map[string]any {
@@ -32,13 +36,24 @@ func workOf(f *hlo.Func) (elements float64, instructions int) {
 		case "stablehlo.while", "func.call":
 			for _, region := range in.Regions() {
 				inner, count := workOf(region)
-				elements, instructions = elements+assumedTrips*inner, instructions+count
+				elements, instructions = elements+float64(tripsOf(in))*inner, instructions+count
 			}
 			continue
 		}
 		elements, instructions = elements+float64(touchedBy(in)), instructions+1
 	}
 	return elements, instructions
+}
+
+// tripsOf guesses how often a region runs. Most loops walk along a dimension of what they carry.
+func tripsOf(in hlo.Instr) int {
+	trips := 1
+	if in.Name() == "stablehlo.while" {
+		for _, t := range in.Operands() {
+			trips = slices.Max(append([]int{trips}, t.Dims...))
+		}
+	}
+	return trips
 }
 
 func touchedBy(in hlo.Instr) int {

@@ -58,8 +58,10 @@ var (
 			hlo.MatMulName: cpuMatMul, hlo.MaxPositionsName: cpuMaxPositions, hlo.MaxGradientName: cpuMaxGradient,
 		},
 	}
-	TPU  = Target{Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}
-	CUDA = Target{Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}
+	// Neither of these has kernels of its own yet.
+	TPU, CUDA = plain, plain
+
+	plain = Target{Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}
 )
 
 // Of returns the target for a platform, as its plugin names it. An unknown one gets portable programs.
@@ -72,7 +74,7 @@ func Of(platform string) Target {
 	case "cuda":
 		return CUDA
 	}
-	return TPU.Portable()
+	return plain
 }
 
 // Portable returns the target with no kernels of its own, so that every composite runs its body.

@@ -19,7 +19,7 @@ from torchtpu import _patches, _shim
 from torchtpu._messages import CacheSummary
 from torchtpu._runtime import ask, choose_backend
 
-_PACKAGES = ("torchtpu-go", "torch", "xla-cpu-pjrt", "libtpu", "jax-cuda13-pjrt")
+_PACKAGES = ("torchtpu-go", "torch", "xla-cpu-pjrt", "onednn-cpu-gomp", "libtpu", "jax-cuda13-pjrt")
 _CHIP_FILE = re.compile(r"/dev/(accel|vfio/)\d+")
 # A process of its own, since a plugin may abort, and must not keep a chip from the suites.
 _CHECK = """
