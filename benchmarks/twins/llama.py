@@ -1,4 +1,7 @@
-"""Greedy decoding of a Llama, one token a call, with a cache of fixed size."""
+"""Greedy decoding of a Llama, one token a call, with a cache of fixed size.
+
+The arithmetic is the model's. Projections that read the same vector are stacked into one matrix.
+"""
 
 import functools
 import itertools
@@ -7,7 +10,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from transformers import LlamaConfig
+import torch
+from transformers import LlamaConfig, PreTrainedModel
 
 from benchmarks.twins import Arrays, arrays_of
 from benchmarks.workloads import Decoding
@@ -21,6 +25,7 @@ def decode(
 ) -> tuple[Cache, jax.Array, jax.Array]:
     width, heads = config.head_dim, config.num_key_value_heads
     angles = position * config.rope_parameters["rope_theta"] ** -(jnp.arange(0, width, 2) / width)
+    ends = np.cumsum([config.num_attention_heads * width, heads * width])
     cos, sin = jnp.cos(angles), jnp.sin(angles)
 
     def rotated(x: jax.Array) -> jax.Array:
@@ -37,9 +42,8 @@ def decode(
     for index, (keys, values) in enumerate(cache):
         layer = f"layers.{index}"
         h = norm(f"{layer}.input_layernorm", x)
-        query, key, value = (
-            project(f"{layer}.self_attn.{part}", h).reshape(heads, -1, width) for part in "qkv"
-        )
+        parts = jnp.split(project(f"{layer}.self_attn.qkv", h), ends)
+        query, key, value = (part.reshape(heads, -1, width) for part in parts)
         keys = jax.lax.dynamic_update_slice_in_dim(keys, rotated(key), position, 1)
         values = jax.lax.dynamic_update_slice_in_dim(values, value, position, 1)
         updated.append((keys, values))
@@ -47,14 +51,24 @@ def decode(
         mixed = jax.nn.softmax(scores, where=jnp.arange(keys.shape[1]) <= position) @ values
         x += project(f"{layer}.self_attn.o", mixed.ravel())
         h = norm(f"{layer}.post_attention_layernorm", x)
-        gated = jax.nn.silu(project(f"{layer}.mlp.gate", h)) * project(f"{layer}.mlp.up", h)
-        x += project(f"{layer}.mlp.down", gated)
+        gate, up = jnp.split(project(f"{layer}.mlp.gate_up", h), 2)
+        x += project(f"{layer}.mlp.down", jax.nn.silu(gate) * up)
     return updated, (weights["embed_tokens.weight"] @ norm("norm", x)).argmax(), position + 1
+
+
+def stacked_weights(model: PreTrainedModel) -> Arrays:
+    tensors = dict(model.model.state_dict())
+    stacks = [("self_attn", "qkv", "qkv"), ("mlp", "gate_up", ("gate", "up"))]
+    for index in range(model.config.num_hidden_layers):
+        for module, whole, parts in stacks:
+            name = f"layers.{index}.{module}.{{}}_proj.weight".format
+            tensors[name(whole)] = torch.cat([tensors.pop(name(part)) for part in parts])
+    return arrays_of(tensors)
 
 
 def twin(workload: Decoding) -> Callable[[], Callable[[], np.ndarray]]:
     model, rounds = workload.model(), itertools.count()
-    config, weights = model.config, arrays_of(model.model.state_dict())
+    config, weights = model.config, stacked_weights(model)
     step = jax.jit(functools.partial(decode, config), donate_argnums=1)
     shape = config.num_key_value_heads, workload.slots, config.head_dim
 
