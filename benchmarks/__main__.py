@@ -1,19 +1,25 @@
-"""Time `tpu` against `cpu` and hand-written JAX, and print the tables of docs/performance.md."""
+"""Time `tpu` against `cpu`, Inductor and JAX, and print the tables of docs/performance.md."""
 
 import argparse
 import importlib.util
 import multiprocessing
 import os
 import re
-import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks import estimates, ranks, scaling, starts
-from benchmarks.timing import CAPTURED, COMPILED, Timing, measure
-from benchmarks.workloads import GPT2, SMALL_GPT, WORKLOADS, Workload
+from benchmarks import estimates, ranks, scaling
+from benchmarks.contenders import CAPTURED, COMPILED, EAGER, RIVALS, TWIN, contenders_for, lacking
+from benchmarks.starts import measure_starts
+from benchmarks.timing import Timing, measure
+from benchmarks.workloads import GPT2, NARROW_LLAMA, SMALL_GPT, WORKLOADS, Workload
+
+# For each workload's name, the timing of each contender.
+Results = dict[str, dict[str, Timing]]
+RATIO_COLUMNS = "`tpu` over it", "Compiled or captured over it"
 
 
 def in_new_process(function: Callable, *arguments: object):
@@ -40,23 +46,39 @@ def ratio(ours: Timing, theirs: Timing) -> str:
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
-def times(workloads: list[Workload], rivals: list[str]) -> None:
-    header(
-        "Workload", "Contender", "Time", "`tpu` over it", "Compiled over it", "First round", "Peak"
-    )
+def megabytes(count: int) -> str:
+    return f"{count / 1e6:.0f} MB"
+
+
+def ratios(timings: dict[str, Timing], rival: str) -> tuple[str, str]:
+    """Return the cells of RATIO_COLUMNS."""
+    other = timings.get(COMPILED) or timings.get(CAPTURED)
+    return ratio(timings[EAGER], timings[rival]), ratio(other, timings[rival]) if other else ""
+
+
+def times(workloads: list[Workload], rivals: list[str], platform: str) -> Results:
+    header("Workload", "Contender", "Time", *RATIO_COLUMNS, "First round", "Start-up", "Peak")
+    results: Results = {}
     for workload in workloads:
-        ours = ["tpu", *[COMPILED] * workload.is_also_compiled]
-        ours += [CAPTURED] * (workload.is_also_captured and hasattr(torch.tpu, "TPUGraph"))
-        timings = measure(workload, [*ours, *(r for r in rivals if r != "JAX" or workload.twin)])
-        for contender, timing in timings.items():
+        timings = measure(workload, contenders_for(workload, rivals, platform))
+        for name, timing in timings.items():
             row(
-                *(workload.name if contender == "tpu" else "", contender, duration(timing.median)),
-                *(
-                    ratio(timings[name], timing) if name in ours and contender in rivals else ""
-                    for name in ("tpu", COMPILED)
-                ),
-                *(f"{timing.first:.1f} s", f"{timing.peak_bytes / 1e6:.0f} MB"),
+                *(workload.name if name == EAGER else "", name, duration(timing.median)),
+                *(ratios(timings, name) if name in rivals else ("", "")),
+                f"{timing.first:.2f} s",
+                *(megabytes(timing.start_up_bytes), megabytes(timing.peak_bytes)),
             )
+        results[workload.name] = timings
+    return results
+
+
+def headline(results: Results, rivals: list[str]) -> None:
+    header("Headline", "Fastest rival", *RATIO_COLUMNS, "Peak of `tpu` over the twin's")
+    for workload, timings in results.items():
+        if medians := {rival: timings[rival].median for rival in rivals if rival in timings}:
+            fastest, twin = min(medians, key=medians.__getitem__), timings.get(TWIN)
+            peaks = f"{timings[EAGER].peak_bytes / twin.peak_bytes:.2f}" if twin else ""
+            row(workload, fastest, *ratios(timings, fastest), peaks)
 
 
 def estimates_for_tpu() -> None:
@@ -85,21 +107,28 @@ def growth() -> None:
         row(f"{ops:,}", duration(seconds / ops), f"{added / 1e6:.1f} MB")
 
 
-def warm_starts() -> None:
-    header("First GPT step", "Cold", "Warm", "Warm over cold", "Compiles when warm")
-    for is_compiled in (False, True):
-        cold, warm, compiles = Timing(), Timing(), 0
-        for _ in range(5):
-            with tempfile.TemporaryDirectory() as folder:
-                first, second = (
-                    in_new_process(starts.first_step, folder, is_compiled) for _ in "12"
+def first_steps(rivals: list[str], platform: str) -> None:
+    header(
+        *("First step", "Contender", "Cold", "Yardstick", "Cold over it"),
+        *("Warm", "Warm over cold", "Compiles when warm"),
+    )
+    for workload, rival, step in [(SMALL_GPT, TWIN, "first"), (NARROW_LLAMA, "cpu", "steady")]:
+        contenders = contenders_for(workload, [rival] * (rival in rivals), platform)
+        starts = measure_starts(workload, contenders, settles=step == "steady")
+        theirs = starts.pop(rival, None)
+        for name, ours in starts.items():
+            against = "", ""
+            if theirs:
+                yardstick = theirs.steady if step == "steady" else theirs.cold
+                against = (
+                    f"{step} step of {rival}, {duration(yardstick.median)}",
+                    ratio(ours.cold, yardstick),
                 )
-            assert first[2] == second[2], "the cache changed the loss"
-            cold.rounds.append(first[0])
-            warm.rounds.append(second[0])
-            compiles += second[1]
-        name = "`torch.compile`" if is_compiled else "Eager"
-        row(name, f"{cold.median:.2f} s", f"{warm.median:.2f} s", ratio(warm, cold), compiles)
+            row(
+                *(workload.name if name == EAGER else "", name, f"{ours.cold.median:.2f} s"),
+                *against,
+                *(f"{ours.warm.median:.2f} s", ratio(ours.warm, ours.cold), ours.warm.compiles),
+            )
 
 
 def two_ranks() -> None:
@@ -120,6 +149,24 @@ def two_ranks() -> None:
         )
 
 
+def choose_rivals(named: str | None, platform: str) -> list[str]:
+    """Return the rivals that were named, or else all of a backend's that this machine can run."""
+    choices = {rival.lower(): rival for rival in RIVALS[platform]}
+    if named is None:
+        for rival in filter(lacking, choices.values()):
+            print(f"{rival} is left out, since it needs {lacking(rival)}.")
+        return [rival for rival in choices.values() if not lacking(rival)]
+    names = dict.fromkeys(named.lower().replace(",", " ").split())
+    for name in names:
+        if name not in choices:
+            raise ValueError(
+                f"{name!r} is no rival here: choose from {', '.join(choices.values())}"
+            )
+        if need := lacking(choices[name]):
+            raise ValueError(f"{choices[name]} needs {need}")
+    return [choices[name] for name in names]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
@@ -127,23 +174,26 @@ def main() -> None:
         default="",
         help='a regular expression for workloads, "DDP", "starts", "growth" and "estimates"',
     )
-    is_chosen = re.compile(parser.parse_args().k).search
-    os.environ.update(TORCH_TPU_FALLBACK="error", TORCH_TPU_CACHE_DIR="off")
+    parser.add_argument("--rivals", help="such as JAX,cpu,Inductor; default: all that can run")
+    options, started = parser.parse_args(), time.perf_counter()
+    is_chosen = re.compile(options.k).search
+    os.environ.update(TORCH_TPU_FALLBACK="error", TORCH_TPU_CACHE_DIR="off", TORCH_TPU_PROGRESS="0")
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", HF_HUB_DISABLE_PROGRESS_BARS="1")
     platform = in_new_process(torch.tpu.get_device_properties).platform
-    os.environ["JAX_PLATFORMS"] = platform
+    os.environ.update(JAX_PLATFORMS=platform, JAX_ENABLE_COMPILATION_CACHE="false")
     print(f"torch {torch.__version__}, backend {platform}")
+    try:
+        rivals = choose_rivals(options.rivals, platform)
+    except ValueError as error:
+        parser.error(str(error))
 
     workloads = WORKLOADS if platform == "cpu" else [GPT2, *WORKLOADS]
-    # One process at a time may hold a TPU.
-    rivals = {"cpu": ["JAX", "cpu"], "cuda": ["JAX", "cuda", "Inductor"], "tpu": ["cpu"]}[platform]
-    rivals = [rival for rival in rivals if rival != "JAX" or importlib.util.find_spec("jax")]
     if chosen := [workload for workload in workloads if is_chosen(workload.name)]:
-        times(chosen, rivals)
+        headline(times(chosen, rivals, platform), rivals)
     if is_chosen("DDP") and platform == "cpu":
         two_ranks()
     if is_chosen("starts"):
-        warm_starts()
+        first_steps(rivals, platform)
     if is_chosen("growth"):
         growth()
     if is_chosen("estimates"):
@@ -151,6 +201,7 @@ def main() -> None:
             estimates_for_tpu()
         else:
             print("\nThe estimates for a TPU were not made: run `make libtpu` first.")
+    print(f"\nThis took {time.perf_counter() - started:.0f} s.")
 
 
 if __name__ == "__main__":

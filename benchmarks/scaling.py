@@ -5,7 +5,7 @@ import timeit
 
 import torch
 
-from benchmarks.timing import resident_bytes
+from benchmarks.memory import peak_bytes, resident_bytes
 from benchmarks.workloads import SMALL_GPT, Chain
 
 
@@ -21,10 +21,10 @@ def recording(counts: tuple[int, ...]) -> list[tuple[float, int]]:
     """Return the best time for chains of ops with no read, and the host memory that each adds."""
     Chain(name="", units=1000, rounds=0).start("tpu")()
     chains = [Chain(name="", units=ops, rounds=0).start("tpu") for ops in counts]
-    before, added = resident_bytes("VmRSS"), []
+    before, added = resident_bytes(), []
     for chain in chains:
         chain()
-        added.append(resident_bytes("VmHWM") - before)
+        added.append(peak_bytes() - before)
     # The chains take turns of equally many ops, so that the machine's load hits them all alike.
     turns = [
         [

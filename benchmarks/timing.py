@@ -4,34 +4,36 @@ Each has a process of its own, so they share no allocator and no thread pool.
 """
 
 import functools
-import importlib
 import multiprocessing
-import re
+import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 
-from benchmarks.workloads import Decoding, Workload
+from benchmarks import memory
+from benchmarks.contenders import Contender
+from benchmarks.workloads import Workload
 
 # Idle threads spin for a while before they sleep, and would slow the next contender.
 PAUSE_SECONDS = 0.02
-COMPILED = "tpu, compiled"
-CAPTURED = "tpu, captured"
-# The contenders that use torch.compile, and their devices.
-COMPILED_ON = {COMPILED: "tpu", "Inductor": "cuda"}
 
 
 @dataclass
 class Timing:
     first: float = 0.0
     rounds: list[float] = field(default_factory=list)
+    # What starting the runtime added to the process, and the most that the workload added to that.
+    start_up_bytes: int = 0
     peak_bytes: int = 0
+    compiles: int = 0
+    first_result: np.ndarray | None = None
 
     @property
     def median(self) -> float:
@@ -42,61 +44,71 @@ class Timing:
         return statistics.quantiles(a / b for a, b in zip(self.rounds, other.rounds, strict=True))
 
 
-def resident_bytes(counter: str) -> int:
-    return 1024 * int(re.findall(rf"{counter}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def preparer(workload: Workload, contender: str) -> Callable[[], Callable[[], object]]:
-    """Return a function that does a round's untimed part, and returns its timed part."""
-    if contender == "JAX":
-        run = importlib.import_module(f"benchmarks.twins.{workload.twin}").twin(workload)
-        return run if isinstance(workload, Decoding) else lambda: run
-    if contender == CAPTURED:
-        run = workload.start_captured()
-    elif contender in COMPILED_ON:
-        run = workload.start(COMPILED_ON[contender], torch.compile)
-    else:
-        run = workload.start(contender)
-    return lambda: run
-
-
-def serve(connection: Connection, workload: Workload, contender: str) -> None:
-    before = resident_bytes("VmRSS")
-    prepare = preparer(workload, contender)
+def serve(
+    connection: Connection, workload: Workload, contender: Contender, scratch: str, cache: str
+) -> None:
+    """Run a round for each True that arrives, and answer the last False with the other figures."""
+    # Inductor keeps its kernels in the folder that is named, and its headers in the temporary one.
+    tempfile.tempdir = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)
+    os.environ["TORCH_TPU_CACHE_DIR"] = cache
+    imported = memory.resident_bytes()
+    contender.start_up()
+    started_up = memory.resident_bytes()
+    prepare = contender.set_up(workload)
+    contender.wait()
+    # Weights come from a model on the host, which is dropped by now and is no part of the work.
+    memory.reset_peak()
     connection.send(None)
     while connection.recv():
         run = prepare()
         started = time.perf_counter()
         result = run()
-        seconds = time.perf_counter() - started
-        connection.send((seconds, np.asarray(result), resident_bytes("VmHWM") - before))
+        contender.wait()
+        connection.send((time.perf_counter() - started, np.asarray(result)))
+    peak = memory.peak_bytes() - started_up
+    compiles = torch.tpu.stats()["compiles"] if contender.is_ours else 0
+    connection.send((started_up - imported, peak, compiles))
 
 
-def measure(workload: Workload, contenders: list[str]) -> dict[str, Timing]:
-    context, connections = multiprocessing.get_context("spawn"), {}
-    for contender in contenders:
-        connections[contender], theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, workload, contender), daemon=True).start()
-        theirs.close()
+def take_turns(workload: Workload, connections: dict[str, Connection]) -> dict[str, Timing]:
     for connection in connections.values():
         connection.recv()
-    timings = {contender: Timing() for contender in contenders}
+    timings = {name: Timing() for name in connections}
     agree = functools.partial(
         np.testing.assert_allclose, rtol=workload.tolerance, atol=workload.tolerance
     )
     for index in range(workload.warm_up_rounds + workload.rounds):
-        results = {}
-        for contender, timing in timings.items():
+        results = []
+        for name, timing in timings.items():
             time.sleep(PAUSE_SECONDS)
-            connections[contender].send(True)
-            seconds, results[contender], timing.peak_bytes = connections[contender].recv()
-            agree(results[contender], results[contenders[0]], err_msg=f"{contender}, round {index}")
+            connections[name].send(True)
+            seconds, result = connections[name].recv()
+            results.append(result)
+            agree(result, results[0], err_msg=f"{name}, round {index}")
             if index == 0:
-                timing.first = seconds
+                timing.first, timing.first_result = seconds, result
             elif index >= workload.warm_up_rounds:
                 timing.rounds.append(seconds / workload.units)
-    for connection in connections.values():
-        connection.send(False)
-    for process in context.active_children():
-        process.join()
+    for name, timing in timings.items():
+        connections[name].send(False)
+        timing.start_up_bytes, timing.peak_bytes, timing.compiles = connections[name].recv()
+    return timings
+
+
+def measure(
+    workload: Workload, contenders: list[Contender], caches: Path | None = None
+) -> dict[str, Timing]:
+    """Each of ours has its own cache in the folder `caches`. Every other cache starts empty."""
+    context, connections = multiprocessing.get_context("spawn"), {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        for contender in contenders:
+            connections[contender.name], theirs = context.Pipe()
+            cache = str(caches / contender.name) if caches else "off"
+            arguments = theirs, workload, contender, scratch, cache
+            with mock.patch.dict(os.environ, contender.environment):
+                context.Process(target=serve, args=arguments, daemon=True).start()
+            theirs.close()
+        timings = take_turns(workload, connections)
+        for process in context.active_children():
+            process.join()
     return timings

@@ -1,10 +1,11 @@
 """The work that is timed, as plain PyTorch. benchmarks/twins has the same work in JAX."""
 
 import contextlib
+import functools
 import importlib
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,12 +39,17 @@ class Workload:
     tolerance: float = 1e-3
     is_also_compiled: bool = True
     is_also_captured: bool = False
+    meets_inductor: bool = True
 
     def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
         raise NotImplementedError
 
     def start_captured(self) -> Round:
         """Return a round that replays a graph on `tpu`."""
+        raise NotImplementedError
+
+    def start_with_inductor(self, device: str) -> Round:
+        """Return a round under Inductor, with whatever changes to the script make it faster."""
         raise NotImplementedError
 
 
@@ -74,15 +80,19 @@ class GPTTraining(Workload):
         torch.manual_seed(1)
         return torch.randint(self.config.vocabulary, (self.batch, self.config.length + 1))
 
+    def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
+        with torch.autocast(batch.device.type, torch.bfloat16, enabled=self.autocast):
+            return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+
     def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
         model, tokens = wrap(self.model().to(device)), self.tokens()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=self.rate)
+        return trained(optimizer, lambda: self.loss(model, tokens.to(device)))
 
-        def loss() -> Tensor:
-            batch = tokens.to(device)
-            with torch.autocast(device, torch.bfloat16, enabled=self.autocast):
-                return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
-
-        return trained(torch.optim.AdamW(model.parameters(), lr=self.rate), loss)
+    def start_with_inductor(self, device: str) -> Round:
+        model, tokens, loss = self.model().to(device), self.tokens(), torch.compile(self.loss)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=self.rate, fused=True)
+        return trained(optimizer, lambda: loss(model, tokens.to(device)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +114,14 @@ class ResNetTraining(Workload):
         return trained(
             optimizer, lambda: F.cross_entropy(model(images.to(device)), labels.to(device))
         )
+
+    def start_with_inductor(self, device: str) -> Round:
+        model = self.model().to(device, memory_format=torch.channels_last)
+        images, labels = self.batch()
+        images = images.contiguous(memory_format=torch.channels_last)
+        loss = torch.compile(lambda images, labels: F.cross_entropy(model(images), labels))
+        optimizer = torch.optim.SGD(model.parameters(), lr=self.rate, momentum=0.9, fused=True)
+        return trained(optimizer, lambda: loss(images.to(device), labels.to(device)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +161,25 @@ class Decoding(Workload):
 
         return generate
 
+    def start_with_inductor(self, device: str) -> Round:
+        def compiled_after_prompt(forward: Callable) -> Callable:
+            compiled = torch.compile(forward)
+
+            # Compiling the prompt's one pass too would double the wait, and gain little.
+            @functools.wraps(forward)
+            def either(input_ids: Tensor, **others: object) -> object:
+                return (compiled if input_ids.shape[1] == 1 else forward)(input_ids, **others)
+
+            return either
+
+        return self.start(device, compiled_after_prompt)
+
+
+def compile_each(layers: Iterable[nn.Module]) -> None:
+    """Equal layers that are compiled one by one share their code, which spares minutes."""
+    for layer in layers:
+        layer.compile()
+
 
 def narrow_llama() -> LlamaForCausalLM:
     """Return a Llama so narrow that its arithmetic is nothing, and the host sets the pace."""
@@ -162,15 +199,23 @@ class NarrowLlamaTraining(Workload):
     twin: str = ""
     is_also_compiled: bool = False
 
-    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
-        model = narrow_llama().to(device)
-        tokens, forward = torch.randint(model.config.vocab_size, (2, 8)), wrap(model)
+    def training(self, model: nn.Module, device: str, fused: bool | None = None) -> Round:
+        torch.manual_seed(1)
+        tokens = torch.randint(model.config.vocab_size, (2, 8))
 
         def loss() -> Tensor:
             batch = tokens.to(device)
-            return forward(batch, labels=batch, use_cache=False).loss
+            return model(batch, labels=batch, use_cache=False).loss
 
-        return trained(torch.optim.AdamW(model.parameters(), lr=1e-4), loss)
+        return trained(torch.optim.AdamW(model.parameters(), lr=1e-4, fused=fused), loss)
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        return self.training(wrap(narrow_llama().to(device)), device)
+
+    def start_with_inductor(self, device: str) -> Round:
+        model = narrow_llama().to(device)
+        compile_each(model.model.layers)
+        return self.training(model, device, fused=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +224,7 @@ class NarrowLlamaDecoding(Decoding):
     twin: str = ""
     units: int = 16
     is_also_compiled: bool = False
+    meets_inductor: bool = False
 
     def model(self) -> PreTrainedModel:
         return narrow_llama().eval()
@@ -203,10 +249,18 @@ class EncoderTraining(Workload):
         torch.manual_seed(1)
         return torch.randn(2, 8, 16), torch.randn(2, 8, 16)
 
-    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
-        model, (inputs, targets) = wrap(self.model().to(device)), self.batch()
-        optimizer = torch.optim.AdamW(model.parameters(), lr=self.rate)
+    def training(self, model: nn.Module, device: str, fused: bool | None = None) -> Round:
+        inputs, targets = self.batch()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=self.rate, fused=fused)
         return trained(optimizer, lambda: F.mse_loss(model(inputs.to(device)), targets.to(device)))
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        return self.training(wrap(self.model().to(device)), device)
+
+    def start_with_inductor(self, device: str) -> Round:
+        model = self.model().to(device)
+        compile_each(model.children())
+        return self.training(model, device, fused=True)
 
     def start_captured(self) -> Round:
         model, batch = self.model().to("tpu"), self.batch()
@@ -266,6 +320,7 @@ class ExampleTraining(Workload):
     # The examples' own rates amplify rounding, until two runs on the CPU disagree.
     rate: float = 1e-6
     is_also_compiled: bool = False
+    meets_inductor: bool = False
 
     def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
         sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
@@ -300,6 +355,7 @@ WORKLOADS = [
         static_cache=False,
         prompt_lengths=(9, 16, 12, 10, 15, 11, 14, 13, 17, 8),
         is_also_compiled=False,
+        meets_inductor=False,
         rounds=6,
     ),
     NARROW_LLAMA,
@@ -307,7 +363,7 @@ WORKLOADS = [
         name="Narrow Llama token", static_cache=False, prompt_lengths=(8,), rounds=15
     ),
     EncoderTraining(name="Narrow encoder step", rounds=30),
-    Chain(name="Small op", units=1000, rounds=200, is_also_compiled=False),
+    Chain(name="Small op", units=1000, rounds=200, is_also_compiled=False, meets_inductor=False),
     *(
         ExampleTraining(name=f"Example {name}", example=name, rounds=6)
         for name in ("llama", "qwen", "resnet", "dlrm", "mingpt", "unet")

@@ -1,0 +1,93 @@
+"""The ways to run a workload: ours, and the rivals'."""
+
+import importlib
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks.workloads import Decoding, Workload
+
+EAGER, COMPILED, CAPTURED = "tpu", "tpu, compiled", "tpu, captured"
+TWIN, INDUCTOR = "JAX", "Inductor"
+# The rivals of each backend. One process at a time may hold a TPU, so no twin can run beside us.
+RIVALS = {"cpu": [TWIN, "cpu", INDUCTOR], "cuda": [TWIN, "cuda", INDUCTOR], "tpu": ["cpu"]}
+
+# glibc returns large blocks to the kernel, so each step faults its temporaries in anew. Huge pages
+# make that cheap. Keeping the blocks does as well, but would raise the peak that we are held to.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+# It does the untimed part of a round, and returns the timed part.
+Preparer = Callable[[], Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    # PyTorch's device. A twin has none.
+    device: str = ""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.device == "tpu"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables that its process starts with. Only the tuned rivals have any."""
+        return HUGE_PAGES if self.name in (TWIN, INDUCTOR) else {}
+
+    def start_up(self) -> None:
+        """Import what is needed, and start the runtime. Nothing is compiled."""
+        if self.name == TWIN:
+            importlib.import_module("jax").device_put(0).block_until_ready()
+            return
+        # torch.compile imports these at its first call.
+        if self.name in (COMPILED, INDUCTOR):
+            importlib.import_module("torch._inductor.compile_fx")
+        if self.name == COMPILED:
+            importlib.import_module("torchtpu._compile")
+        torch.zeros(1).to(self.device).cpu()
+
+    def set_up(self, workload: Workload) -> Preparer:
+        """Build a workload's model, and put it on the device."""
+        if self.name == TWIN:
+            run = importlib.import_module(f"benchmarks.twins.{workload.twin}").twin(workload)
+            if isinstance(workload, Decoding):
+                return run
+        elif self.name == INDUCTOR:
+            run = workload.start_with_inductor(self.device)
+        elif self.name == CAPTURED:
+            run = workload.start_captured()
+        elif self.name == COMPILED:
+            run = workload.start(self.device, torch.compile)
+        else:
+            run = workload.start(self.device)
+        return lambda: run
+
+    def wait(self) -> None:
+        """Wait for work that a round's result does not depend on, such as the optimizer's."""
+        if self.device:
+            torch.get_device_module(self.device).synchronize()
+
+
+def lacking(rival: str) -> str | None:
+    """Return what a rival needs and this machine does not have."""
+    if rival == TWIN and not importlib.util.find_spec("jax"):
+        return "the package jax"
+    if rival == INDUCTOR and not shutil.which(os.environ.get("CXX", "g++")):
+        return "a C++ compiler"
+    return None
+
+
+def contenders_for(workload: Workload, rivals: list[str], platform: str) -> list[Contender]:
+    """Return those of ours and of the rivals that can run a workload. Eager `tpu` is the first."""
+    ours = [EAGER, *[COMPILED] * workload.is_also_compiled]
+    ours += [CAPTURED] * (workload.is_also_captured and hasattr(torch.tpu, "TPUGraph"))
+    devices = {TWIN: "", INDUCTOR: platform}
+    takes_part = {TWIN: bool(workload.twin), INDUCTOR: workload.meets_inductor}
+    return [Contender(name, "tpu") for name in ours] + [
+        Contender(name, devices.get(name, name)) for name in rivals if takes_part.get(name, True)
+    ]
