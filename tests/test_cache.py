@@ -94,7 +94,7 @@ def test_a_folder_that_cannot_be_used_costs_one_warning(fault, folder):
     expected = run(script, folder)
     if fault == "full":
         main(["cache", "clear"])
-        script = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))" + script
+        script = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20, 20))" + script
     elif fault == "no folder":
         folder = next(folder.iterdir()) / "below a file"
     else:
