@@ -93,9 +93,12 @@ void release_storage(int64_t handle) noexcept {
 }
 
 void drop_storage(int64_t handle) noexcept {
-  if (const int64_t earlier = std::atomic_ref(*core_dropped).exchange(handle)) {
-    release_storage(earlier);
+  for (int i = 0; i < TT_DROPPED_SLOTS; ++i) {
+    const std::atomic_ref slot(core_dropped[i]);
+    int64_t held = slot.load();
+    if (held == 0 && slot.compare_exchange_strong(held, handle)) return;
   }
+  release_storage(handle);
 }
 
 Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
@@ -112,13 +115,13 @@ Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
       static_cast<int64_t>(node ? node->thread_id() : at::RecordFunction::currentThreadId());
   raw.default_dtype = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
   raw.interrupted = poll_signals;
-  raw.reply_capacity = 64;
-  raw.reply = static_cast<int64_t*>(std::malloc(raw.reply_capacity * sizeof(int64_t)));
+  raw.reply_capacity = std::ssize(short_reply_);
+  raw.reply = short_reply_;
 }
 
 Exchange::~Exchange() {
-  std::free(raw.reply);
-  std::free(raw.warning);
+  if (raw.reply != short_reply_) std::free(raw.reply);
+  if (raw.warning) std::free(raw.warning);
 }
 
 int64_t Exchange::send() {
@@ -133,11 +136,6 @@ int64_t Exchange::send() {
   return raw.status;
 }
 
-Exchange& Exchange::word(int64_t word) {
-  words_.push_back(word);
-  return *this;
-}
-
 int64_t* Exchange::record(size_t words) {
   words_.append(words, 0);
   return words_.end() - words;
@@ -147,11 +145,6 @@ Exchange& Exchange::text(std::string_view text) {
   word(std::ssize(text));
   words_.append(text.begin(), text.end());
   return *this;
-}
-
-void Exchange::ints(c10::IntArrayRef items) {
-  word(std::ssize(items));
-  words_.append(items.begin(), items.end());
 }
 
 Exchange& Exchange::values(c10::ArrayRef<c10::IValue> values) {
@@ -194,17 +187,30 @@ void Exchange::tensor(const at::Tensor& tensor) {
     word(TT_OPAQUE);
   } else if (is_ours(tensor)) {
     const auto [handle, byte_offset] = locate(tensor.storage());
-    TORCH_CHECK(byte_offset % tensor.element_size() == 0, "a tensor on tpu is not aligned");
-    int64_t* view = word(TT_TENSOR).record(TT_VIEW_WORDS);
+    const int64_t element_size = tensor.element_size();
+    int64_t offset = tensor.storage_offset();
+    if (byte_offset != 0) {
+      TORCH_CHECK(byte_offset % element_size == 0, "a tensor on tpu is not aligned");
+      offset += byte_offset / element_size;
+    }
+    // Every op comes here for each tensor, so the words are grown once, and all are written below.
+    const auto sizes = tensor.sizes(), strides = tensor.strides();
+    const size_t rank = sizes.size(), start = word(TT_TENSOR).words_.size();
+    words_.resize_for_overwrite(start + TT_VIEW_WORDS + 2 * (1 + rank));
+    int64_t* view = &words_[start];
     view[TT_VIEW_STORAGE] = handle;
     view[TT_VIEW_DTYPE] = static_cast<int64_t>(tensor.scalar_type());
-    view[TT_VIEW_ELEMENT_SIZE] = tensor.element_size();
+    view[TT_VIEW_ELEMENT_SIZE] = element_size;
     view[TT_VIEW_CONJ] = tensor.is_conj();
     view[TT_VIEW_NEG] = tensor.is_neg();
     view[TT_VIEW_OF_PARAMETER] = views_parameter(tensor);
-    view[TT_VIEW_OFFSET] = tensor.storage_offset() + byte_offset / tensor.element_size();
-    ints(tensor.sizes());
-    ints(tensor.strides());
+    view[TT_VIEW_OFFSET] = offset;
+    int64_t *to_sizes = view + TT_VIEW_WORDS, *to_strides = to_sizes + 1 + rank;
+    to_sizes[0] = to_strides[0] = static_cast<int64_t>(rank);
+    for (size_t d = 0; d < rank; ++d) {
+      to_sizes[1 + d] = sizes[d];
+      to_strides[1 + d] = strides[d];
+    }
   } else if (tensor.is_cpu() && tensor.dim() == 0) {
     if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
       word(TT_HOST_SCALAR).word(static_cast<int64_t>(tensor.scalar_type()));

@@ -19,17 +19,25 @@ struct RemovalCounter final : c10::OpRegistrationListener {
   void onOperatorDeregistered(const c10::OperatorHandle&) override { ++removed_ops; }
 };
 
-int64_t id_of(const c10::OperatorHandle& op) {
+OpFacts facts_of(const c10::OperatorHandle& op) {
   thread_local struct {
-    ska::flat_hash_map<const c10::OperatorName*, int64_t> ids;
+    ska::flat_hash_map<const c10::OperatorName*, OpFacts> ops;
     int removed_ops = 0;
   } known;
-  if (const int now = removed_ops; std::exchange(known.removed_ops, now) != now) known.ids.clear();
+  if (const int now = removed_ops; std::exchange(known.removed_ops, now) != now) known.ops.clear();
   const auto* address = &op.operator_name();
-  if (const auto found = known.ids.find(address); found != known.ids.end()) return found->second;
+  if (const auto found = known.ops.find(address); found != known.ops.end()) return found->second;
   Exchange exchange(TT_DEFINE, 0);
   exchange.text(c10::toString(op.schema())).send();
-  return known.ids[address] = exchange.next();
+  const auto& returns = op.schema().returns();
+  return known.ops[address] = {
+             .id = exchange.next(),
+             .argument_count = op.schema().arguments().size(),
+             .returns_list =
+                 returns.size() == 1 && returns[0].type()->kind() == c10::TypeKind::ListType,
+             .writes_list =
+                 address->name.starts_with("aten::_foreach_") && address->name.ends_with('_'),
+  };
 }
 
 // Tensors on the CPU may index one of ours, as they may index a CUDA tensor.
@@ -47,8 +55,7 @@ void push_results(const Call& call, Exchange& exchange) {
   c10::SmallVector<c10::IValue, 4> results;
   while (exchange.has_reply()) results.push_back(exchange.next_value(call.arguments()));
   torch::jit::drop(*call.stack, call.argument_count);
-  const auto& returns = call.op.schema().returns();
-  if (returns.size() == 1 && returns[0].type()->kind() == c10::TypeKind::ListType) {
+  if (call.returns_list) {
     c10::List<at::Tensor> list;
     for (auto& result : results) list.push_back(std::move(result).toTensor());
     call.stack->emplace_back(std::move(list));
@@ -76,8 +83,7 @@ void reject(const Call& call, Exchange& exchange) {
 // PyTorch advances the version of a written tensor before the call reaches a device. For the lists
 // of an in-place foreach op it leaves that to the kernel.
 void count_list_writes(const Call& call) {
-  const auto& name = call.op.operator_name().name;
-  if (!name.starts_with("aten::_foreach_") || !name.ends_with('_')) return;
+  if (!call.writes_list) return;
   for (const auto& tensor : call.arguments()[0].toListRef()) {
     tensor.toTensor().unsafeGetTensorImpl()->bump_version();
   }
@@ -86,7 +92,7 @@ void count_list_writes(const Call& call) {
 }  // namespace
 
 Call::Call(const c10::OperatorHandle& op, Stack* stack)
-    : op(op), stack(stack), argument_count(op.schema().arguments().size()), id(id_of(op)) {
+    : OpFacts(facts_of(op)), op(op), stack(stack) {
   const auto inspect = [this](const c10::IValue& value) {
     if (device < 0 && value.isTensor() && is_ours(value.toTensor())) {
       device = value.toTensor().device().index();

@@ -46,7 +46,10 @@ class Exchange {
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
 
-  Exchange& word(int64_t word);
+  Exchange& word(int64_t word) {
+    words_.push_back(word);
+    return *this;
+  }
   // Adds a record for the caller to fill, before it adds anything else.
   int64_t* record(size_t words);
   Exchange& text(std::string_view text);
@@ -64,11 +67,12 @@ class Exchange {
   tt_exchange raw{};
 
  private:
-  void ints(c10::IntArrayRef items);
   void value(const c10::IValue& value);
   void tensor(const at::Tensor& tensor);
 
   c10::SmallVector<int64_t, 128> words_;
+  // Nearly every reply fits here.
+  int64_t short_reply_[64];
   int64_t cursor_ = 0;
 };
 
@@ -116,15 +120,20 @@ tt_generator* default_state(c10::DeviceIndex device);
 
 // kernel.cpp, decompose.cpp and fallback.cpp
 
+// What each call needs to know of its op, which is read from the schema once.
+struct OpFacts {
+  int64_t id;
+  size_t argument_count;
+  bool returns_list, writes_list;
+};
+
 // One call of an op, whose arguments are on top of the stack.
-struct Call {
+struct Call : OpFacts {
   Call(const c10::OperatorHandle& op, Stack* stack);
   c10::ArrayRef<c10::IValue> arguments() const { return torch::jit::last(*stack, argument_count); }
 
   const c10::OperatorHandle& op;
   Stack* stack;
-  size_t argument_count;
-  int64_t id;
   c10::DeviceIndex device = -1;
   tt_generator* generator = nullptr;
 };

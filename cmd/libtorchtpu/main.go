@@ -17,6 +17,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/dispatch"
 )
@@ -64,8 +65,7 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 
 	count := C.int64_t(len(f.reply.Words))
 	if count > exchange.reply_capacity {
-		exchange.reply_capacity = 2 * count
-		exchange.reply = (*C.int64_t)(C.realloc(unsafe.Pointer(exchange.reply), C.size_t(8*exchange.reply_capacity)))
+		exchange.reply = (*C.int64_t)(C.malloc(C.size_t(8 * count)))
 	}
 	copy(unsafe.Slice((*int)(unsafe.Pointer(exchange.reply)), count), f.reply.Words)
 	exchange.status, exchange.reply_count = C.int64_t(f.reply.Status), count
@@ -77,22 +77,37 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 
 //export torchtpu_release
 func torchtpu_release(handle C.int64_t) {
+	releaseDropped()
+	release(int(handle))
+}
+
+func release(handles ...int) {
 	// The caller is a destructor, which cannot raise.
-	if err := engine.Release(int(handle)); err != nil {
+	if err := engine.Release(handles...); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 	}
 }
 
-// dropped holds the handle of a storage that the shim has let go, or zero. It is released before the
+// dropped holds the handles of storages that the shim has let go, or zeros. They are released before the
 // next request or command, so none can tell that from a release at once.
-var dropped = (*atomic.Int64)(C.calloc(1, C.sizeof_int64_t))
+var dropped = (*[abi.DroppedSlots]atomic.Int64)(C.calloc(abi.DroppedSlots, C.sizeof_int64_t))
 
 //export torchtpu_dropped
 func torchtpu_dropped() *C.int64_t { return (*C.int64_t)(unsafe.Pointer(dropped)) }
 
 func releaseDropped() {
-	if handle := dropped.Swap(0); handle != 0 {
-		torchtpu_release(C.int64_t(handle))
+	handles := make([]int, 0, abi.DroppedSlots)
+	for i := range dropped {
+		if dropped[i].Load() == 0 {
+			continue
+		}
+		// Another thread may have taken it since.
+		if handle := dropped[i].Swap(0); handle != 0 {
+			handles = append(handles, int(handle))
+		}
+	}
+	if len(handles) > 0 {
+		release(handles...)
 	}
 }
 

@@ -13,6 +13,9 @@ import _ "embed"
 //go:embed abi.h
 var Header string
 
+// DroppedSlots is the number of storages that may wait to be released.
+const DroppedSlots = C.TT_DROPPED_SLOTS
+
 // The verbs of requests.
 const (
 	Define       = C.TT_DEFINE

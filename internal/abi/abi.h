@@ -173,7 +173,8 @@ typedef char* (*tt_peers)(void* group, const tt_transfer* transfer);
 // set.
 typedef char* (*tt_store)(const char* key, char** value, int64_t* size);
 
-// One message and its answer. Go grows `reply` with realloc, and the shim frees it and `warning`.
+// One message and its answer. If `reply` is too short, Go points it to memory from malloc instead.
+// The shim frees that, and `warning`.
 typedef struct {
   int64_t verb, op, device, trace, thread, in_backward, probed, traced, default_dtype, site;
   tt_generator* generator;
@@ -197,6 +198,10 @@ namespace torchtpu {
 extern "C" {
 #endif
 #pragma GCC visibility push(default)
+
+// The shim leaves the handles of small storages that it has let go in this many slots, which
+// torchtpu_dropped returns. Go releases them when it is next entered, and zeroes their slots.
+enum { TT_DROPPED_SLOTS = 8 };
 
 // The core's functions. Python hands the last three to the shim. A command and its answer are JSON,
 // and the answer is to be passed to torchtpu_free.

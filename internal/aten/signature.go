@@ -23,7 +23,19 @@ func (s *Signature) Take(args Args, forTrace bool) {
 			arg.Int, arg.Float, arg.Imag = 0, 0, 0
 		}
 	}
-	if branch := args.Op.Rule.branch; branch != nil {
-		s.Branch = branch(args)
+	s.Branch = args.Op.Rule.BranchOf(args)
+}
+
+// BranchOf returns the one part of a call's signature that depends on its run-time numbers.
+func (r *Rule) BranchOf(args Args) int {
+	if r.branch == nil {
+		return 0
 	}
+	return r.branch(args)
+}
+
+// Varies reports whether a signature leaves out the number in an argument. The rule of a foreach op
+// is shown one item of each list, so there this holds for the items too.
+func (op *Op) Varies(position int, arg *Arg) bool {
+	return op.Params[position].varies && (arg.IsNumber() || op.Foreach)
 }

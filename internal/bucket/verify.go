@@ -1,6 +1,7 @@
 package bucket
 
 import (
+	"errors"
 	"slices"
 
 	"torchtpu-go/internal/fault"
@@ -20,8 +21,11 @@ func (f *family) verify(in *instance, chosen *graph.Program, poison bool) {
 				kernels[position] = chosen.Kernels[position]
 			}
 		}
-		want, _ := in.program.WithKernels(kernels, len(known.limits)).Func().Module(nil)
-		have, _ := chosen.Func().Module(nil)
+		want, wantErr := in.program.WithKernels(kernels, len(known.limits)).Func().Module(nil)
+		have, haveErr := chosen.Func().Module(nil)
+		if err := errors.Join(wantErr, haveErr); err != nil {
+			panic(err)
+		}
 		matches = have == want
 	}
 	if !matches {

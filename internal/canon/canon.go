@@ -29,9 +29,17 @@ type Encoder[T any] struct {
 
 // Append appends the encoding of a value. It panics if the type has no encoding.
 func (e *Encoder[T]) Append(data []byte, value *T) []byte {
-	e.once.Do(func() { e.layout = layouts{}.layoutOf(reflect.TypeFor[T]()) })
+	e.once.Do(e.derive)
 	return e.layout.append(data, unsafe.Pointer(value))
 }
+
+// Equal reports whether two values have the same encoding, which is quicker than to make either.
+func (e *Encoder[T]) Equal(a, b *T) bool {
+	e.once.Do(e.derive)
+	return e.layout.equal(unsafe.Pointer(a), unsafe.Pointer(b))
+}
+
+func (e *Encoder[T]) derive() { e.layout = layouts{}.layoutOf(reflect.TypeFor[T]()) }
 
 var buffers = sync.Pool{New: func() any { return new([]byte) }}
 

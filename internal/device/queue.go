@@ -29,7 +29,7 @@ type Fence <-chan struct{}
 
 // Wait blocks until the fence is passed. It gives up when interrupted, which it polls, says so.
 func (f Fence) Wait(interrupted func() bool) error {
-	if f == nil {
+	if f.IsPassed() {
 		return nil
 	}
 	poll := time.NewTicker(pollInterval)
@@ -58,11 +58,14 @@ func (f Fence) WaitFor(patience time.Duration) bool {
 }
 
 func (f Fence) IsPassed() bool {
+	if f == nil {
+		return true
+	}
 	select {
 	case <-f:
 		return true
 	default:
-		return f == nil
+		return false
 	}
 }
 
@@ -99,6 +102,8 @@ type queue struct {
 	issued  int
 	changed sync.Cond
 	lastEnd time.Time
+	// length is that of jobs. Every op asks for it, and so it can be read without the lock.
+	length atomic.Int32
 }
 
 func newQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, timeline *Timeline) (*queue, error) {
@@ -130,11 +135,15 @@ func (q *queue) push(j *job) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
 	j.done, q.jobs = make(chan struct{}), append(q.jobs, j)
+	q.length.Add(1)
 	q.changed.Signal()
 }
 
 // fence returns the point at which at most the given number of the present jobs remain.
 func (q *queue) fence(remaining int) Fence {
+	if int(q.length.Load()) <= remaining {
+		return nil
+	}
 	q.lock.Lock()
 	defer q.lock.Unlock()
 	if len(q.jobs) <= remaining {
@@ -180,6 +189,7 @@ func (q *queue) retire(j *job, verdict []byte, err error) {
 	j.ended = time.Now()
 	q.lastEnd = j.ended
 	q.jobs, q.issued = slices.Delete(q.jobs, 0, 1), q.issued-1
+	q.length.Add(-1)
 	q.changed.Signal()
 	close(j.done)
 }

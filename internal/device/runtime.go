@@ -63,7 +63,7 @@ func Start(machine host.Host) (*Runtime, error) {
 			return nil, err
 		}
 		d := &Device{runtime: r, Hardware: hardware, queue: q, failures: &q.failures, budget: q.budget}
-		d.Shaper, d.Submit = r.Shaper, d.submit
+		d.Shaper, d.Submit, d.Verifies = r.Shaper, d.submit, settings.Verifies
 		r.Devices = append(r.Devices, d)
 	}
 	return r, nil

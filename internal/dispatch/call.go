@@ -21,6 +21,7 @@ type invocation struct {
 	device   *device.Device
 	recorder *graph.Recorder
 	reply    *Reply
+	form     *form
 }
 
 func (e *Engine) call(request *Request, d *device.Device, reply *Reply) error {
@@ -64,10 +65,10 @@ func (e *Engine) releaseResults(reply *Reply) {
 func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measured []int) (*read, error) {
 	e.lock.Lock()
 	defer e.lock.Unlock()
-	in := invocation{e, request, e.tiers.ops[request.Op], d, e.recorder(request, d), reply}
-	args := e.argsOf(request)
+	in := invocation{e, request, e.tiers.ops[request.Op], d, e.recorder(request, d), reply, nil}
+	args, err := in.decode()
 	args.Measured = measured
-	if err := in.checkPlacement(args); err != nil {
+	if err != nil {
 		if in.op.Foreach {
 			reply.Status = NeedsComposite
 			return nil, nil
@@ -109,11 +110,15 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 	return nil, nil
 }
 
+// headingOf returns all of a call but its values.
+func (e *Engine) headingOf(request *Request) aten.Args {
+	return aten.Args{Op: e.tiers.ops[request.Op].Op, DefaultDType: aten.DTypeOf(request.DefaultDType), Precision: e.settings.precision}
+}
+
 func (e *Engine) argsOf(request *Request) aten.Args {
-	return aten.Args{
-		Op: e.tiers.ops[request.Op].Op, Values: e.decoder.reset(request.Words).args(),
-		DefaultDType: aten.DTypeOf(request.DefaultDType), Precision: e.settings.precision,
-	}
+	args := e.headingOf(request)
+	args.Values = e.decoder.reset(request.Words).args()
+	return args
 }
 
 // checkPlacement fails unless every tensor is on the call's device, and within its storage.

@@ -34,6 +34,8 @@ type Engine struct {
 	observers observers
 	planner   planner
 
+	forms forms
+
 	// These are reused from call to call.
 	decoder  decoder
 	operands []*graph.Value

@@ -32,7 +32,7 @@ func (in *invocation) recordEach(args aten.Args) {
 	}
 	templates := make([]*aten.Template, max(count, 0))
 	for i := range templates {
-		templates[i] = in.tiers.lowered(byRule, at(i)).template
+		templates[i] = in.ruled(i, at(i)).template
 	}
 	if len(templates) == 0 || slices.Contains(templates, nil) {
 		in.reply.Status = NeedsComposite

@@ -39,6 +39,14 @@ func (t *storageTable) get(handle int) *tensor.Storage {
 	return t.slots[handle-1]
 }
 
+// place gives a view the storage and the offset in a view record.
+func (t *storageTable) place(v *tensor.View, record []int) {
+	v.Storage, v.Offset = t.get(record[abi.ViewStorage]), record[abi.ViewOffset]
+	if record[abi.ViewOfParameter] != 0 && v.Storage.Value() != nil {
+		v.Storage.Value().IsWeight = true
+	}
+}
+
 // reserve panics unless new storages fit on the device. Those of a trace are only stand-ins.
 func reserve(request *Request, d *device.Device, bytes int) {
 	if request.Trace == 0 {
@@ -46,15 +54,20 @@ func reserve(request *Request, d *device.Device, bytes int) {
 	}
 }
 
-// Release frees a storage, when PyTorch does.
-func (e *Engine) Release(handle int) (err error) {
+// Release frees storages, when PyTorch does.
+func (e *Engine) Release(handles ...int) (err error) {
 	defer fault.Recover(&err)
 	e.lock.Lock()
 	defer e.lock.Unlock()
-	t := &e.storages
+	for _, handle := range handles {
+		e.storages.remove(handle)
+	}
+	return nil
+}
+
+func (t *storageTable) remove(handle int) {
 	t.get(handle).Resize(0)
 	t.slots[handle-1], t.free = nil, append(t.free, handle)
-	return nil
 }
 
 // memoryStats replies with a memory record. Pending work is launched first, so that its results count,

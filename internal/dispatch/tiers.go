@@ -126,7 +126,7 @@ func (t *tiers) lowered(from source, args aten.Args) lowering {
 func (in *invocation) choose(args aten.Args) *aten.Template {
 	reason := "it has no Go rule"
 	if in.op.Rule != nil {
-		l := in.tiers.lowered(byRule, args)
+		l := in.ruled(0, args)
 		if l.template != nil {
 			return l.template
 		}

@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"math"
+	"slices"
 
 	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/aten"
@@ -115,11 +116,18 @@ func (r *Reply) addText(text string) {
 
 func (r *Reply) addTensor(handle int, v *tensor.View) {
 	r.handles = append(r.handles, handle)
-	result := [abi.ResultWords]int{abi.ResultStorage: handle, abi.ResultBytes: v.Storage.Bytes(), abi.ResultDType: aten.CodeOf(v.DType)}
-	r.add(TagTensor)
-	r.add(result[:]...)
-	r.addInts(v.Sizes)
-	r.addInts(v.Strides)
+	// Nearly every op comes here, so the words are grown once.
+	start, rank := len(r.Words), len(v.Sizes)
+	count := 1 + abi.ResultWords + 2*(1+rank)
+	r.Words = slices.Grow(r.Words, count)[:start+count]
+	r.Words[start] = TagTensor
+	result := r.Words[start+1:]
+	result[abi.ResultStorage], result[abi.ResultBytes], result[abi.ResultDType] = handle, v.Storage.Bytes(), aten.CodeOf(v.DType)
+	sizes, strides := result[abi.ResultWords:], result[abi.ResultWords+1+rank:]
+	sizes[0], strides[0] = rank, rank
+	for d, size := range v.Sizes {
+		sizes[1+d], strides[1+d] = size, v.Strides[d]
+	}
 }
 
 func (r *Reply) addConstant(constant *aten.Arg) {
@@ -138,10 +146,13 @@ type decoder struct {
 	words    []int
 	arena    []aten.Arg
 	storages *storageTable
+	// blanks holds the tensors and numbers so far, and length is that of all the words.
+	blanks []blank
+	length int
 }
 
 func (d *decoder) reset(words []int) *decoder {
-	d.words, d.arena = words, d.arena[:0]
+	d.words, d.arena, d.blanks, d.length = words, d.arena[:0], d.blanks[:0], len(words)
 	return d
 }
 
@@ -165,18 +176,38 @@ func (d *decoder) text() string {
 	return string(text)
 }
 
-func (d *decoder) args() []aten.Arg {
+// room reads a count of values, and returns that many empty ones.
+func (d *decoder) room() []aten.Arg {
 	start, count := len(d.arena), d.int()
 	d.arena = append(d.arena, make([]aten.Arg, count)...)
-	args := d.arena[start : start+count : start+count]
+	return d.arena[start : start+count : start+count]
+}
+
+func (d *decoder) args() []aten.Arg {
+	args := d.room()
 	for i := range args {
 		d.arg(&args[i])
 	}
 	return args
 }
 
+// call is args for the arguments of an op. It leaves in d.blanks only what the op's signatures leave out.
+func (d *decoder) call(op *aten.Op) []aten.Arg {
+	args := d.room()
+	for i := range args {
+		first := len(d.blanks)
+		d.arg(&args[i])
+		varies := op.Varies(i, &args[i])
+		kept := slices.DeleteFunc(d.blanks[first:], func(b blank) bool { return !b.isTensor && !(varies && b.arg.IsNumber()) })
+		d.blanks = d.blanks[:first+len(kept)]
+	}
+	return args
+}
+
 func (d *decoder) arg(a *aten.Arg) {
-	switch d.int() {
+	tag := d.int()
+	at := d.length - len(d.words)
+	switch tag {
 	case TagNone:
 	case TagBool:
 		a.Kind, a.Int = aten.Bool, d.int()
@@ -206,18 +237,21 @@ func (d *decoder) arg(a *aten.Arg) {
 	default:
 		a.Kind = aten.Opaque
 	}
+	switch tag {
+	case TagBool, TagInt, TagFloat, TagComplex:
+		d.blanks = append(d.blanks, blank{arg: a, at: at})
+	case TagTensor:
+		d.blanks = append(d.blanks, blank{arg: a, at: at, isTensor: true, span: a.View.Span()})
+	}
 }
 
 func (d *decoder) tensor(a *aten.Arg) {
 	view := d.take(abi.ViewWords)
 	a.Kind, a.View = aten.Tensor, tensor.View{
-		Storage: d.storages.get(view[abi.ViewStorage]), DType: aten.DTypeOf(view[abi.ViewDType]),
-		Conj: view[abi.ViewConj] != 0, Neg: view[abi.ViewNeg] != 0, Offset: view[abi.ViewOffset],
+		DType: aten.DTypeOf(view[abi.ViewDType]), Conj: view[abi.ViewConj] != 0, Neg: view[abi.ViewNeg] != 0,
 		Sizes: d.ints(), Strides: d.ints(),
 	}
-	if value := a.View.Storage.Value(); view[abi.ViewOfParameter] != 0 && value != nil {
-		value.IsWeight = true
-	}
+	d.storages.place(&a.View, view)
 	if a.View.DType == hlo.Invalid {
 		// Its bytes can still be moved.
 		a.Kind, a.View.DType = aten.Opaque, hlo.Unsigned(view[abi.ViewElementSize])

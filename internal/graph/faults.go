@@ -28,17 +28,15 @@ func (l *Launch) Spread(verdict []byte) (faults []*Fault) {
 	computed, operands, check := []*Fault{nil}, l.Exact.operands, 0
 	for _, kernel := range l.Exact.Kernels {
 		var inherited, own *Fault
-		for _, role := range kernel.Roles {
-			if role != Operand {
-				continue
-			}
-			if r := operands[0]; inherited == nil && r.isInput() {
+		count := kernel.operandCount()
+		for _, r := range operands[:count] {
+			if inherited == nil && r.isInput() {
 				inherited = l.Inputs[r.input()].Fault
 			} else if inherited == nil {
 				inherited = computed[r]
 			}
-			operands = operands[1:]
 		}
+		operands = operands[count:]
 		for i := range kernel.Checks {
 			if verdict[check] != 0 && inherited == nil && own == nil {
 				own = &Fault{Check: &kernel.Checks[i], Caller: l.Checks[check]}

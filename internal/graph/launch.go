@@ -1,7 +1,9 @@
 package graph
 
 import (
+	"cmp"
 	"encoding/binary"
+	"slices"
 
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
@@ -53,24 +55,27 @@ type Shape struct {
 
 // launch turns live nodes into a program, and gives their live outputs cells.
 func (r *Recorder) launch(nodes []node) {
-	exact := &Program{Options: r.Options}
-	inputs := exact.addKernels(nodes, nil)
+	exact := &Program{dataflow: r.repeats.blank(), Options: r.Options}
+	inputs, outputs := exact.wire(nodes, r.inputs[:0]), r.outputs[:0]
 	addUsers(nodes, -1)
-	var outputs []*Value
 	eachOutput(nodes, func(v *Value) {
 		if v.users > 0 {
 			outputs, exact.outputs = append(outputs, v), append(exact.outputs, v.ref)
 		}
 	})
-	exact.seal()
+	r.inputs, r.outputs = inputs, outputs
 	var shape Shape
 	var failure error
 	collective := collectiveOf(exact.Kernels)
 	if collective != nil {
-		exact.devices = collective.Devices()
-	} else if r.Shaper != nil {
+		// A key leaves out a kernel's Collective, so an equal dataflow may hold another one.
+		exact.dataflow, exact.devices = r.repeats.sealed(), collective.Devices()
+	} else {
+		exact.dataflow, failure = r.repeats.recognised(r.Verifies)
+	}
+	if collective == nil && r.Shaper != nil {
 		// The cut is half made, so a panic must not end it. The exact program is always right.
-		failure = fault.Catch(func() { shape = r.Shaper.Shape(exact, inputs) })
+		failure = cmp.Or(failure, fault.Catch(func() { shape = r.Shaper.Shape(exact, inputs) }))
 	}
 	if shape.Splits != nil {
 		addUsers(nodes, 1)
@@ -93,15 +98,17 @@ func (r *Recorder) launch(nodes []node) {
 		padded.dataflow = shape.Padded.dataflow
 		launch.Program = &padded
 	}
-	launch.addNumbers(nodes, shape.Sizes)
+	r.packed = launch.addNumbers(nodes, shape.Sizes, r.packed[:0])
+	r.overwrites = r.overwrites[:0]
 	eachOutput(nodes, func(v *Value) {
 		if v.overwrites && v.replaces.ref != 0 {
-			launch.overwrites = append(launch.overwrites, overwrite{v.ref, v.replaces.ref})
+			r.overwrites = append(r.overwrites, overwrite{v.ref, v.replaces.ref})
 		}
 	})
+	launch.overwrites = slices.Clone(r.overwrites)
 	r.bind(launch, inputs, outputs)
-	clearRefs(nodes, inputs)
-	eachOutput(nodes, func(v *Value) { v.replaces, v.overwrites = nil, false })
+	clearRefs(nil, inputs)
+	eachOutput(nodes, func(v *Value) { v.ref, v.replaces, v.overwrites = 0, nil, false })
 	r.Submit(launch)
 	r.Memory.Launches++
 }
@@ -117,10 +124,10 @@ func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
 		launch.OtherBytes -= p.Inputs[i].Bytes()
 	}
 	launch.OtherBytes += r.Memory.Held
-	donatedBytes := 0
+	donatedBytes, cells := 0, make([]Cell, len(outputs))
 	for i, v := range outputs {
 		t := p.results[i]
-		launch.Outputs[i] = r.Memory.newCell(t).Hold()
+		launch.Outputs[i] = r.Memory.occupy(&cells[i], t).Hold()
 		if donor := v.donor(); donor != nil && donor.cell.Type.Equal(t) && launch.mayDonate() {
 			p.donations, donatedBytes = append(p.donations, donation{donor.ref.input(), i}), donatedBytes+t.Bytes()
 			donor.ref, launch.Outputs[i].Born = 0, donor.cell.Born
@@ -180,21 +187,23 @@ func (v *Value) donor() *Value {
 	return old
 }
 
-// addNumbers packs the true sizes, and then the numbers of each kernel.
-func (l *Launch) addNumbers(nodes []node, sizes []int) {
+// addNumbers packs the true sizes, and then the numbers of each kernel. It returns scratch, which it may have grown.
+func (l *Launch) addNumbers(nodes []node, sizes []int, scratch []byte) []byte {
 	for _, size := range sizes {
-		l.Numbers = binary.LittleEndian.AppendUint32(l.Numbers, uint32(size))
+		scratch = binary.LittleEndian.AppendUint32(scratch, uint32(size))
 	}
 	l.Sites = make([]int32, len(nodes))
 	for i := range nodes {
 		n := &nodes[i]
 		for j, number := range n.numbers {
-			size := len(l.Numbers) + n.kernel.numberBytes[j]
-			l.Numbers = binary.LittleEndian.AppendUint64(l.Numbers, number)[:size]
+			size := len(scratch) + n.kernel.numberBytes[j]
+			scratch = binary.LittleEndian.AppendUint64(scratch, number)[:size]
 		}
 		for range n.kernel.Checks {
 			l.Checks = append(l.Checks, n.caller)
 		}
 		l.Sites[i] = int32(n.caller.Site)
 	}
+	l.Numbers = slices.Clone(scratch)
+	return scratch
 }

@@ -88,10 +88,7 @@ func newSalvage(l *Launch, runner Runner) *salvage {
 	}
 	operands, numbers, last, checks := p.operands, l.Numbers[4*p.variables:], ref(0), 0
 	for index, kernel := range p.Kernels {
-		count, bytes := kernel.operandCount(), 0
-		for _, size := range kernel.numberBytes {
-			bytes += size
-		}
+		count, bytes := kernel.operandCount(), kernel.bytesOfNumbers()
 		c := &call{index: index, operands: operands[:count], numbers: numbers[:bytes], firstCheck: checks}
 		operands, numbers, checks = operands[count:], numbers[bytes:], checks+len(kernel.Checks)
 		for _, r := range c.operands {
@@ -121,6 +118,14 @@ func (k *Kernel) operandCount() (count int) {
 		}
 	}
 	return count
+}
+
+// bytesOfNumbers returns the kernel's share of a launch's numbers.
+func (k *Kernel) bytesOfNumbers() (bytes int) {
+	for _, size := range k.numberBytes {
+		bytes += size
+	}
+	return bytes
 }
 
 // run tries some calls as one piece, unless that is already known to fail with err.

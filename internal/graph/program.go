@@ -48,10 +48,16 @@ var (
 
 // addKernels wires up nodes, and returns the inputs: the given ones, then any others it meets.
 func (p *Program) addKernels(nodes []node, inputs []*Value) []*Value {
+	p.dataflow = &dataflow{}
+	return p.wire(nodes, inputs)
+}
+
+// wire is addKernels for a program that already has an empty dataflow.
+func (p *Program) wire(nodes []node, inputs []*Value) []*Value {
 	for i, input := range inputs {
 		input.ref = ref(-i - 1)
 	}
-	p.dataflow = &dataflow{Kernels: make([]*Kernel, len(nodes)), operands: make([]ref, 0, 2*len(nodes))}
+	p.Kernels = slices.Grow(p.Kernels, len(nodes))[:len(nodes)]
 	var last ref
 	for i := range nodes {
 		n := &nodes[i]
@@ -74,15 +80,15 @@ func (p *Program) addKernels(nodes []node, inputs []*Value) []*Value {
 			p.scopes[i] = n.scope + "/"
 		}
 	}
-	p.Inputs = make([]hlo.Type, len(inputs))
+	p.Inputs = slices.Grow(p.Inputs, len(inputs))[:len(inputs)]
 	for i, input := range inputs {
 		p.Inputs[i] = input.Type
 	}
 	return inputs
 }
 
-// seal finishes a program whose outputs are in the order of their kernels.
-func (p *Program) seal() {
+// seal finishes a dataflow whose outputs are in the order of their kernels.
+func (p *dataflow) seal() {
 	p.results = make([]hlo.Type, 0, len(p.outputs))
 	next := ref(1)
 	for _, kernel := range p.Kernels {
@@ -93,7 +99,7 @@ func (p *Program) seal() {
 			next++
 		}
 	}
-	p.digest = dataflows.Sum(p.dataflow)
+	p.digest = dataflows.Sum(p)
 }
 
 // Outline is equal for programs that have the same ops and wiring, whatever their sizes.
@@ -222,9 +228,7 @@ func (p *Program) inline(b *hlo.Builder, inputs []hlo.Value, number func(Role, h
 func (p *Program) numberWords() int {
 	words := p.variables
 	for _, kernel := range p.Kernels {
-		for _, bytes := range kernel.numberBytes {
-			words += bytes / 4
-		}
+		words += kernel.bytesOfNumbers() / 4
 	}
 	return words
 }

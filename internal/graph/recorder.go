@@ -49,6 +49,8 @@ type Recorder struct {
 	Scope   string
 	Options map[string]string
 	Memory  Memory
+	// Verifies has each program that is recognised built anew and compared.
+	Verifies bool
 
 	nodes  []node
 	cutter cutter
@@ -56,6 +58,12 @@ type Recorder struct {
 	heldBytes int
 	operands  slab[*Value]
 	numbers   slab[uint64]
+	repeats   repeats
+
+	// These are reused from launch to launch.
+	inputs, outputs []*Value
+	overwrites      []overwrite
+	packed          []byte
 }
 
 // slab hands out copies of short lists, with one allocation for many of them.
@@ -65,8 +73,14 @@ func (s *slab[T]) clone(items []T) []T {
 	if len(items) > cap(*s)-len(*s) {
 		*s = make([]T, 0, max(len(items), 256))
 	}
-	*s = append(*s, items...)
-	return (*s)[len(*s)-len(items):]
+	// The lists are so short that a loop is quicker than a call to copy them.
+	start := len(*s)
+	*s = (*s)[:start+len(items)]
+	copied := (*s)[start:]
+	for i := 0; i < len(items); i++ {
+		copied[i] = items[i]
+	}
+	return copied
 }
 
 // Adopt returns a value that is already on the device. The caller sets its cell's buffer.
@@ -90,10 +104,10 @@ func (r *Recorder) Record(kernel *Kernel, operands []*Value, numbers []uint64) [
 	for _, a := range kernel.Appends {
 		outputs[a.Result].replaces = operands[a.Param]
 	}
-	r.nodes = append(r.nodes, node{
-		kernel: kernel, operands: r.operands.clone(operands), numbers: r.numbers.clone(numbers), outputs: outputs,
-		scope: r.Scope, caller: r.Caller,
-	})
+	r.nodes = append(r.nodes, node{})
+	n := &r.nodes[len(r.nodes)-1]
+	n.kernel, n.operands, n.numbers, n.outputs = kernel, r.operands.clone(operands), r.numbers.clone(numbers), outputs
+	n.scope, n.caller = r.Scope, r.Caller
 	return outputs
 }
 

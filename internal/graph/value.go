@@ -70,8 +70,11 @@ type Cell struct {
 }
 
 // newCell returns a cell that is held once, for its value.
-func (m *Memory) newCell(t hlo.Type) *Cell {
-	c := &Cell{Type: t, Born: m.Launches, memory: m}
+func (m *Memory) newCell(t hlo.Type) *Cell { return m.occupy(new(Cell), t) }
+
+// occupy is newCell for a zero Cell that the caller has allocated.
+func (m *Memory) occupy(c *Cell, t hlo.Type) *Cell {
+	c.Type, c.Born, c.memory = t, m.Launches, m
 	m.Held += t.Bytes()
 	return c.Hold()
 }

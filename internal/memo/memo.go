@@ -1,4 +1,4 @@
-// Package memo holds the bounded table in which other packages remember what they have built.
+// Package memo holds the bounded tables in which other packages remember what they have built.
 package memo
 
 import (

@@ -15,6 +15,7 @@ const maxLayouts = 1 << 13
 // Accessor reads and writes views. It remembers the routes to the layouts that it has seen.
 type Accessor struct {
 	routes   memo.Table[[]*route]
+	recent   memo.Recent[[]*route]
 	verifies bool
 	// These are reused from call to call.
 	wanted  layout
@@ -32,17 +33,29 @@ func NewAccessor(verifies bool) *Accessor {
 // route returns the best route to v, and leaves its numbers in a.numbers.
 func (a *Accessor) route(v *View) *route {
 	a.wanted = layout{*v, v.Storage.content(), v.Storage.bytes}
+	routes, known := a.wantedRoutes()
+	r := a.firstThatFits(routes, v.Offset)
+	if known && a.verifies {
+		a.verify(r, v.Offset)
+	}
+	return r
+}
+
+// wantedRoutes returns the routes for a.wanted, and whether they were remembered.
+func (a *Accessor) wantedRoutes() ([]*route, bool) {
+	v := &a.wanted.view
+	recent := a.recent.At(memo.Hint(v.DType).WithInts(v.Sizes).WithInts(v.Strides).WithInts(a.wanted.content.Dims))
+	if *recent != nil && layouts.Equal(&(**recent)[0].layout, &a.wanted) {
+		return **recent, true
+	}
 	a.key = layouts.Append(a.key[:0], &a.wanted)
 	routes, known := a.routes.Get(a.key)
 	if !known {
 		routes = newRoutes(a.wanted)
 		a.routes.Put(a.key, routes)
 	}
-	r := a.firstThatFits(routes, v.Offset)
-	if known && a.verifies {
-		a.verify(r, v.Offset)
-	}
-	return r
+	*recent = &routes
+	return routes, known
 }
 
 func (a *Accessor) firstThatFits(routes []*route, offset int) *route {

@@ -67,11 +67,14 @@ func newBox(runs []run, elements int) (b box, ok bool) {
 // fill. It fails if the view would run past the end of a dimension.
 func (b box) appendStarts(starts []uint64, offset int) ([]uint64, bool) {
 	for d, size := range slices.Backward(b.frame) {
-		start := offset % size
+		// Most views begin where their storage does, and a division is slow.
+		start := 0
+		if offset != 0 {
+			start, offset = offset%size, offset/size
+		}
 		if start+b.counts[d] > size {
 			return starts, false
 		}
-		offset /= size
 		if b.counts[d] < size {
 			starts = append(starts, uint64(start))
 		}
