@@ -142,6 +142,8 @@ func (f *family) variantFor(in *instance, base baseline, poison bool) *variant {
 		}
 		return nil
 	}
+	// A variant keeps its instance, so these answers would chain it to variants that have been dropped.
+	clear(in.served)
 	f.variants = appendBounded(f.variants, v, maxVariants)
 	return v
 }

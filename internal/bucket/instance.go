@@ -13,14 +13,19 @@ type instance struct {
 	extents    []int
 	// starts holds the place of each kernel's extents, and then their number.
 	starts []int
+	// served holds the answers of variant.serves, which depend on nothing below. All launches of a program share it.
+	served map[*variant]bool
 	// weights holds the sizes of the inputs that are a model's parameters.
 	weights []int
 	// stored holds the type in which each input lies on the device.
 	stored []hlo.Type
 }
 
-func newInstance(p *graph.Program, inputs []*graph.Value) *instance {
-	in := &instance{program: p, structures: make([]canon.Digest, len(p.Kernels)), starts: make([]int, len(p.Kernels)+1)}
+// newInstance returns an instance that knows nothing of its inputs yet.
+func newInstance(p *graph.Program) *instance {
+	in := &instance{
+		program: p, structures: make([]canon.Digest, len(p.Kernels)), starts: make([]int, len(p.Kernels)+1), served: map[*variant]bool{},
+	}
 	for position, kernel := range p.Kernels {
 		structure, extents := kernel.Shapes()
 		in.structures[position], in.starts[position+1] = structure, in.starts[position]+len(extents.Values)
@@ -29,13 +34,19 @@ func newInstance(p *graph.Program, inputs []*graph.Value) *instance {
 	for position := range p.Kernels {
 		in.extents = append(in.extents, in.extentsOf(position).Values...)
 	}
-	for _, input := range inputs {
-		in.stored = append(in.stored, input.Cell().Type)
+	return in
+}
+
+// launched returns a copy of a new instance, for one launch of a program with the same digest.
+func (in instance) launched(p *graph.Program, inputs []*graph.Value) *instance {
+	in.program, in.stored, in.weights = p, make([]hlo.Type, len(inputs)), make([]int, 0, 2*len(inputs))
+	for i, input := range inputs {
+		in.stored[i] = input.Cell().Type
 		if input.IsWeight {
 			in.weights = append(in.weights, input.Type.Dims...)
 		}
 	}
-	return in
+	return &in
 }
 
 func (in *instance) extentsOf(position int) *hlo.Extents {

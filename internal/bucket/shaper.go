@@ -19,8 +19,9 @@ const (
 	// A size that has run for this many steps is known to fit in memory, and serves as a limit.
 	steadySteps = 4
 
-	maxFamilies = 1 << 9
-	maxMembers  = 1 << 13
+	maxFamilies  = 1 << 9
+	maxMembers   = 1 << 13
+	maxInstances = 1 << 4
 )
 
 // Mode says when to pad. The values are part of the Python API.
@@ -42,7 +43,9 @@ type Shaper struct {
 	step     int
 	families memo.Table[*family]
 	members  memo.Table[*member]
-	verifies bool
+	// instances holds those of the latest programs that were not exact.
+	instances memo.Table[*instance]
+	verifies  bool
 	// wanted and key are reused from call to call.
 	wanted sighting
 	key    []byte
@@ -72,7 +75,10 @@ type member struct {
 
 // NewShaper returns a Shaper. One that verifies panics if a padded program is not what it would build anew.
 func NewShaper(verifies bool) *Shaper {
-	return &Shaper{verifies: verifies, families: memo.New[*family](maxFamilies, nil), members: memo.New[*member](maxMembers, nil)}
+	return &Shaper{
+		verifies: verifies, families: memo.New[*family](maxFamilies, nil), members: memo.New[*member](maxMembers, nil),
+		instances: memo.New[*instance](maxInstances, nil),
+	}
 }
 
 // SwapMode sets the mode, and returns the last one.
@@ -92,7 +98,7 @@ func (s *Shaper) Shape(p *graph.Program, inputs []*graph.Value) graph.Shape {
 	case Off:
 		return graph.Shape{}
 	case Force:
-		return forced(newInstance(p, inputs))
+		return forced(newInstance(p).launched(p, inputs))
 	}
 	m := s.sighted(p)
 	if m.run == SettlingSteps+1 && !m.isExact {
@@ -102,12 +108,22 @@ func (s *Shaper) Shape(p *graph.Program, inputs []*graph.Value) graph.Shape {
 	if m.isExact && !slices.ContainsFunc(inputs, isPadded) {
 		return graph.Shape{}
 	}
-	in := newInstance(p, inputs)
+	in := s.instanceOf(p).launched(p, inputs)
 	shape := m.family.shape(in, m, s.mode == Poison)
 	if s.verifies && shape.Padded != nil {
-		m.family.verify(in, shape.Padded, s.mode == Poison)
+		m.family.verify(newInstance(p).launched(p, inputs), shape.Padded, s.mode == Poison)
 	}
 	return shape
+}
+
+// instanceOf spares the equal layers of a model from each measuring their program again.
+func (s *Shaper) instanceOf(p *graph.Program) *instance {
+	in, known := s.instances.Get(s.keyOf(p.Digest()))
+	if !known {
+		in = newInstance(p)
+		s.instances.Put(s.key, in)
+	}
+	return in
 }
 
 func isPadded(v *graph.Value) bool { return !v.Cell().Type.Equal(v.Type) }

@@ -114,6 +114,16 @@ func (v *variant) build(poison bool) (refusals map[int]*hlo.NoRuleError) {
 
 // serves reports whether the padded program computes the instance.
 func (v *variant) serves(in *instance) bool {
+	serves, known := in.served[v]
+	if !known {
+		serves = v.computes(in)
+		in.served[v] = serves
+	}
+	return serves
+}
+
+// computes is serves, with nothing remembered.
+func (v *variant) computes(in *instance) bool {
 	if !slices.Equal(v.structures, in.structures) {
 		return false
 	}

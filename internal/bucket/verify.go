@@ -13,7 +13,7 @@ func (f *family) verify(in *instance, chosen *graph.Program, poison bool) {
 	known := f.variants[slices.IndexFunc(f.variants, func(v *variant) bool { return v.padded == chosen })]
 	fresh := *known
 	fresh.instance = in
-	matches := fresh.build(poison) == nil
+	matches := known.computes(in) && fresh.build(poison) == nil
 	if matches {
 		kernels := slices.Clone(fresh.padded.Kernels)
 		for position, padded := range known.paddings {

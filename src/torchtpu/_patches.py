@@ -54,9 +54,13 @@ def _print_from_the_host(format_values: _Function) -> _Function:
     return format_on_host
 
 
+def _is_on_tpu(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "tpu"
+
+
 def _uses_tpu(module: torch.fx.GraphModule) -> bool:
     values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-    return any(isinstance(value, torch.Tensor) and value.device.type == "tpu" for value in values)
+    return any(map(_is_on_tpu, values))
 
 
 @patch("torch:_TorchCompileInductorWrapper.__call__", otherwise='torch.compile needs backend="tpu"')
@@ -141,6 +145,27 @@ def _accumulate_chunked_losses_in_float32(choose: _Function) -> _Function:
         return choose(dtype, torch.device("cpu") if device and device.type == "tpu" else device)
 
     return staticmethod(choose_as_on_cpu)
+
+
+# The patch below is made when the runtime starts.
+
+
+@patch("torch.autograd:_engine_run_backward", otherwise="backward passes take more host time")
+def run_backward_on_calling_thread(run_backward: _Function) -> _Function:
+    """Autograd hands an accelerator's backward pass to another thread, and sleeps until it ends.
+
+    Our ops are only recorded, under one lock, so that thread gains nothing, and its core's caches
+    are cold. PyTorch's switch for this holds for all devices, so it is set around our passes alone.
+    """
+
+    @functools.wraps(run_backward)
+    def run_here(outputs: Any, *rest: Any, **named: Any) -> Any:
+        if not all(map(_is_on_tpu, outputs)):
+            return run_backward(outputs, *rest, **named)
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_backward(outputs, *rest, **named)
+
+    return run_here
 
 
 # The patches below hold while AOTAutograd works on a graph for this device.

@@ -76,6 +76,7 @@ def register() -> None:
     _groups.register()
     tpu.ops.register()
     _patches.apply_at_import(_compile_graph)
+    _runtime.when_started(_patches.run_backward_on_calling_thread.apply)
     # Ahead of PyTorch's own, which refuses the index by which a rank names its device.
     torch.serialization.register_package(19, lambda _: None, _restore_storage)
     for name in _MODULES:
