@@ -109,7 +109,7 @@ Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
   raw.device = device;
   raw.trace = current_trace;
   raw.in_backward = torch::autograd::get_current_graph_task_id() >= 0;
-  // A backward pass runs on a thread of autograd's, so its ops belong to the thread that built it.
+  // A backward pass may run on a thread of autograd's. Its ops belong to the thread that built it.
   const auto node = raw.in_backward ? torch::autograd::get_current_node() : nullptr;
   raw.thread =
       static_cast<int64_t>(node ? node->thread_id() : at::RecordFunction::currentThreadId());

@@ -144,7 +144,8 @@ void run_op(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 // Composite kernels outrank a fallback, so the ops that Go rules serve are registered by name.
-// Composite-implicit ops are left alone, since autograd differentiates their parts.
+// Composite-implicit ops are left alone, since autograd differentiates their parts. One that also
+// has a kernel for the CPU, such as silu_backward, is served whole, as it is there.
 TORCHTPU_EXPORT void torchtpu_register_rules(const char* rule_names) {
   std::istringstream lines(rule_names);
   std::unordered_set<std::string> names;
@@ -157,7 +158,8 @@ TORCHTPU_EXPORT void torchtpu_register_rules(const char* rule_names) {
   for (const auto& name : dispatcher.getAllOpNames()) {
     const auto op = names.contains(name.name) ? dispatcher.findSchema(name) : std::nullopt;
     if (op && !op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) &&
-        !op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
+        (!op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ||
+         op->hasKernelForDispatchKey(c10::DispatchKey::CPU))) {
       library->impl(c10::toString(name).c_str(),
                     torch::CppFunction::makeFromBoxedFunction<&run_op>());
     }
