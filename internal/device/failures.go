@@ -50,6 +50,9 @@ func (f *failures) of(cells []*graph.Cell) (errs []error) {
 	f.lock.Lock()
 	defer f.lock.Unlock()
 	for i, cell := range cells {
+		if cell.Err == nil && f.undone == nil {
+			continue
+		}
 		if err := cmp.Or(cell.Err, f.undone[cell]); err != nil {
 			errs = append(errs, make([]error, len(cells)-len(errs))...)
 			errs[i] = err

@@ -119,16 +119,35 @@ func newQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, timel
 			j := q.next()
 			j.err = q.issue(j)
 			j.settleCells()
-			running <- j
+			if q.hasEndedFirst(j) {
+				q.finish(j)
+			} else {
+				running <- j
+			}
 		}
 	}()
 	go func() {
 		for j := range running {
-			verdict, err := q.await(j)
-			q.retire(j, verdict, err)
+			q.finish(j)
 		}
 	}()
 	return q, nil
+}
+
+// hasEndedFirst reports whether a job that has just been issued is over, as are all before it. That is
+// usual for a small program on the CPU, and to wake the other goroutine for it would cost more than it did.
+func (q *queue) hasEndedFirst(j *job) bool {
+	if j.execution == nil || !j.execution.running.HasEnded() {
+		return false
+	}
+	q.lock.Lock()
+	defer q.lock.Unlock()
+	return q.jobs[0] == j
+}
+
+func (q *queue) finish(j *job) {
+	verdict, err := q.await(j)
+	q.retire(j, verdict, err)
 }
 
 func (q *queue) push(j *job) {

@@ -79,6 +79,10 @@ func (r *Runtime) Device(index int) (*Device, error) {
 
 // TakeWarning returns the oldest warning that the user has not seen, or nil.
 func (r *Runtime) TakeWarning() *string {
+	// Every reply asks, and this is quicker than the select.
+	if len(r.Warnings) == 0 {
+		return nil
+	}
 	select {
 	case warning := <-r.Warnings:
 		text := warning

@@ -1,16 +1,12 @@
 package graph
 
-import (
-	"slices"
-)
-
 // A shorter run of foreach ops stays in one program with its neighbours.
 const minListKernels = 64
 
 // byTensor divides nodes into programs. An optimizer's foreach ops each visit every parameter, so
 // no two stretches of them are alike. Regrouped by parameter they repeat with the model's layers,
 // and are cut as other work is.
-func byTensor(nodes []node) (programs [][]node) {
+func (r *Recorder) byTensor(nodes []node) (programs [][]node) {
 	begin := 0
 	for i := 0; i < len(nodes); i++ {
 		end := i
@@ -21,7 +17,7 @@ func byTensor(nodes []node) (programs [][]node) {
 			if i > begin {
 				programs = append(programs, nodes[begin:i])
 			}
-			programs, begin = append(programs, regrouped(nodes[i:end])...), end
+			programs, begin = append(programs, r.regrouped(nodes[i:end])...), end
 		}
 		i = end
 	}
@@ -32,9 +28,9 @@ func byTensor(nodes []node) (programs [][]node) {
 }
 
 // regrouped reorders nodes so that those which pass values to each other are together, and cuts them.
-func regrouped(nodes []node) (programs [][]node) {
+func (r *Recorder) regrouped(nodes []node) (programs [][]node) {
 	var c cutter
-	ordered := make([]node, 0, len(nodes))
+	ordered := r.ordered[:0]
 	for _, members := range connected(nodes) {
 		kind := OpKind{heavy: true}
 		for _, i := range members {
@@ -44,6 +40,9 @@ func regrouped(nodes []node) (programs [][]node) {
 		c.recent <<= 40
 		c.add(kind, len(ordered))
 	}
+	copy(nodes, ordered)
+	clear(ordered)
+	r.ordered, ordered = ordered, nodes
 	for len(ordered) > 0 {
 		count := c.nextOfLast()
 		programs, ordered = append(programs, ordered[:count]), ordered[count:]
@@ -73,9 +72,18 @@ func connected(nodes []node) [][]int {
 		}
 	}
 	eachOutput(nodes, func(v *Value) { v.ref = 0 })
-	groups := make([][]int, len(nodes))
+	// All the groups share one list. A leader is the first of its group, so its place is known before the others'.
+	counts, places, members := make([]int, len(nodes)), make([]int, len(nodes)), make([]int, len(nodes))
 	for i := range nodes {
-		groups[leader(i)] = append(groups[leader(i)], i)
+		counts[leader(i)]++
 	}
-	return slices.DeleteFunc(groups, func(members []int) bool { return members == nil })
+	var groups [][]int
+	for i := range nodes {
+		if counts[i] > 0 {
+			places[i], groups, members = len(groups), append(groups, members[:0:counts[i]]), members[counts[i]:]
+		}
+		group := &groups[places[leader(i)]]
+		*group = append(*group, i)
+	}
+	return groups
 }

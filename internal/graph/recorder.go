@@ -58,25 +58,35 @@ type Recorder struct {
 	heldBytes int
 	operands  slab[*Value]
 	numbers   slab[uint64]
+	values    slab[Value]
 	repeats   repeats
 
 	// These are reused from launch to launch.
 	inputs, outputs []*Value
 	overwrites      []overwrite
 	packed          []byte
+	dropped         [][]Value
+	ordered         []node
 }
 
-// slab hands out copies of short lists, with one allocation for many of them.
-type slab[T any] []T
+// slab hands out short lists, with one allocation for many of them.
+type slab[T any] struct {
+	items []T
+	used  int
+}
+
+// take returns count zero items. Any of them keeps alive the whole allocation, of at least chunk items.
+func (s *slab[T]) take(count, chunk int) []T {
+	if count > len(s.items)-s.used {
+		s.items, s.used = make([]T, max(count, chunk)), 0
+	}
+	s.used += count
+	return s.items[s.used-count : s.used : s.used]
+}
 
 func (s *slab[T]) clone(items []T) []T {
-	if len(items) > cap(*s)-len(*s) {
-		*s = make([]T, 0, max(len(items), 256))
-	}
+	copied := s.take(len(items), 256)
 	// The lists are so short that a loop is quicker than a call to copy them.
-	start := len(*s)
-	*s = (*s)[:start+len(items)]
-	copied := (*s)[start:]
 	for i := 0; i < len(items); i++ {
 		copied[i] = items[i]
 	}
@@ -97,7 +107,8 @@ func (r *Recorder) Record(kernel *Kernel, operands []*Value, numbers []uint64) [
 		operand.Retain()
 		isWeight = isWeight && operand.IsWeight
 	}
-	outputs := make([]Value, len(kernel.Outputs))
+	// A value may last as long as its tensor, so its chunk is small.
+	outputs := r.values.take(len(kernel.Outputs), 32)
 	for i := range outputs {
 		outputs[i].Type, outputs[i].IsWeight = kernel.Outputs[i], isWeight
 	}
@@ -177,13 +188,37 @@ func (r *Recorder) dropDead() {
 }
 
 func withoutDead(nodes []node) []node {
-	return slices.DeleteFunc(nodes, func(n node) bool { return n.dead })
+	// slices.DeleteFunc would copy every node to test it.
+	kept := 0
+	for i := range nodes {
+		if nodes[i].dead {
+			continue
+		}
+		if kept < i {
+			nodes[kept] = nodes[i]
+		}
+		kept++
+	}
+	clear(nodes[kept:])
+	return nodes[:kept]
 }
 
 // cut launches the first count nodes.
 func (r *Recorder) cut(count int) {
-	for _, nodes := range byTensor(withoutDead(r.nodes[:count])) {
+	r.dropped = r.dropped[:0]
+	for i := range r.nodes[:count] {
+		if n := &r.nodes[i]; n.dead {
+			r.dropped = append(r.dropped, n.outputs)
+		}
+	}
+	for _, nodes := range r.byTensor(withoutDead(r.nodes[:count])) {
 		r.launch(nodes)
+	}
+	// A dead value shares its chunk with others. If it kept what it replaced, chunks would form an endless chain.
+	for _, outputs := range r.dropped {
+		for i := range outputs {
+			outputs[i].replaces, outputs[i].overwrites = nil, false
+		}
 	}
 	r.nodes, r.heldBytes = slices.Delete(r.nodes, 0, count), 0
 }

@@ -134,3 +134,9 @@ func (e *Executable) Destroy() {
 	}
 	_ = call(e.plugin, e.plugin.api.PJRT_LoadedExecutable_Destroy, &args)
 }
+
+// HasEnded reports whether Await would return at once. A plugin that cannot say is taken to be busy.
+func (e Event) HasEnded() bool {
+	args := C.PJRT_Event_IsReady_Args{struct_size: C.PJRT_Event_IsReady_Args_STRUCT_SIZE, event: e.handle}
+	return call(e.plugin, e.plugin.api.PJRT_Event_IsReady, &args) == nil && bool(args.is_ready)
+}
