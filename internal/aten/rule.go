@@ -53,10 +53,11 @@ func Register(names string, build func(c *Call) hlo.Value) *Rule {
 	return RegisterN(names, func(c *Call) []hlo.Value { return []hlo.Value{c.Narrowed(build(c))} })
 }
 
-// RegisterOwn registers the rule of an op that this backend defines itself, by its name with the namespace.
-// RuleNames leaves such an op out, since it is not ATen's.
-func RegisterOwn(name string, build func(c *Call) []hlo.Value) {
+// RegisterOwn registers the rule of an op that this backend defines or hooks itself, by its name with the
+// namespace. RuleNames leaves such an op out, so the shim does not register its overloads.
+func RegisterOwn(name string, build func(c *Call) []hlo.Value) *Rule {
 	ownRules[name] = &Rule{names: []string{}, build: build}
+	return ownRules[name]
 }
 
 // Varying makes int arguments run-time numbers, to be read with Call.Scalar or Call.Derive.
@@ -117,10 +118,10 @@ func (op *Op) bindRule() {
 	if element, isForeach := strings.CutPrefix(name, foreachPrefix); isForeach && r == nil && rules[element] != nil && rules[element].foreach {
 		r = rules[element]
 	}
-	op.Kind = graph.NewOpKind(op.Name, r != nil && r.heavy, strings.HasPrefix(name, foreachPrefix))
-	if !isAten {
-		r = ownRules[op.Name]
+	if own := ownRules[op.Name]; own != nil || !isAten {
+		r = own
 	}
+	op.Kind = graph.NewOpKind(op.Name, r != nil && r.heavy, strings.HasPrefix(name, foreachPrefix))
 	if r == nil {
 		return
 	}

@@ -31,14 +31,20 @@ var samples Encoder[sample]
 
 func TestEachDifferenceShows(t *testing.T) {
 	seen := map[Digest]int{}
-	for i, value := range []sample{
+	values := []sample{
 		{}, {flag: true}, {small: 1}, {small: -1}, {count: 1}, {count: -1},
 		{number: math.Copysign(0, -1)}, {number: math.NaN()}, {name: "\x00"}, {name: "a"},
 		{sizes: []int{0}}, {sizes: []int{0, 0}}, {rows: [][]int{nil}}, {rows: [][]int{{1}, nil}}, {rows: [][]int{nil, {1}}},
 		{children: []sample{{}}}, {children: []sample{{name: "a"}}}, {next: &sample{}}, {next: &sample{next: &sample{}}},
 		{options: map[string]string{"a": "b"}}, {options: map[string]string{"ab": ""}}, {options: map[string]string{"a": "", "b": ""}},
 		{shared: &named{}}, {shared: &named{id: Digest{15: 1}}},
-	} {
+	}
+	for i, value := range values {
+		for j := range values {
+			if samples.Equal(&value, &values[j]) != (i == j) {
+				t.Errorf("Equal is wrong about samples %d and %d", i, j)
+			}
+		}
 		if earlier, found := seen[samples.Sum(&value)]; found {
 			t.Errorf("samples %d and %d have one key", earlier, i)
 		}
@@ -49,7 +55,7 @@ func TestEachDifferenceShows(t *testing.T) {
 func TestWhatIsEqualOrLeftOutDoesNotShow(t *testing.T) {
 	plain := sample{shared: &named{}}
 	other := sample{sizes: []int{}, options: map[string]string{}, shared: &named{content: "a"}, callback: func() {}}
-	if samples.Sum(&plain) != samples.Sum(&other) {
+	if samples.Sum(&plain) != samples.Sum(&other) || !samples.Equal(&plain, &other) {
 		t.Error("the keys differ")
 	}
 	var whole Encoder[named]
@@ -82,6 +88,23 @@ func TestKeysAreEqualExactlyWhenValuesAre(t *testing.T) {
 			t.Fatalf("%+v and %+v", earlier, s)
 		}
 		seen[key] = s
+	}
+}
+
+func TestValuesAreEqualExactlyWhenKeysAre(t *testing.T) {
+	r, equal := rand.New(rand.NewSource(2)), 0
+	for range 50000 {
+		a, b := randomSample(r, r.Intn(2)), randomSample(r, r.Intn(2))
+		want := string(samples.Append(nil, &a)) == string(samples.Append(nil, &b))
+		if samples.Equal(&a, &b) != want {
+			t.Fatalf("%+v and %+v", a, b)
+		}
+		if want {
+			equal++
+		}
+	}
+	if equal == 0 {
+		t.Error("no pair was equal")
 	}
 }
 

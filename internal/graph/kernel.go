@@ -66,7 +66,7 @@ type Kernel struct {
 	likeness uint64
 	// form is the same with the sizes left out, for cuts that must not move when sizes change.
 	form uint64
-	id       canon.Digest `key:"id"`
+	id   canon.Digest `key:"id"`
 	// shapes follows from Func, and is found when it is first needed.
 	shapes *shapes `key:"-"`
 }

@@ -30,8 +30,8 @@ func (r *repeats) sealed() *dataflow {
 	return &d
 }
 
-// recognised is sealed, but returns an earlier dataflow if that equals the draft. If verifying finds that
-// the two differ after all, it returns a new one with the error.
+// recognised is sealed, but returns an earlier dataflow if that equals the draft. One that verifies
+// always returns a new one, with an error if the earlier one differs from it after all.
 func (r *repeats) recognised(verifies bool) (*dataflow, error) {
 	var hint memo.Hint
 	for _, kernel := range r.draft.Kernels {
@@ -44,9 +44,13 @@ func (r *repeats) recognised(verifies bool) (*dataflow, error) {
 	if *known == nil || !dataflows.Equal(*known, &r.draft) {
 		*known = r.sealed()
 	} else if verifies {
-		if fresh := r.sealed(); fresh.digest != (*known).digest {
+		fresh := r.sealed()
+		if fresh.digest != (*known).digest || !slices.EqualFunc(fresh.Kernels, (*known).Kernels, matchesKernel) {
 			return fresh, fault.Stale("program for %v", (&Program{dataflow: fresh}).Ops())
 		}
+		return fresh, nil
 	}
 	return *known, nil
 }
+
+func matchesKernel(a, b *Kernel) bool { return a == b || a.Matches(b) }

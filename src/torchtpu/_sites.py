@@ -43,7 +43,7 @@ def _innermost(frame: FrameType | None) -> int:
 
 
 def call_site() -> int:
-    """Autograd's thread runs no script, so its ops belong to the line that waits for it."""
+    """A thread of autograd's runs no script, so its ops belong to the line that waits for it."""
     found = _innermost(sys._getframe())
     for watcher in _watchers[-1:]:
         found = found or _innermost(sys._current_frames().get(watcher))
