@@ -63,7 +63,7 @@ func Start(machine host.Host) (*Runtime, error) {
 			return nil, err
 		}
 		d := &Device{runtime: r, Hardware: hardware, queue: q, failures: &q.failures, budget: q.budget}
-		d.Shaper, d.Submit = r.Shaper, d.submit
+		d.Shaper, d.Submit, d.Verifies = r.Shaper, d.submit, settings.Verifies
 		r.Devices = append(r.Devices, d)
 	}
 	return r, nil
@@ -79,6 +79,10 @@ func (r *Runtime) Device(index int) (*Device, error) {
 
 // TakeWarning returns the oldest warning that the user has not seen, or nil.
 func (r *Runtime) TakeWarning() *string {
+	// Every reply asks, and this is quicker than the select.
+	if len(r.Warnings) == 0 {
+		return nil
+	}
 	select {
 	case warning := <-r.Warnings:
 		text := warning
