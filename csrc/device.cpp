@@ -76,6 +76,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool queryStream(const c10::Stream& stream) const override {
     return Event{resolve(stream.device())}.query();
   }
+  // A capture takes the work of all of its device's streams. Older releases have no such method.
+  bool isStreamCapturing(const c10::Stream& stream) const {
+    return is_capturing(resolve(stream.device()));
+  }
 
   void record(void** slot, const c10::Stream& stream, c10::DeviceIndex,
               c10::EventFlag flag) const override {
@@ -145,6 +149,7 @@ TORCHTPU_EXPORT void torchtpu_register_device(int most_devices) {
   c10::impl::DeviceGuardImplRegistrar(kTPU, new Guard());
   c10::SetAllocator(kTPU, allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks());
+  register_graphs();
 }
 
 TORCHTPU_EXPORT void torchtpu_mark_started(int devices) {

@@ -70,6 +70,7 @@ tt_generator* state_of(const at::Generator& generator) {
   TORCH_CHECK(generator.device().type() == kTPU,
               "Expected a 'tpu' device type for generator but found '", generator.device().type(),
               "'");
+  keep_for_capture(generator);
   return &generator.get<Generator>()->state;
 }
 

@@ -114,6 +114,13 @@ at::Generator new_generator(c10::DeviceIndex device);
 tt_generator* state_of(const at::Generator& generator);
 tt_generator* default_state(c10::DeviceIndex device);
 
+// replay.cpp
+
+bool is_capturing(c10::DeviceIndex device);
+// Keeps a generator alive for as long as the graph that is being captured, if any.
+void keep_for_capture(const at::Generator& generator);
+void register_graphs();
+
 // kernel.cpp, decompose.cpp and fallback.cpp
 
 // One call of an op, whose arguments are on top of the stack.

@@ -26,6 +26,11 @@ void transfer(int64_t verb, const at::Tensor& tensor, const void* data) {
 }
 
 void upload(const at::Tensor& target, const at::Tensor& source) {
+  // On CUDA each replay would read pinned memory again, and a script may count on that.
+  TORCH_CHECK(!is_capturing(target.device().index()) || !source.has_storage() ||
+                  !is_pinned(source.storage().data()),
+              "a copy from pinned memory cannot be part of a graph on tpu, since a replay would "
+              "not read that memory again. Copy into a static tensor before each replay.");
   const auto host = in_order_of(target, source.to(at::kCPU, target.scalar_type()))
                         .resolve_conj()
                         .resolve_neg()

@@ -36,6 +36,17 @@ const (
 	Post         = C.TT_POST
 	NoteRoles    = C.TT_NOTE_ROLES
 	AwaitChecks  = C.TT_AWAIT_CHECKS
+	Graph        = C.TT_GRAPH
+)
+
+// The actions on a graph.
+const (
+	BeginGraph   = C.TT_BEGIN_GRAPH
+	EndGraph     = C.TT_END_GRAPH
+	RequireGraph = C.TT_REQUIRE_GRAPH
+	ReplayGraph  = C.TT_REPLAY_GRAPH
+	DumpGraph    = C.TT_DUMP_GRAPH
+	DropGraph    = C.TT_DROP_GRAPH
 )
 
 // The actions on an event.

@@ -31,6 +31,17 @@ enum {
   TT_POST,           // a post record -> the messages that are due, as a list of ints
   TT_NOTE_ROLES,     // whether a step ends, values: parameters, gradients, optimizer state
   TT_AWAIT_CHECKS,   // nothing
+  TT_GRAPH,          // an action, the graph's id -> what the action gives
+};
+
+// The actions on a graph that is captured and replayed. The id zero stands for none.
+enum {
+  TT_BEGIN_GRAPH,  // -> a new id. The given one must be zero, and `generator` the device's default.
+  TT_END_GRAPH,
+  TT_REQUIRE_GRAPH,  // fails unless the graph could be replayed
+  TT_REPLAY_GRAPH,
+  TT_DUMP_GRAPH,  // -> its program's text
+  TT_DROP_GRAPH,
 };
 
 // The actions on an event. Handle zero stands for all work so far.
@@ -214,6 +225,7 @@ void torchtpu_count_reports(int change);
 int torchtpu_current_device(void);
 void torchtpu_exit_before_destructors(void);
 void torchtpu_fail_trace(const char* reason);
+int torchtpu_is_capturing(void);
 int torchtpu_is_own_rank(int index);
 void torchtpu_mark_started(int devices);
 int torchtpu_offered_trace(void);

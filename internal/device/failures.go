@@ -69,6 +69,13 @@ func (f *failures) HasError(thread int) bool {
 	return f.general != nil || f.indexOf(thread) >= 0
 }
 
+// HasFault reports whether a fault in the data of some callers is yet to be raised.
+func (f *failures) HasFault(matches func(graph.Caller) bool) bool {
+	f.lock.Lock()
+	defer f.lock.Unlock()
+	return slices.ContainsFunc(f.faults, func(found *graph.Fault) bool { return matches(found.Caller) })
+}
+
 // TakeError returns, once, the first failure that a thread is to see, among launches that have ended.
 func (f *failures) TakeError(thread int) (err error) {
 	f.lock.Lock()

@@ -150,6 +150,9 @@ func (in *invocation) measure(args aten.Args) (*read, error) {
 	if in.Trace != 0 {
 		return nil, errUntraceable
 	}
+	if in.captureOn(in.device) != nil {
+		return nil, notInCapture("finding the size of the result of "+in.op.Name+", which depends on data,", "Use an op of fixed size, such as torch.where.")
+	}
 	counts := in.beginRead(in.Request, in.device, &in.recordKernel(template, args)[0], in.op)
 	counts.bounds = template.Bounds
 	return counts, nil
@@ -174,13 +177,19 @@ func (in *invocation) recordKernel(template *aten.Template, args aten.Args) []gr
 	for _, place := range template.Operands {
 		in.operands = append(in.operands, in.accessor.Read(&args.In(place).View))
 	}
-	generator := in.Generator
-	if in.Trace != 0 {
-		// The trace's keys are drawn when it is replayed.
-		generator = &in.traces.open[in.Trace].generator
-	}
-	in.numbers = template.AppendNumbers(in.numbers[:0], args, generator.NextKey)
+	in.numbers = template.AppendNumbers(in.numbers[:0], args, in.nextKey)
 	return in.recorder.Record(template.Kernel, in.operands, in.numbers)
+}
+
+// nextKey draws a random key. Those of a trace or a capture are drawn again when it is replayed.
+func (in *invocation) nextKey() uint64 {
+	if in.Trace != 0 {
+		return in.traces.open[in.Trace].generator.NextKey()
+	}
+	if c := in.captureOn(in.device); c != nil {
+		return c.draws.add(in.Generator)
+	}
+	return in.Generator.NextKey()
 }
 
 // record records a call, stores its outputs, and adds those that it returns to the reply.

@@ -31,6 +31,7 @@ type Engine struct {
 	transfers transfers
 	events    eventTable
 	groups    groupTable
+	graphs    graphTable
 	observers observers
 	planner   planner
 
@@ -63,6 +64,7 @@ func Start(machine host.Host) (*Engine, error) {
 	}
 	e.settings.eagerMode.Store(int32(mode))
 	e.decoder.storages = &e.storages
+	e.graphs.finished = map[int]*replayable{}
 	runtime.Observe = func(event device.Launched) {
 		if warning := e.observers.observe(event, runtime.Shaper.Step()); warning != "" {
 			runtime.Warnings <- warning
@@ -89,6 +91,11 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 	if err != nil {
 		return err
 	}
+	if c := e.graphs.open.Load(); c != nil {
+		if isServed, err := e.screen(c, request, d); isServed {
+			return err
+		}
+	}
 	switch request.Verb {
 	case Call:
 		return e.call(request, d, reply)
@@ -112,6 +119,8 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		return e.post(request, reply)
 	case Collect:
 		return e.collect(request, d)
+	case Graph:
+		return e.actOnGraph(request, d, reply)
 	}
 	e.lock.Lock()
 	defer e.lock.Unlock()
@@ -156,6 +165,10 @@ func (e *Engine) locked(run func()) {
 func (e *Engine) recorder(request *Request, d *device.Device) *graph.Recorder {
 	if request.Trace != 0 {
 		return &e.traces.open[request.Trace].Recorder
+	}
+	if c := e.captureOn(d); c != nil {
+		c.Scope = d.Scope
+		return &c.Recorder
 	}
 	d.Caller = request.Caller
 	return &d.Recorder

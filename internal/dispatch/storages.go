@@ -52,7 +52,7 @@ func (e *Engine) Release(handle int) (err error) {
 	e.lock.Lock()
 	defer e.lock.Unlock()
 	t := &e.storages
-	t.get(handle).Resize(0)
+	t.get(handle).Free()
 	t.slots[handle-1], t.free = nil, append(t.free, handle)
 	return nil
 }

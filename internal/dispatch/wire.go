@@ -39,6 +39,7 @@ const (
 	NoteRoles    Verb = abi.NoteRoles
 	AwaitChecks  Verb = abi.AwaitChecks
 	Post         Verb = abi.Post
+	Graph        Verb = abi.Graph
 )
 
 // Status says how a Request was answered, or what the shim must do to have it answered.

@@ -19,6 +19,8 @@ type Caller struct {
 	// Thread is PyTorch's id for the thread. In a backward pass it is that of the forward op.
 	Thread     int
 	InBackward bool
+	// InStep marks the replay of a graph that holds an optimizer step.
+	InStep bool
 }
 
 // AnyCaller matches every Caller.

@@ -31,31 +31,39 @@ func (t *Trace) Fuse(name string, outputs []*Value, keepsNumbers bool) (kernel *
 	for _, output := range outputs {
 		p.outputs = append(p.outputs, output.ref)
 	}
+	b := KernelBuilder{Label: Label{name, p.Rules(false)}, fused: len(nodes)}
+	_, results := b.inlineNodes(&p, nodes, func(role Role, _ int, number uint64) bool {
+		if role == Number && keepsNumbers {
+			kept = append(kept, number)
+		}
+		return role == RandomKey || keepsNumbers
+	})
+	return b.Kernel(results...), kept
+}
+
+// inlineNodes builds the program of some nodes, with their checks, into a kernel that takes its inputs as
+// operands. Each of their numbers and keys, in order, becomes a parameter if it varies, and else a constant.
+func (b *KernelBuilder) inlineNodes(p *Program, nodes []node, varies func(role Role, position int, number uint64) bool) (inputs, outputs []hlo.Value) {
 	var numbers []uint64
 	var checks []Check
 	for _, n := range nodes {
 		numbers, checks = append(numbers, n.numbers...), append(checks, n.kernel.Checks...)
 	}
-
-	b := KernelBuilder{Label: Label{name, p.Rules(false)}, fused: len(nodes)}
-	inputs := make([]hlo.Value, len(p.Inputs))
+	inputs = make([]hlo.Value, len(p.Inputs))
 	for i, typ := range p.Inputs {
 		inputs[i] = b.Input(Operand, typ)
 	}
-	results, failures := p.inline(&b.Builder, inputs, func(role Role, typ hlo.Type) hlo.Value {
-		number := numbers[0]
-		numbers = numbers[1:]
-		if role == Number && keepsNumbers {
-			kept = append(kept, number)
-		}
-		if role == RandomKey || keepsNumbers {
+	position := -1
+	outputs, failures := p.inline(&b.Builder, inputs, func(role Role, typ hlo.Type) hlo.Value {
+		position++
+		if varies(role, position, numbers[position]) {
 			return b.Input(role, typ)
 		}
-		bits := binary.LittleEndian.AppendUint64(nil, number)
+		bits := binary.LittleEndian.AppendUint64(nil, numbers[position])
 		return b.Literal(typ, bits[:typ.Bytes()])
 	})
 	for i, check := range checks {
 		b.Check(check, failures[i])
 	}
-	return b.Kernel(results...), kept
+	return inputs, outputs
 }

@@ -31,6 +31,7 @@ func NewAccessor(verifies bool) *Accessor {
 
 // route returns the best route to v, and leaves its numbers in a.numbers.
 func (a *Accessor) route(v *View) *route {
+	v.standInIfBlank()
 	a.wanted = layout{*v, v.Storage.content(), v.Storage.bytes}
 	a.key = layouts.Append(a.key[:0], &a.wanted)
 	routes, known := a.routes.Get(a.key)

@@ -17,6 +17,14 @@ type Storage struct {
 	bytes    int
 	// value is nil until the first write. After a resize it may be smaller or larger than bytes.
 	value *graph.Value
+
+	// Expected is the type in which a graph reads or writes the storage, if any does.
+	Expected hlo.Type
+	// loan is set while a capture has the storage.
+	loan *Loan
+	// pins counts the graphs and captures that need the storage, and isFreed says that PyTorch does not.
+	pins    int32
+	isFreed bool
 }
 
 // NewStorage returns a storage that takes no device memory until it is written.
@@ -39,6 +47,24 @@ func (s *Storage) Resize(bytes int) {
 	s.bytes = bytes
 	if bytes == 0 {
 		s.set(nil)
+	}
+}
+
+// Free says that PyTorch has let the storage go. Its memory is freed once it has no pins either.
+func (s *Storage) Free() {
+	s.isFreed = true
+	if s.pins == 0 {
+		s.Resize(0)
+	}
+}
+
+// Pin keeps the storage and its value beyond Free, until Unpin.
+func (s *Storage) Pin() { s.pins++ }
+
+func (s *Storage) Unpin() {
+	s.pins--
+	if s.isFreed {
+		s.Free()
 	}
 }
 

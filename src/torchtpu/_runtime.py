@@ -115,9 +115,17 @@ def start(world: _world.World | None = None) -> None:
             )
 
 
-def _begin_step(*_: object) -> None:
+def _begin_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Raise a fault in the batch now, while the weights still have their values."""
     if not torch.compiler.is_compiling() and is_started():
+        # Older releases of PyTorch make this check only for their own devices.
+        if shim().torchtpu_is_capturing() and not all(
+            group.get("capturable", True) for group in optimizer.param_groups
+        ):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} needs capturable=True to step within a graph on tpu, "
+                "or every replay would count as the same step."
+            )
         torch.ops.torchtpu.await_checks()
 
 

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from torchtpu._compile import interface
 from torchtpu._compile.stored import CompiledGraph, caching_on_disk
 
-# They choose among Inductor's kernels and CUDA graphs, neither of which exists here.
+# They choose among Inductor's kernels and its use of CUDA graphs, and Inductor is not used here.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 interface.register()

@@ -24,6 +24,8 @@ from torchtpu.tpu.devices import (
     synchronize,
 )
 from torchtpu.tpu.eager import EagerMode, get_eager_mode, set_eager_mode, swap_eager_mode
+from torchtpu.tpu.graphed import make_graphed_callables
+from torchtpu.tpu.graphs import TPUGraph, graph, graph_pool_handle, is_current_stream_capturing
 from torchtpu.tpu.memory import (
     max_memory_allocated,
     max_memory_reserved,
@@ -81,6 +83,7 @@ __all__ = [
     "ReportEntry",
     "Stream",
     "StreamContext",
+    "TPUGraph",
     "amp",
     "capture_programs",
     "compiler",
@@ -100,11 +103,15 @@ __all__ = [
     "get_device_properties",
     "get_rng_state",
     "get_rng_state_all",
+    "graph",
+    "graph_pool_handle",
     "init",
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",

@@ -1,0 +1,190 @@
+package dispatch
+
+import (
+	"sync/atomic"
+
+	"torchtpu-go/internal/abi"
+	"torchtpu-go/internal/compile"
+	"torchtpu-go/internal/device"
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/tensor"
+)
+
+// graphTable holds the graphs of torch.accelerator.Graph and torch.tpu.TPUGraph. The id zero stands for none.
+type graphTable struct {
+	// open is the one capture that a process may have under way. Reading it needs no lock.
+	open     atomic.Pointer[capture]
+	finished map[int]*replayable
+	last     int
+}
+
+// replayable is a graph whose capture has ended: one kernel, and the storages that it reads and writes.
+type replayable struct {
+	device          *device.Device
+	kernel          *graph.Kernel
+	inputs, outputs []static
+	draws           draws
+	// hasStep says that an optimizer stepped in the capture.
+	hasStep bool
+	// options are the user's for XLA, if the capture had any.
+	options map[string]string
+}
+
+// static is a storage that a graph uses, as the graph knows it. It lasts as long as the graph does, even if
+// PyTorch frees it: the activations that a forward graph saves are freed while the backward one is captured.
+type static struct {
+	*tensor.Storage
+	content hlo.Type
+	bytes   int
+}
+
+func pin(s *tensor.Storage, content hlo.Type) static {
+	s.Pin()
+	s.Expected = content
+	return static{s, content, s.Bytes()}
+}
+
+var errNoGraph = fault.New(fault.Runtime, "this graph holds no capture: capture one first")
+
+// actOnGraph serves the verb Graph.
+func (e *Engine) actOnGraph(request *Request, d *device.Device, reply *Reply) error {
+	action, id := request.Words[0], request.Words[1]
+	if action == abi.BeginGraph || action == abi.EndGraph || action == abi.DropGraph {
+		e.lock.Lock()
+		defer e.lock.Unlock()
+		return e.changeGraph(request, d, action, id, reply)
+	}
+	var g *replayable
+	e.locked(func() { g = e.graphs.finished[id] })
+	switch {
+	case g == nil:
+		return errNoGraph
+	case action == abi.ReplayGraph:
+		return e.replay(request, id, g)
+	case action == abi.DumpGraph:
+		source, err := compile.Lower(graph.Alone(g.kernel), e.runtime.Compiler.Target, false)
+		reply.addText(source.Text)
+		return err
+	}
+	return nil
+}
+
+func (e *Engine) changeGraph(request *Request, d *device.Device, action, id int, reply *Reply) error {
+	t, c := &e.graphs, e.graphs.open.Load()
+	isOpen := c != nil && c.id == id
+	switch {
+	case action == abi.BeginGraph && c != nil:
+		return fault.New(fault.Runtime, "a graph is already being captured on tpu: end that capture first")
+	case action == abi.BeginGraph && t.finished[id] != nil:
+		return fault.New(fault.Runtime, "this graph already holds a capture: call reset() first, or make a new graph")
+	case action == abi.BeginGraph:
+		t.last++
+		e.beginCapture(request, d, t.last)
+		reply.add(t.last)
+	case action == abi.EndGraph && !isOpen:
+		return fault.New(fault.Runtime, "this graph is not being captured: call capture_begin() first")
+	case action == abi.EndGraph:
+		defer e.endCapture(c)
+		t.finished[id] = e.finish(c)
+	case isOpen:
+		e.endCapture(c)
+	case t.finished[id] != nil:
+		t.finished[id].eachStatic(static.Unpin)
+		delete(t.finished, id)
+	}
+	return nil
+}
+
+func (g *replayable) eachStatic(visit func(static)) {
+	for _, list := range [][]static{g.inputs, g.outputs} {
+		for _, s := range list {
+			visit(s)
+		}
+	}
+}
+
+func (e *Engine) replay(request *Request, id int, g *replayable) error {
+	d := g.device
+	if err := d.Room().Wait(request.Interrupted); err != nil {
+		return err
+	}
+	if g.hasStep {
+		if err := e.awaitBatch(request, d); err != nil {
+			return err
+		}
+	}
+	var err error
+	e.locked(func() {
+		// The lock was given up for the waits, in which anything may have happened.
+		if err = e.refusalOfReplay(request, id, g); err == nil {
+			e.launch(request, g)
+		}
+	})
+	if err == nil && e.EagerMode() == Blocking {
+		err = settle(request, d)
+	}
+	return err
+}
+
+// awaitBatch does for a graph with an optimizer step what awaitChecks does for an eager one: it raises a
+// fault in the work that made the batch, before that reaches the weights. It does not wait for the replays
+// of steps, which keep their weights by themselves.
+func (e *Engine) awaitBatch(request *Request, d *device.Device) error {
+	mayReachWeights := func(caller graph.Caller) bool { return !caller.InStep && !caller.InBackward }
+	e.locked(d.Flush)
+	if err := d.AfterChecks(mayReachWeights).Wait(request.Interrupted); err != nil {
+		return err
+	}
+	if d.HasFault(func(caller graph.Caller) bool { return caller.Thread == request.Thread && mayReachWeights(caller) }) {
+		return settle(request, d)
+	}
+	return nil
+}
+
+func (e *Engine) refusalOfReplay(request *Request, id int, g *replayable) (err error) {
+	if c := e.graphs.open.Load(); c != nil && (c.device == g.device || c.thread == request.Thread) {
+		return notInCapture("a replay", "Call the work that it was captured from.")
+	}
+	if e.graphs.finished[id] == nil {
+		return errNoGraph
+	}
+	g.eachStatic(func(s static) {
+		if s.Bytes() != s.bytes {
+			err = fault.New(fault.Runtime, "a tensor that this graph uses has been resized from %d bytes to %d: capture the graph again", s.bytes, s.Bytes())
+		}
+	})
+	return err
+}
+
+// launch runs a graph as a program of its own, which is then the same at each replay. It needs the lock.
+func (e *Engine) launch(request *Request, g *replayable) {
+	d := g.device
+	d.Caller = request.Caller
+	for _, input := range g.inputs {
+		input.Conform(input.content)
+	}
+	d.Flush()
+	// A graph's sizes never change, so padding could only slow it down.
+	shaper, options := d.Shaper, d.Options
+	defer func() { d.Shaper, d.Options = shaper, options }()
+	d.Shaper, d.Caller.InStep = nil, g.hasStep
+	if len(g.options) > 0 {
+		d.Options = g.options
+	}
+	e.operands = e.operands[:0]
+	for _, input := range g.inputs {
+		e.operands = append(e.operands, input.Value())
+	}
+	e.numbers = g.draws.appendKeys(e.numbers[:0])
+	computed := d.Record(g.kernel, e.operands, e.numbers)
+	for i, output := range g.outputs {
+		output.Store(&computed[i])
+	}
+	d.Flush()
+	if g.hasStep {
+		e.runtime.Shaper.EndStep()
+		e.transfers.endStep()
+	}
+}
