@@ -13,6 +13,8 @@ import (
 // Template is all that is needed to record a call with a known signature.
 type Template struct {
 	Kernel *graph.Kernel
+	// Chain takes the place of Kernel in the template of a large graph.
+	Chain *graph.Chain
 	// Operands says which tensor each of the kernel's operands reads.
 	Operands []Place
 	Outputs  []Output
@@ -105,10 +107,10 @@ func (t *Template) Matches(other *Template, args Args) bool {
 		if refusal == nil {
 			numbers = t.AppendNumbers(nil, args, func() uint64 { return 0 })
 		}
-		t.Kernel, t.numbers, t.guards = nil, nil, nil
+		t.Kernel, t.Chain, t.numbers, t.guards = nil, nil, nil, nil
 		return []any{t, refusal, numbers}
 	}
-	return t.Kernel.Matches(other.Kernel) && reflect.DeepEqual(effect(*t), effect(*other))
+	return t.Kernel.Matches(other.Kernel) && t.Chain.Matches(other.Chain) && reflect.DeepEqual(effect(*t), effect(*other))
 }
 
 // Traced returns the template of a fused trace, whose numbers are random keys or else the kept ones.

@@ -89,14 +89,16 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 		return counts, err
 	} else if template := in.choose(args); template != nil && !in.needsProbe(template, args) && !in.needsResize(template, args) {
 		reserve(request, d, template.NewBytes())
-		// A large graph is a program of its own, so that it is compiled once whatever surrounds it.
-		standsAlone := in.op.IsGraph() && template.Kernel.IsLarge()
-		if standsAlone {
+		switch {
+		case template.Chain != nil:
+			in.recordChain(template, args)
+		case in.op.IsGraph() && template.Kernel.IsLarge():
+			// A large graph is a program of its own, so that it is compiled once whatever surrounds it.
 			d.Flush()
-		}
-		in.record(template, args)
-		if standsAlone {
+			in.record(template, args)
 			d.Flush()
+		default:
+			in.record(template, args)
 		}
 	}
 	if reply.Status == Done && request.Trace == 0 {
@@ -197,23 +199,27 @@ func (in *invocation) record(template *aten.Template, args aten.Args) {
 	computed := in.recordKernel(template, args)
 	for i := range template.Outputs {
 		output := &template.Outputs[i]
-		var view tensor.View
-		switch {
-		case output.Type.DType == hlo.Invalid:
-			in.reply.addConstant(&output.Constant)
-		case output.Into == nil:
-			view = in.newTensor(in.recorder, output.Type, output.Strides, in.reply)
-		default:
-			view = args.In(*output.Into).View
-			if output.Returned {
-				in.reply.add(TagArgument, output.Into.Arg)
-			}
-		}
-		if output.IsComputed() {
+		if view := in.viewFor(output, args); output.IsComputed() {
 			in.accessor.Write(&view, &computed[0])
 			computed = computed[1:]
 		}
 	}
+}
+
+// viewFor returns the tensor that is to hold an output, and adds the output to the reply if it is returned.
+func (in *invocation) viewFor(output *aten.Output, args aten.Args) (view tensor.View) {
+	switch {
+	case output.Type.DType == hlo.Invalid:
+		in.reply.addConstant(&output.Constant)
+	case output.Into == nil:
+		view = in.newTensor(in.recorder, output.Type, output.Strides, in.reply)
+	default:
+		view = args.In(*output.Into).View
+		if output.Returned {
+			in.reply.add(TagArgument, output.Into.Arg)
+		}
+	}
+	return view
 }
 
 // newTensor allocates a tensor, and adds it to the reply.

@@ -142,6 +142,10 @@ func (e *Engine) endTrace(request *Request, results []aten.Arg) {
 			add(aten.Output{Into: &s.place}, s.view)
 		}
 	}
+	if template := e.linked(t, outputs, computed); template != nil {
+		e.tiers.remember(t, lowering{template: template})
+		return
+	}
 	kernel, kept := t.Fuse(t.op.Name, computed, t.isDynamic)
 	e.tiers.remember(t, lowering{template: aten.Traced(kernel, t.operands, outputs, kept)})
 }

@@ -61,6 +61,8 @@ type Kernel struct {
 	numberBytes []int
 	// fused counts the kernels of the trace that this one was made from, if any.
 	fused int
+	// recipe tells the links of a chain apart, and is the same at any sizes. So each is padded by its own history.
+	recipe uint64
 	// likeness hashes the name and the parameters' types. Cuts depend on it and not on the key, so that they
 	// stay where they are when the IR's encoding changes.
 	likeness uint64
@@ -158,6 +160,7 @@ type KernelBuilder struct {
 	failures   []hlo.Value
 	restored   []int
 	fused      int
+	recipe     uint64
 }
 
 // Input adds a parameter.
@@ -183,7 +186,7 @@ func (b *KernelBuilder) Restoring(output int, next, earlier hlo.Value) hlo.Value
 
 // Kernel finishes the kernel.
 func (b *KernelBuilder) Kernel(outputs ...hlo.Value) *Kernel {
-	k := Kernel{Label: b.Label, Roles: b.roles, Checks: b.checks, Restored: b.restored, Collective: b.Collective, fused: b.fused}
+	k := Kernel{Label: b.Label, Roles: b.roles, Checks: b.checks, Restored: b.restored, Collective: b.Collective, fused: b.fused, recipe: b.recipe}
 	k.Func, k.Name = b.Finish(slices.Concat(outputs, b.failures)...), cmp.Or(k.Name, viewName)
 	return k.sealed()
 }
