@@ -87,3 +87,16 @@ def test_the_peak_counts_temporaries():
         assert torch.tpu.max_memory_allocated() - before >= 4 << 20
     torch.tpu.reset_peak_memory_stats()
     assert torch.tpu.max_memory_allocated() == before
+
+
+def test_a_replay_that_does_not_fit_keeps_what_it_was_to_update(too_large):
+    weight, graph = torch.ones(3).to("tpu"), torch.tpu.TPUGraph()
+    with pytest.raises(torch.OutOfMemoryError):
+        too_large().item()
+    with torch.tpu.graph(graph):
+        weight.mul_(2).add_(too_large())
+    graph.replay()
+    graph.replay()
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.tpu.synchronize()
+    assert weight.tolist() == [1, 1, 1]

@@ -6,12 +6,12 @@ import "slices"
 // layers, and the trace is then still to be fused. kinds holds the kind of each op by its name, and
 // keepsNumbers means what it does for Fuse.
 func (t *Trace) Link(name string, outputs []*Value, keepsNumbers bool, kinds map[string]OpKind) *Chain {
-	outputs = t.withoutCopies(outputs)
 	for _, output := range outputs {
 		output.Retain()
 	}
 	t.dropDead()
 	t.nodes = withoutDead(t.nodes)
+	outputs = t.withoutCopies(outputs)
 	parts := divide(t.nodes, outputs, kinds, keepsNumbers)
 	if len(parts) < 2 {
 		return nil
