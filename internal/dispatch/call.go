@@ -90,14 +90,16 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 		return counts, err
 	} else if template := in.choose(args); template != nil && !in.needsProbe(template, args) && !in.needsResize(template, args) {
 		reserve(request, d, template.NewBytes())
-		// A large graph is a program of its own, so that it is compiled once whatever surrounds it.
-		standsAlone := in.op.IsGraph() && template.Kernel.IsLarge()
-		if standsAlone {
+		switch {
+		case template.Chain != nil:
+			in.recordChain(template, args)
+		case in.op.IsGraph() && template.Kernel.IsLarge():
+			// A large graph is a program of its own, so that it is compiled once whatever surrounds it.
 			d.Flush()
-		}
-		in.record(template, args)
-		if standsAlone {
+			in.record(template, args)
 			d.Flush()
+		default:
+			in.record(template, args)
 		}
 	}
 	if reply.Status == Done && request.Trace == 0 {
@@ -155,6 +157,9 @@ func (in *invocation) measure(args aten.Args) (*read, error) {
 	if in.Trace != 0 {
 		return nil, errUntraceable
 	}
+	if in.captureOn(in.device) != nil {
+		return nil, notInCapture("finding the size of the result of "+in.op.Name+", which depends on data,", "Use an op of fixed size, such as torch.where.")
+	}
 	counts := in.beginRead(in.Request, in.device, &in.recordKernel(template, args)[0], in.op)
 	counts.bounds = template.Bounds
 	return counts, nil
@@ -179,13 +184,19 @@ func (in *invocation) recordKernel(template *aten.Template, args aten.Args) []gr
 	for _, place := range template.Operands {
 		in.operands = append(in.operands, in.accessor.Read(&args.In(place).View))
 	}
-	generator := in.Generator
-	if in.Trace != 0 {
-		// The trace's keys are drawn when it is replayed.
-		generator = &in.traces.open[in.Trace].generator
-	}
-	in.numbers = template.AppendNumbers(in.numbers[:0], args, generator.NextKey)
+	in.numbers = template.AppendNumbers(in.numbers[:0], args, in.nextKey)
 	return in.recorder.Record(template.Kernel, in.operands, in.numbers)
+}
+
+// nextKey draws a random key. Those of a trace or a capture are drawn again when it is replayed.
+func (in *invocation) nextKey() uint64 {
+	if in.Trace != 0 {
+		return in.traces.open[in.Trace].generator.NextKey()
+	}
+	if c := in.captureOn(in.device); c != nil {
+		return c.draws.add(in.Generator)
+	}
+	return in.Generator.NextKey()
 }
 
 // record records a call, stores its outputs, and adds those that it returns to the reply.
@@ -193,23 +204,27 @@ func (in *invocation) record(template *aten.Template, args aten.Args) {
 	computed := in.recordKernel(template, args)
 	for i := range template.Outputs {
 		output := &template.Outputs[i]
-		var view tensor.View
-		switch {
-		case output.Type.DType == hlo.Invalid:
-			in.reply.addConstant(&output.Constant)
-		case output.Into == nil:
-			view = in.newTensor(in.recorder, output.Type, output.Strides, in.reply)
-		default:
-			view = args.In(*output.Into).View
-			if output.Returned {
-				in.reply.add(TagArgument, output.Into.Arg)
-			}
-		}
-		if output.IsComputed() {
+		if view := in.viewFor(output, args); output.IsComputed() {
 			in.accessor.Write(&view, &computed[0])
 			computed = computed[1:]
 		}
 	}
+}
+
+// viewFor returns the tensor that is to hold an output, and adds the output to the reply if it is returned.
+func (in *invocation) viewFor(output *aten.Output, args aten.Args) (view tensor.View) {
+	switch {
+	case output.Type.DType == hlo.Invalid:
+		in.reply.addConstant(&output.Constant)
+	case output.Into == nil:
+		view = in.newTensor(in.recorder, output.Type, output.Strides, in.reply)
+	default:
+		view = args.In(*output.Into).View
+		if output.Returned {
+			in.reply.add(TagArgument, output.Into.Arg)
+		}
+	}
+	return view
 }
 
 // newTensor allocates a tensor, and adds it to the reply.

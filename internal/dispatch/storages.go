@@ -66,7 +66,7 @@ func (e *Engine) Release(handles ...int) (err error) {
 }
 
 func (t *storageTable) remove(handle int) {
-	t.get(handle).Resize(0)
+	t.get(handle).Free()
 	t.slots[handle-1], t.free = nil, append(t.free, handle)
 }
 

@@ -32,6 +32,7 @@ func NewAccessor(verifies bool) *Accessor {
 
 // route returns the best route to v, and leaves its numbers in a.numbers.
 func (a *Accessor) route(v *View) *route {
+	v.standInIfBlank()
 	a.wanted = layout{*v, v.Storage.content(), v.Storage.bytes}
 	routes, known := a.wantedRoutes()
 	r := a.firstThatFits(routes, v.Offset)
