@@ -123,6 +123,7 @@ def test_moving_data_keeps_every_nan(dtype):
         written = x.clone().index_put_([order[:3]], x[5:8].clone())
         results = [x.t().contiguous(), torch.cat([x, x], 1), x[order], x.roll(3, 0), x[::3].clone()]
         results += [written, torch.where(mask, x, x.t()), F.pad(x, (1, 1)), x.repeat(2, 1)]
+        results += [x.flip(0)]
         return [result.view(torch.uint8) for result in results]
 
     raw = torch.randint(256, (32, 32 * dtype.itemsize), dtype=torch.uint8)

@@ -21,10 +21,20 @@ func (t Target) AtFullEffort() Target {
 // FlagsFor returns the flags for a program that has been through the target's passes.
 func (t Target) FlagsFor(f *hlo.Func) map[string]any {
 	flags := maps.Clone(t.Flags)
-	if elements, instructions := workOf(f); t.QuickFlags != nil && elements <= float64(maxQuickElements*instructions) {
+	if elements, instructions := workOf(f); t.QuickFlags != nil && elements <= float64(maxQuickElements*instructions) && !hasNarrowFloats(f) {
 		maps.Copy(flags, t.QuickFlags)
 	}
 	return flags
+}
+
+// Unoptimised code moves a narrow float by way of float32, which changes the payload of a NaN.
+func hasNarrowFloats(f *hlo.Func) bool {
+	for in := range f.Walk() {
+		if slices.ContainsFunc(in.Results(), func(t hlo.Type) bool { return t.DType.IsFloat() && t.DType.Size() < 4 }) {
+			return true
+		}
+	}
+	return false
 }
 
 // workOf counts the elements that compiled code will touch, and the instructions that touch them.
