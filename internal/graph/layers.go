@@ -156,16 +156,17 @@ func (l *layers) cuts(begin, end int) []int {
 	return append(cuts, l.cuts(r.end, end)...)
 }
 
-// longestRun returns the run of at least two periods in which the most slices repeat, or the zero run.
+// longestRun returns the run of at least two periods in which the most nodes repeat, or the zero run.
 func (l *layers) longestRun(begin, end int) (best run) {
+	most := 0
 	for period := 1; 2*period <= end-begin; period++ {
 		start := begin
 		for i := begin; i <= end-period; i++ {
 			if i < end-period && l.kinds[i] == l.kinds[i+period] {
 				continue
 			}
-			if repeated := i - start; repeated >= period && repeated > best.end-best.begin-best.period {
-				best = run{start, i + period, period}
+			if repeated := sum(l.nodes[start:i]); i-start >= period && repeated > most {
+				best, most = run{start, i + period, period}, repeated
 			}
 			start = i + 1
 		}
