@@ -4,8 +4,13 @@ import multiprocessing
 import time
 from multiprocessing.connection import wait
 
+import torch
+
 
 def _serve(connection, function, jobs):
+    # PyTorch rebuilds its thread pool at the first use after a fork, and takes no lock for that.
+    # Autograd's threads, one for each device, would race to do it.
+    torch.set_num_threads(torch.get_num_threads())
     while (index := connection.recv()) is not None:
         connection.send(function(jobs[index]))
 
