@@ -84,8 +84,7 @@ def lacking(rival: str) -> str | None:
 
 def contenders_for(workload: Workload, rivals: list[str], platform: str) -> list[Contender]:
     """Return those of ours and of the rivals that can run a workload. Eager `tpu` is the first."""
-    ours = [EAGER, *[COMPILED] * workload.is_also_compiled]
-    ours += [CAPTURED] * (workload.is_also_captured and hasattr(torch.tpu, "TPUGraph"))
+    ours = [EAGER, *[COMPILED] * workload.is_also_compiled, *[CAPTURED] * workload.is_also_captured]
     devices = {TWIN: "", INDUCTOR: platform}
     takes_part = {TWIN: bool(workload.twin), INDUCTOR: workload.meets_inductor}
     return [Contender(name, "tpu") for name in ours] + [
