@@ -79,6 +79,19 @@ func padScatter(p *padder, in *instr, operands []Value) []Value {
 	return padAlike(p, in, operands)
 }
 
+// AddedTo returns sum plus x. If x adds some updates to zeros, they are added to the sum instead, so that the
+// work grows with the updates and not with the array.
+func (x Value) AddedTo(sum Value) Value {
+	in, operands := x.Producer()
+	switch {
+	case in.get().prim == reshapeOp:
+		return operands[0].AddedTo(sum.Reshape(operands[0].Dims()...)).Reshape(sum.Dims()...)
+	case in.get().prim == scatterOp && in.get().regions[0].adds() && operands[0].isZero() && x.DType() == sum.DType():
+		return sum.b.emit(*in.get(), sum, operands[1], operands[2])
+	}
+	return sum.Add(x.Convert(sum.DType()))
+}
+
 // Unless returns earlier if a scalar condition holds, and otherwise x. If x is a scatter into earlier,
 // its updates are dropped instead, so that it stays in place and costs no pass over the whole array.
 func (x Value) Unless(condition, earlier Value) Value {

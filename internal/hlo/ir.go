@@ -112,6 +112,10 @@ type Builder struct {
 	// Scope and Op name the origin of the instructions built from now on. Inlined ones keep their own op.
 	Scope, Op string
 	f         Func
+	// open is the body of the loop that is being built within this function. New instructions go there.
+	open *Builder
+	// closure is set in such a body.
+	closure *closure
 }
 
 // Value is an array in the function being built. The zero Value stands for an absent one.
@@ -143,7 +147,7 @@ func (x Value) requireDims(dims ...int) {
 
 // Parameter adds a parameter after those already added.
 func (b *Builder) Parameter(t Type) Value {
-	x := b.append(instr{prim: parameterOp, typ: t})
+	x := b.push(instr{prim: parameterOp, typ: t})
 	b.f.params = append(b.f.params, x.id)
 	return x
 }
@@ -155,13 +159,23 @@ func (b *Builder) Parameter(t Type) Value {
 // the two pointers in an integer slot while it prepares the other arguments. A builder may lie on
 // the stack, and if the stack moves just then, that slot is left with the old address.
 func (b *Builder) idOf(x Value, user string) int {
-	if x.b != b {
+	if x.b == b {
+		return x.id
+	}
+	if b.closure == nil || x.b == nil {
 		panic("hlo: an operand of " + user + " is absent or from another function")
 	}
-	return x.id
+	return b.capture(x, user)
 }
 
 func (b *Builder) append(in instr, operands ...Value) Value {
+	for b.open != nil {
+		b = b.open
+	}
+	return b.push(in, operands...)
+}
+
+func (b *Builder) push(in instr, operands ...Value) Value {
 	elements := 1.0
 	for _, size := range in.typ.Dims {
 		elements *= float64(size)

@@ -15,6 +15,55 @@ func While(state []Value, proceed func(state []Value) Value, advance func(state 
 	return b.emitMany(instr{prim: whileOp, regions: []*Func{condition, body}}, types, state...)
 }
 
+// For applies step to the state for each Int32 index from from up to to. Unlike the body of While, step may use
+// the values of the functions around it. Whatever it computes is computed within the loop, and cannot leave it
+// but as a part of the state.
+func For(from, to Value, state []Value, step func(index Value, state []Value) []Value) []Value {
+	outer := from.b
+	for outer.open != nil {
+		outer = outer.open
+	}
+	body := &Builder{Precision: outer.Precision, closure: &closure{outer: outer, params: map[int]int{}}}
+	operands := slices.Concat([]Value{from, to}, state)
+	params := make([]Value, len(operands))
+	for i, x := range operands {
+		params[i] = body.Parameter(x.Type())
+	}
+	outer.open = body
+	results := slices.Concat([]Value{params[0].Add(1), params[1]}, step(params[0], slices.Clone(params[2:])))
+	outer.open = nil
+	for i, x := range results {
+		results[i] = Value{body, body.idOf(x, "a loop")}
+	}
+	// What the body has captured goes around the loop unchanged.
+	for _, id := range body.f.params[len(operands):] {
+		results = append(results, Value{body, id})
+	}
+	operands = append(operands, body.closure.captured...)
+	types, advance := typesIn(operands), body.Finish(results...)
+	require(slices.EqualFunc(advance.Results(), types, Type.Equal), "a loop over %v returns %v", types, advance.Results())
+	condition := outer.region(types, func(s []Value) []Value { return []Value{s[0].Lt(s[1])} })
+	return outer.emitMany(instr{prim: whileOp, regions: []*Func{condition, advance}}, types, operands...)[2:len(params)]
+}
+
+// closure holds what the body of a For takes from the function around it.
+type closure struct {
+	outer    *Builder
+	captured []Value
+	// params gives the body's parameter for each captured id.
+	params map[int]int
+}
+
+// capture returns the id of the parameter that brings a value of an enclosing function into b.
+func (b *Builder) capture(x Value, user string) int {
+	c := b.closure
+	id := c.outer.idOf(x, user)
+	if _, known := c.params[id]; !known {
+		c.params[id], c.captured = b.Parameter(x.Type()).id, append(c.captured, Value{c.outer, id})
+	}
+	return c.params[id]
+}
+
 // This rule builds its own primitive, so Go cannot initialise them together.
 func init() { whileOp.pad = padWhile }
 

@@ -81,8 +81,29 @@ func (in Instr) IsSum() bool {
 	if reduce.prim != reduceOp || len(reduce.operands) != 2 {
 		return false
 	}
-	body, start := reduce.regions[0].instrs, &in.f.instrs[reduce.operands[1]]
-	return len(body) == 3 && body[2].prim == &addOp.primitive && start.prim == constantOp && strings.Trim(start.text, "\x00") == ""
+	return reduce.regions[0].adds() && in.f.instrs[reduce.operands[1]].isZero()
+}
+
+// Extremum returns Value.Max or Value.Min if the instruction reduces one array with that, and else nil.
+func (in Instr) Extremum() func(Value, Operand) Value {
+	if reduce := in.get(); reduce.prim == reduceOp && len(reduce.operands) == 2 && len(reduce.regions[0].instrs) == 3 {
+		return map[*primitive]func(Value, Operand) Value{&maxOp.primitive: Value.Max, &minOp.primitive: Value.Min}[reduce.regions[0].instrs[2].prim]
+	}
+	return nil
+}
+
+// adds reports whether a combiner is the sum of two numbers.
+func (f *Func) adds() bool { return len(f.instrs) == 3 && f.instrs[2].prim == &addOp.primitive }
+
+func (in *instr) isZero() bool { return in.prim == constantOp && strings.Trim(in.text, "\x00") == "" }
+
+// isZero reports whether x is a constant zero, however it has been broadcast or converted.
+func (x Value) isZero() bool {
+	in, operands := x.Producer()
+	if prim := in.get().prim; prim == broadcastOp || prim == reshapeOp || prim == &convertOp.primitive {
+		return operands[0].isZero()
+	}
+	return in.get().isZero()
 }
 
 // Repeat builds an instruction with one result again, on operands of the same dimensions, and gives the
