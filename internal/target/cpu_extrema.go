@@ -1,0 +1,37 @@
+package target
+
+import (
+	"slices"
+
+	"torchtpu-go/internal/hlo"
+)
+
+// XLA's CPU compiler finds the maximum of a row of floats one element at a time, with a branch for each. Across rows it
+// uses vectors, and is over ten times as fast. So a row is first folded into a few lanes, as if it were many rows.
+var findExtremaInLanes = Pass{"find extrema in lanes", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(inLanes) }}
+
+const (
+	lanes = 16
+	// A smaller array is not worth a second kernel.
+	minLaneElements = 1 << 13
+)
+
+func inLanes(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+	combine := in.Extremum()
+	if combine == nil {
+		return nil
+	}
+	x, identity, dims := operands[0], operands[1], in.Dimensions()
+	last := x.Rank() - 1
+	if !x.DType().IsFloat() || !slices.Contains(dims, last) || x.Dim(last) < 2*lanes || x.Type().Elements() < minLaneElements {
+		return nil
+	}
+	reduced := func(x hlo.Value, dims ...int) hlo.Value {
+		return hlo.Reduce([]hlo.Value{x}, []hlo.Value{identity}, dims, hlo.Binary(combine))[0]
+	}
+	folds := ceilDiv(x.Dim(last), lanes)
+	x = x.Pad(identity, nil, hlo.With(hlo.Repeat(0, x.Rank()), last, folds*lanes-x.Dim(last)), nil)
+	folded := reduced(x.Reshape(append(hlo.With(x.Dims(), last, folds), lanes)...), last)
+	// Without the barrier, XLA would merge the two reductions again.
+	return []hlo.Value{reduced(hlo.Barrier(folded)[0], dims...)}
+}
