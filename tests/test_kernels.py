@@ -147,3 +147,22 @@ def test_xlas_own_kernels_run_without_the_library(library):
     result = run_script(WORKERS.format(threads=1, library=f"lambda: {library!r}"))
     assert result.stdout == "512.0 1\n", result.stderr
     assert ("will be slower, since oneDNN did not load" in result.stderr) == bool(library)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_extrema_of_long_rows_keep_nan_and_infinities(dtype):
+    x = torch.randn(9, 10, 101).to(dtype)
+    x[0, 0, -1], x[0, 1], x[0, 2] = torch.nan, -torch.inf, torch.inf
+    assert_matches_cpu(lambda x: (x.amax(2), x.amin((1, 2)), x[1:].max()), x, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("columns", [1, 40, 700])
+def test_large_groups_are_shared_among_threads(columns):
+    ends = [1, 1, 590, 600]
+
+    def grouped(x, weights):
+        if x.is_cpu:
+            return torch.cat(list(map(torch.mm, x.tensor_split(ends[:-1]), weights.mT)))
+        return F.grouped_mm(x, weights.mT, offs=torch.tensor(ends).int().to("tpu"))
+
+    assert_exact(grouped, whole_numbers(600, 200), whole_numbers(4, columns, 200))

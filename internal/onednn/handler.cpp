@@ -1,11 +1,15 @@
 // The handler of our custom call. It runs the tiles of a task on XLA's threads.
 #include <atomic>
+#include <chrono>
+#include <functional>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <unordered_map>
 #include <vector>
 
 #include "ffi.h"
+#include "grouped.h"
 #include "library.h"
 #include "onednn.h"
 
@@ -13,6 +17,7 @@ namespace onednn {
 namespace {
 
 constexpr size_t kMostPlans = 4096;
+constexpr std::chrono::milliseconds kMostLingering{1};
 
 Ints attribute(const ffi::Frame& frame, std::string_view name) {
   const ffi::Attributes& all = frame.attributes;
@@ -105,6 +110,36 @@ std::shared_ptr<const Plan> plan_for(const ffi::Frame& frame) {
   return plans[key] = plan;
 }
 
+// What one call has to do.
+struct Work {
+  int64_t tiles, threads;
+  std::function<void(int64_t tile)> run;
+};
+
+Work work_of(const ffi::Frame& frame) {
+  static auto& ones = *new std::vector<float>(ONEDNN_MOST_ONES, 1);
+  const ffi::Buffers& operands = frame.arguments;
+  const std::array data{
+      operands.items[0]->data,
+      operands.count > 1 ? operands.items[1]->data : reinterpret_cast<char*>(ones.data()),
+      frame.results.items[0]->data};
+  const int64_t operation = attribute(frame, "operation")[0];
+  if (operation != ONEDNN_GROUPED_MATMUL && operation != ONEDNN_GROUPED_SUMS) {
+    const auto plan = plan_for(frame);
+    return {plan->tiles, plan->threads, [=](int64_t tile) { plan->run(tile, data); }};
+  }
+  const Grouped grouped{operation == ONEDNN_GROUPED_SUMS,
+                        attribute(frame, "sizes"),
+                        attribute(frame, "right_strides"),
+                        attribute(frame, "threads")[0],
+                        data[0],
+                        data[1],
+                        data[2],
+                        reinterpret_cast<const int32_t*>(operands.items[2]->data)};
+  const auto products = grouped.products();
+  return {std::ssize(products), grouped.threads, [=](int64_t tile) { products[tile].run(); }};
+}
+
 // Turns the exception that is being handled into an error of XLA's.
 ffi::Error* current_error(const ffi::Api* api) {
   const auto make = [&](const char* message, int code) {
@@ -125,18 +160,22 @@ void discard(const ffi::Api* api, ffi::Error* error) {
   api->destroy_error(&destroy);
 }
 
-// One run of a plan, which several threads share. Each takes tiles until none is left, so a helper
-// that the pool starts late finds nothing to do, and no thread ever waits for another.
+// One run of some work, which several threads share. Each takes tiles until none is left, so a
+// helper that the pool starts late finds nothing to do, and no thread depends on another to end.
 struct Run {
-  void work() {
-    for (int64_t tile; (tile = next++) < plan->tiles;) {
+  void take_tiles() {
+    for (int64_t tile; (tile = next++) < work.tiles;) {
       try {
-        plan->run(tile, data);
+        work.run(tile);
       } catch (...) {
         if (ffi::Error* earlier = error.exchange(current_error(api))) discard(api, earlier);
       }
       release();
     }
+    // A thread that went back to the pool now would fall asleep, start the next call late, and so
+    // leave the others to fall asleep in turn. That costs a training step a tenth of its time.
+    const auto deadline = std::chrono::steady_clock::now() + kMostLingering;
+    while (holds > 1 && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
   }
 
   void release() {
@@ -147,10 +186,9 @@ struct Run {
   }
 
   const ffi::Api* api;
-  std::shared_ptr<const Plan> plan;
-  std::array<char*, 3> data;
+  Work work;
   // The tiles that have not ended, and the handler until it has set the future.
-  std::atomic<int64_t> holds = plan->tiles + 1;
+  std::atomic<int64_t> holds = work.tiles + 1;
   std::atomic<int64_t> next = 0;
   std::atomic<ffi::Error*> error = nullptr;
   ffi::Future* future = nullptr;
@@ -158,18 +196,12 @@ struct Run {
 
 void help(void* argument) {
   const std::unique_ptr<std::shared_ptr<Run>> run(static_cast<std::shared_ptr<Run>*>(argument));
-  (*run)->work();
+  (*run)->take_tiles();
 }
 
 ffi::Error* execute(ffi::Frame& frame) {
-  static auto& ones = *new std::vector<float>(ONEDNN_MOST_ONES, 1);
-  const ffi::Buffers& operands = frame.arguments;
-  const std::array data{
-      operands.items[0]->data,
-      operands.count > 1 ? operands.items[1]->data : reinterpret_cast<char*>(ones.data()),
-      frame.results.items[0]->data};
-  const auto run = std::make_shared<Run>(frame.api, plan_for(frame), data);
-  for (int64_t i = 1; i < run->plan->threads; ++i) {
+  const auto run = std::make_shared<Run>(frame.api, work_of(frame));
+  for (int64_t i = 1; i < run->work.threads; ++i) {
     auto* share = new std::shared_ptr(run);
     ffi::Schedule schedule{{}, frame.context, help, share};
     // A program that was compiled for one thread has no pool.
@@ -179,7 +211,7 @@ ffi::Error* execute(ffi::Frame& frame) {
       break;
     }
   }
-  run->work();
+  run->take_tiles();
   if (run->holds == 1) return run->error;
   ffi::NewFuture made{};
   frame.api->new_future(&made);

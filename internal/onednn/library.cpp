@@ -63,6 +63,8 @@ struct Binding {
   X(int, dnnl_primitive_create, Out, In)                                                          \
   X(int, dnnl_primitive_execute, In, In, int, const Binding*)                                     \
   X(int, dnnl_primitive_destroy, void*)                                                           \
+  X(int, dnnl_sgemm, char, char, int64_t, int64_t, int64_t, float, In, int64_t, In, int64_t,      \
+    float, void*, int64_t)                                                                        \
   X(void, omp_set_num_threads, int)
 
 #define DECLARE(result, name, ...) result (*name)(__VA_ARGS__);
@@ -98,6 +100,19 @@ size_t aligned_size(In layout) {
   return (dnnl_memory_desc_get_size(layout) + kAlignment - 1) / kAlignment * kAlignment;
 }
 
+std::array<int64_t, 2> matrix_strides(const Shape& s, int place, int64_t layout) {
+  if (layout != ONEDNN_SPACED_COLUMNS) return {s.strides[place][0], s.strides[place][1]};
+  return {1, s.sizes[place][0] + static_cast<int64_t>(kAlignment / sizeof(float))};
+}
+
+bool is_row_major(const Matrix& m) { return m.strides[1] == 1 || m.sizes[1] == 1; }
+
+// The stride of a dimension of size one means nothing, but the library still judges it.
+int64_t leading_stride(const Matrix& m) {
+  const int outer = is_row_major(m) ? 0 : 1;
+  return m.sizes[outer] == 1 ? m.sizes[1 - outer] : m.strides[outer];
+}
+
 Owned describe_array(const Shape& s, int place, int64_t layout) {
   constexpr int kChannelsLast[] = {kACB, kACDB, kACDEB};
   const Ints sizes = s.sizes[place];
@@ -105,14 +120,14 @@ Owned describe_array(const Shape& s, int place, int64_t layout) {
   const auto describe = [&](auto create, auto how) {
     return make(dnnl_memory_desc_destroy, create, sizes.size(), sizes.data(), dtype, how);
   };
-  const int64_t spaced[] = {1, sizes[0] + static_cast<int64_t>(kAlignment / sizeof(float))};
   switch (layout) {
     case ONEDNN_PREFERRED:
       return describe(dnnl_memory_desc_create_with_tag, kAnyLayout);
     case ONEDNN_CHANNELS_LAST:
       return describe(dnnl_memory_desc_create_with_tag, kChannelsLast[sizes.size() - 3]);
     case ONEDNN_SPACED_COLUMNS:
-      return describe(dnnl_memory_desc_create_with_strides, spaced);
+      return describe(dnnl_memory_desc_create_with_strides,
+                      matrix_strides(s, place, layout).data());
     default:
       return describe(dnnl_memory_desc_create_with_strides, s.strides[place].data());
   }
@@ -144,18 +159,38 @@ Owned describe_operation(const Shape& s) {
 
 }  // namespace
 
+void multiply(const Matrix& left, const Matrix& right, const Matrix& result) {
+  if (!is_row_major(result)) {
+    return multiply(right.transposed(), left.transposed(), result.transposed());
+  }
+  enter_thread();
+  check(dnnl_sgemm(is_row_major(left) ? 'N' : 'T', is_row_major(right) ? 'N' : 'T', left.sizes[0],
+                   right.sizes[1], left.sizes[1], 1, left.data, leading_stride(left), right.data,
+                   leading_stride(right), 0, result.data, leading_stride(result)));
+}
+
 Kernel::Kernel(const Shape& shape) {
   enter_thread();
   constexpr int kIds[][3] = {{kSource, kWeight, kDestination},
                              {kSource, kWeight, kDestination},
                              {kDestinationGradient, kWeight, kSourceGradient},
                              {kSource, kDestinationGradient, kWeightGradient}};
-  main_ = compile(describe_operation(shape));
+  if (shape.operation != ONEDNN_MATMUL || shape.is_bfloat16) {
+    main_ = compile(describe_operation(shape));
+  }
   for (int i = 0; i < 3; ++i) {
     Argument& a = arguments_[i];
     a.id = kIds[shape.operation][i];
     a.given = describe_array(shape, i, ONEDNN_IN_PLACE);
-    a.wanted = dnnl_primitive_desc_query_md(main_.description.get(), kLayoutOfArgument, a.id);
+    if (main_.code) {
+      a.wanted = dnnl_primitive_desc_query_md(main_.description.get(), kLayoutOfArgument, a.id);
+    } else {
+      a.chosen = describe_array(shape, i, shape.layouts[i]);
+      a.wanted = a.chosen.get();
+      a.matrix = {nullptr,
+                  {shape.sizes[i][0], shape.sizes[i][1]},
+                  matrix_strides(shape, i, shape.layouts[i])};
+    }
     if (dnnl_memory_desc_equal(a.wanted, a.given.get())) continue;
     In from = a.given.get(), to = a.wanted;
     if (i == 2) std::swap(from, to);
@@ -212,7 +247,11 @@ void Kernel::run(std::array<char*, 3> data) const {
       execute(a.copy, copy, scratch);
     }
   }
-  execute(main_, memories, scratch);
+  const auto matrix = [&](int i) {
+    return Matrix{static_cast<char*>(memories[i].data), arguments_[i].matrix.sizes,
+                  arguments_[i].matrix.strides};
+  };
+  main_.code ? execute(main_, memories, scratch) : multiply(matrix(0), matrix(1), matrix(2));
   if (const Argument& a = arguments_[2]; a.copy.code) {
     const Memory copy[] = {{kSource, a.wanted, memories[2].data},
                            {kDestination, a.given.get(), data[2]}};

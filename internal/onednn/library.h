@@ -20,6 +20,18 @@ struct Shape {
   Ints window_strides, gaps, low, high;
 };
 
+// A float32 matrix. One of its two strides, which count elements, is one.
+struct Matrix {
+  Matrix transposed() const { return {data, {sizes[1], sizes[0]}, {strides[1], strides[0]}}; }
+
+  char* data;
+  std::array<int64_t, 2> sizes, strides;
+};
+
+// This takes any sizes, with no kernel built for them. In float32 it is also faster than such a
+// kernel on AVX-512, by a fifth for large matrices and twice for a matrix times a vector.
+void multiply(const Matrix& left, const Matrix& right, const Matrix& result);
+
 // Any number of threads may run a kernel at once. Failures are thrown.
 class Kernel {
  public:
@@ -36,8 +48,9 @@ class Kernel {
   // The library may want an operand or the result in a layout of its own, which is then a copy.
   struct Argument {
     int id;
-    Handle given;
+    Handle given, chosen;
     const void* wanted;
+    Matrix matrix;
     Primitive copy;
     size_t offset;
   };
@@ -46,6 +59,7 @@ class Kernel {
   void execute(const Primitive& primitive, std::span<const struct Memory> memories,
                char* scratch) const;
 
+  // This is empty for a float32 matmul, which needs no primitive.
   Primitive main_;
   std::array<Argument, 3> arguments_;
   // A run's memory holds the copies, and then the scratch space that its primitives take turns

@@ -24,6 +24,16 @@ func (k libraryKernels) matMul(in hlo.Instr, x, y hlo.Value) hlo.Value {
 	return k.product(x, y, in.Contraction())
 }
 
+// grouped leaves narrow floats to the composite's body, which widens only the matrices of groups that have rows.
+func (k libraryKernels) grouped(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+	x, y, result := operands[0], operands[1], in.Results()[0]
+	if x.DType() != hlo.Float32 || in.Attributes().Has(hlo.PaddedAttribute) {
+		return nil
+	}
+	products := x.Type().Elements() * result.Dims[len(result.Dims)-1]
+	return []hlo.Value{onednn.Grouped(in, x, y, operands[2], k.threadsFor(products, materialised(x), materialised(y)))}
+}
+
 func isMatVec(x, y hlo.Value, c hlo.Contraction) bool {
 	rows, columns := c.Free(x.Rank(), y.Rank())
 	return hlo.Product(hlo.Pick(x.Dims(), rows)) == 1 || hlo.Product(hlo.Pick(y.Dims(), columns)) == 1

@@ -53,13 +53,16 @@ var (
 			"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": true,
 			"xla_cpu_use_fusion_emitters": false, "xla_cpu_parallel_codegen_split_count": 1,
 		},
-		Passes: []Pass{chooseKernels, inlineComposites, moveNarrowFloatsAsBits, addFences},
+		Passes: []Pass{chooseKernels, inlineComposites, findExtremaInLanes, moveNarrowFloatsAsBits, addFences},
 		Kernels: map[string]hlo.Rewrite{
 			hlo.MatMulName: cpuMatMul, hlo.MaxPositionsName: cpuMaxPositions, hlo.MaxGradientName: cpuMaxGradient,
 		},
 	}
-	// Neither of these has kernels of its own yet.
-	TPU, CUDA = plain, plain
+	TPU = Target{
+		Flags: plain.Flags, Passes: plain.Passes,
+		Kernels: map[string]hlo.Rewrite{hlo.GroupedMatMulName: raggedDot, hlo.GroupedSumsName: raggedDot},
+	}
+	CUDA = plain
 
 	plain = Target{Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}
 )
