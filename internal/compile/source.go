@@ -37,6 +37,10 @@ func Lower(p *graph.Program, t target.Target, verifies bool) (_ Source, err erro
 			requireSound(f, before, fmt.Sprintf("the pass %q", pass.Name))
 		}
 	}
+	// Quick code counts on Python to set the pace, and no Python runs within a compiled or captured graph.
+	if slices.ContainsFunc(p.Kernels, (*graph.Kernel).IsLarge) {
+		t = t.AtFullEffort()
+	}
 	text, err := f.Module(p.Donations())
 	return Source{text, Options(t.FlagsFor(f), p.Options, p.Devices()), len(f.Results())}, err
 }
