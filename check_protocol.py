@@ -95,7 +95,7 @@ def _in_classes(modules: dict[str, ast.Module], classes: dict[str, Any]) -> Iter
 
 
 def _in_ops(sources: Sources) -> Iterator[str]:
-    schemas = r'"(\w+)\((?:\) ->|[\w.\[\]]+ \w)|^_\w+ = "torchtpu::(\w+)"$'
+    schemas = r'"(\w+)\((?:\) ->|[\w.\[\]]+ \w|\{_[A-Z]+\})|^_\w+ = "torchtpu::(\w+)"$'
     defined = {
         "".join(names) for text in sources.values() for names in re.findall(schemas, text, re.M)
     }

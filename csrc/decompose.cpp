@@ -13,6 +13,15 @@ thread_local std::optional<std::string> trace_failure;
 // The trace whose decomposition Python has been asked to run.
 thread_local int64_t offered_trace = 0;
 
+// A dispatch mode turns these off below itself. A trace serves calls under any mode or none, and
+// its code may use vmap, or views such as conj.
+const c10::DispatchKeySet kNeededInTraces{c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                          c10::DispatchKey::FuncTorchDynamicLayerBackMode,
+                                          c10::DispatchKey::FuncTorchBatched,
+                                          c10::DispatchKey::FuncTorchVmapMode,
+                                          c10::DispatchKey::Conjugate,
+                                          c10::DispatchKey::Negative};
+
 }  // namespace
 
 TORCHTPU_EXPORT void torchtpu_fail_trace(const char* reason) { trace_failure = reason; }
@@ -49,7 +58,9 @@ void trace_decomposition(const Call& call) {
     end.word(is_refusal).text(trace_failure.value_or("")).send();
   };
   try {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const auto keys = c10::impl::tls_local_dispatch_key_set();
+    const c10::impl::ForceDispatchKeyGuard in_trace(
+        keys.included_, (keys.excluded_ - kNeededInTraces) | c10::autocast_dispatch_keyset);
     // The package's Python handler is the fallback of this key, which no tensor has.
     call.op.callBoxedForDispatchKey(c10::DispatchKey::PrivateUse3, stack);
   } catch (...) {

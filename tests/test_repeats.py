@@ -75,7 +75,7 @@ def test_threads_make_the_same_calls_and_free_their_storages():
     def count(step):
         x = torch.zeros(2).to("tpu")
         for _ in range(100):
-            x = [x + step for _ in range(3)][0]
+            x, *_ = [x + step for _ in range(3)]
         return x.tolist()
 
     before = torch.tpu.memory_allocated()

@@ -107,6 +107,12 @@ type Args struct {
 
 var absent Arg
 
+// Clone returns arguments that share no memory with a, and hold no storage.
+func (a Args) Clone() Args {
+	a.Values = cloneArgs(a.Values)
+	return a
+}
+
 // Get returns the named argument. One that this overload lacks is None.
 func (a Args) Get(name string) *Arg { return a.At(a.Op.position(name)) }
 

@@ -27,6 +27,8 @@ type Call struct {
 	strides   map[int]func(sizes []int) []int
 	constants map[int]Arg
 	updates   []update
+	// traced is the template of the callee, for a rule that has one.
+	traced *Template
 	// WritesRepeats allows an expanded destination, for an op that writes one value everywhere.
 	WritesRepeats bool
 }

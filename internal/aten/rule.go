@@ -26,6 +26,8 @@ type Rule struct {
 	measure func(c *Call) hlo.Value
 	bound   func(c *Call) []int
 	branch  func(Args) int
+	// standIns gives the sizes at which a callee's arguments are traced.
+	standIns func(Args) map[string][]int
 	// varying and fixed name the exceptions to the default: floats and Scalars vary, and ints do not.
 	varying, fixed []string
 	foreach, heavy bool
@@ -122,7 +124,8 @@ func (op *Op) bindRule() {
 		r = own
 	}
 	op.Kind = graph.NewOpKind(op.Name, r != nil && r.heavy, strings.HasPrefix(name, foreachPrefix))
-	if r == nil {
+	if r == nil || r.standIns != nil {
+		op.Caller = r
 		return
 	}
 	op.Rule, op.Foreach = r, strings.HasPrefix(name, foreachPrefix)

@@ -20,6 +20,8 @@ type Op struct {
 	Returns []string
 	// Rule is nil if no Go rule serves the op.
 	Rule *Rule
+	// Caller takes the place of Rule if it calls a function that Python must trace first.
+	Caller *Rule
 	// Foreach says that Rule serves one position of the op's lists at a time.
 	Foreach bool
 	Kind    graph.OpKind
@@ -71,7 +73,7 @@ func ParseOp(schema string) (*Op, error) {
 			op.Returns = append(op.Returns, name)
 		}
 	}
-	if op.destinations == nil && len(op.Params) > 0 && op.Params[0].Written {
+	if op.destinations == nil && len(op.Params) > 0 && op.Params[0].Written && (op.Returns == nil || strings.Contains(parts[4], "!")) {
 		op.destinations = []int{0}
 	}
 	op.bindRule()

@@ -129,12 +129,12 @@ func Traced(kernel *graph.Kernel, operands []Place, outputs []Output, kept []uin
 
 // Lower runs the op's rule.
 func Lower(args Signature) (*Template, *Refusal) {
-	return lower(args, func(c *Call) { c.finish(args.Op.Rule.build(c)) })
+	return lower(args, args.Op.Rule, func(c *Call) { c.finish(args.Op.Rule.build(c)) })
 }
 
 // LowerMeasure runs the measuring part of the op's rule. Its template has one Int64 output, or none.
 func LowerMeasure(args Signature) (*Template, *Refusal) {
-	return lower(args, func(c *Call) {
+	return lower(args, args.Op.Rule, func(c *Call) {
 		if counts := args.Op.Rule.measure(c); counts.Exists() {
 			c.template.Kernel = c.Kernel(counts.Convert(hlo.Int64))
 			c.template.Bounds = make([]int, counts.Type().Elements())
@@ -145,7 +145,7 @@ func LowerMeasure(args Signature) (*Template, *Refusal) {
 	})
 }
 
-func lower(args Signature, build func(*Call)) (template *Template, refusal *Refusal) {
+func lower(args Signature, rule *Rule, build func(*Call)) (template *Template, refusal *Refusal) {
 	defer func() {
 		switch cause := recover().(type) {
 		case nil:
@@ -157,14 +157,14 @@ func lower(args Signature, build func(*Call)) (template *Template, refusal *Refu
 			refusal = &Refusal{Reason: fmt.Sprint(cause), Invalid: true, Panicked: true}
 		}
 	}()
-	args.Values = cloneArgs(args.Values)
+	args.Args = args.Clone()
 	args.Each(func(_ Place, arg *Arg) {
 		if arg.Kind == Opaque || arg.Kind == Foreign {
 			Decline("no rule takes one of its arguments")
 		}
 	})
 	c := &Call{args: args, loaded: map[Place]hlo.Value{}, operands: map[Place]hlo.Value{}, strides: map[int]func([]int) []int{}, constants: map[int]Arg{}}
-	c.Precision, c.Label = args.Precision, graph.Label{Name: args.Op.Name, Rules: args.Op.Rule.names}
+	c.Precision, c.Label = args.Precision, graph.Label{Name: args.Op.Name, Rules: rule.names}
 	build(c)
 	// A copy, so that the memo does not keep the builder alive.
 	built := c.template

@@ -16,7 +16,7 @@ func TestARuleThatBreaksDownIsToldFromOneThatRefuses(t *testing.T) {
 		"index":         {func(c *Call) { c.Zeros(hlo.Float32, c.Ints("absent")[0]) }, true},
 		"other builder": {func(c *Call) { c.Zeros(hlo.Float32).Add(new(hlo.Builder).Zeros(hlo.Float32)) }, true},
 	} {
-		_, refusal := lower(Signature{Args: Args{Op: &Op{Rule: &Rule{}}}}, test.build)
+		_, refusal := lower(Signature{Args: Args{Op: &Op{}}}, &Rule{}, test.build)
 		if refusal == nil || !refusal.Invalid || refusal.Panicked != test.panicked {
 			t.Errorf("%s gave %+v", name, refusal)
 		}

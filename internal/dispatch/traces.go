@@ -17,7 +17,9 @@ type trace struct {
 	op     *op
 	parent *trace
 	key    []byte
-	// isDynamic marks a captured graph whose sizes may change.
+	// signature is kept for an op whose rule calls what is traced.
+	signature aten.Signature
+	// isDynamic marks a callee, or a captured graph, whose numbers and sizes may change.
 	isDynamic bool
 	// operands are the arguments that have elements, and written the stand-ins that the op may change.
 	operands []aten.Place
@@ -70,12 +72,19 @@ func (e *Engine) beginTrace(request *Request, reply *Reply) {
 	args := e.argsOf(request)
 	t.key = slices.Clone(e.tiers.keyOf(byTrace, args, nil))
 	t.isDynamic = t.op.IsGraph() && args.Get("dynamic").Int != 0
+	var sizes map[string][]int
+	if t.op.Caller != nil {
+		t.signature, t.isDynamic, sizes = aten.Signature{Args: args.Clone()}, true, t.op.Caller.StandIns(args)
+	}
 	reply.add(e.traces.add(t))
 	args.Each(func(place aten.Place, arg *aten.Arg) {
 		if arg.Kind != aten.Tensor {
 			return
 		}
 		original := arg.View.Clone()
+		if sizes, ok := sizes[t.op.Params[place.Arg].Name]; ok {
+			original.Sizes, original.Strides = sizes, tensor.ContiguousStrides(sizes)
+		}
 		view := e.newTensor(&t.Recorder, original.Type(), aten.StridesLike(&original), reply)
 		if !view.IsEmpty() {
 			t.operands = append(t.operands, place)
@@ -147,5 +156,9 @@ func (e *Engine) endTrace(request *Request, results []aten.Arg) {
 		return
 	}
 	kernel, kept := t.Fuse(t.op.Name, computed, t.isDynamic)
-	e.tiers.remember(t, lowering{template: aten.Traced(kernel, t.operands, outputs, kept)})
+	l := lowering{template: aten.Traced(kernel, t.operands, outputs, kept)}
+	if t.op.Caller != nil {
+		l.template, l.refusal = aten.LowerCaller(t.signature, l.template)
+	}
+	e.tiers.remember(t, l)
 }

@@ -1,4 +1,4 @@
-"""Every change that we make to PyTorch itself, each with its reason.
+"""Every change that we make to PyTorch or to a library, each with its reason.
 
 A patch names what it replaces. If a name has gone, the patch is skipped, and `torchtpu doctor` says
 what is lost. Declaring a patch imports nothing.
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchtpu import _groups, _timeline
+from torchtpu import _groups, _jagged, _linear_loss, _timeline
 from torchtpu._patching import PATCHES, Patch, patch
 
 _Function = Callable[..., Any]
@@ -36,6 +36,9 @@ def apply_at_import(compile_graph: _Function) -> None:
     _profile_the_runtime.apply()
     _compile_for_tpu_by_default.apply(compile_graph)
     _print_from_the_host.apply()
+    _take_linear_losses_in_blocks.apply()
+    _attend_to_jagged_tensors.apply_when_imported()
+    _allow_flex_attention_in_transformers.apply_when_imported()
 
 
 @patch("torch._tensor_str:_tensor_str", otherwise="printing a tensor compiles programs")
@@ -145,6 +148,72 @@ def _accumulate_chunked_losses_in_float32(choose: _Function) -> _Function:
         return choose(dtype, torch.device("cpu") if device and device.type == "tpu" else device)
 
     return staticmethod(choose_as_on_cpu)
+
+
+@patch(
+    "torch.nn.functional:linear_cross_entropy",
+    only_with="torch.nn:LinearCrossEntropyLoss",
+    otherwise="linear_cross_entropy holds the whole logits",
+)
+def _take_linear_losses_in_blocks(spelt_out: _Function) -> _Function:
+    """This loss is a Python function of other ops, so no kernel can stand in for it."""
+
+    @functools.wraps(spelt_out)
+    def linear_cross_entropy(input: Any, *rest: Any, **named: Any) -> Any:
+        loss = _linear_loss.in_blocks(input, *rest, **named) if _is_on_tpu(input) else None
+        return spelt_out(input, *rest, **named) if loss is None else loss
+
+    return linear_cross_entropy
+
+
+# The two patches below are made when something else imports their modules.
+
+
+@patch(
+    "torch.nested._internal.ops:jagged_scaled_dot_product_attention",
+    otherwise="attention on jagged tensors raises",
+)
+def _attend_to_jagged_tensors(attend: _Function) -> _Function:
+    """PyTorch chooses among CUDA's kernels and a composite that takes the tensors apart."""
+
+    def attend_on_tpu(
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        is_served = attn_mask is None and _jagged.is_served(query, key, value)
+        if is_served and (enable_gqa or query.size(1) == key.size(1)):
+            return _jagged.attend(query, key, value, dropout_p, is_causal, scale)
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+    return attend_on_tpu
+
+
+@patch(
+    "transformers.utils.import_utils:is_torch_flex_attn_available",
+    only_with="transformers",
+    otherwise="Transformers may refuse flex attention",
+)
+def _allow_flex_attention_in_transformers(is_available: _Function) -> _Function:
+    """Transformers denies flex attention to a process whose accelerator is called `tpu`.
+
+    It does so even for a model on the CPU. Its modules that have taken the name already get the
+    new one too.
+    """
+
+    def is_torch_flex_attn_available() -> bool:
+        return True
+
+    for name, module in list(sys.modules.items()):
+        names = vars(module) if name.startswith("transformers.") and module else {}
+        if names.get(is_available.__name__) is is_available:
+            names[is_available.__name__] = is_torch_flex_attn_available
+    return is_torch_flex_attn_available
 
 
 # The patch below is made when the runtime starts.

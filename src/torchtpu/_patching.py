@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import wrapt
 
 
 def _exists(name: str) -> bool:
@@ -48,6 +49,10 @@ class Patch:
     def apply(self, *arguments: object) -> None:
         """Patch until the process ends, or skip it."""
         self._swap(arguments)
+
+    def apply_when_imported(self) -> None:
+        """Patch as soon as something else has imported the first target's module."""
+        wrapt.register_post_import_hook(lambda _: self.apply(), self.targets[0].partition(":")[0])
 
     def require(self, *arguments: object) -> None:
         """Patch until the process ends, for a feature that is not safe without it."""

@@ -6,9 +6,23 @@ import warnings
 from typing import Any
 
 import torch
+import wrapt
 from torch.utils import backend_registration
 
-from torchtpu import _decompositions, _groups, _host, _patches, _runtime, _shim, _sites, tpu
+from torchtpu import (
+    _attention,
+    _decompositions,
+    _flex,
+    _flops,
+    _groups,
+    _host,
+    _linear_loss,
+    _patches,
+    _runtime,
+    _shim,
+    _sites,
+    tpu,
+)
 from torchtpu._shim_build import ShimError
 from torchtpu.tpu.devices import index_of
 
@@ -75,6 +89,10 @@ def register() -> None:
     _register_callbacks()
     _groups.register()
     tpu.ops.register()
+    _attention.register()
+    _linear_loss.register()
+    wrapt.register_post_import_hook(_flex.register, "torch._higher_order_ops.flex_attention")
+    wrapt.register_post_import_hook(_flops.register, "torch.utils.flop_counter")
     _patches.apply_at_import(_compile_graph)
     _runtime.when_started(_patches.run_backward_on_calling_thread.apply)
     # Ahead of PyTorch's own, which refuses the index by which a rank names its device.

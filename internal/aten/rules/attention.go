@@ -9,10 +9,7 @@ import (
 // These rules read their arguments, and leave the arithmetic to the composites of attention_body.go.
 func init() {
 	aten.RegisterN("_scaled_dot_product_fused_attention_overrideable", func(c *aten.Call) []hlo.Value {
-		key := c.Zeros(graph.KeyType.DType, graph.KeyType.Dims...)
-		if c.Branch() != 0 {
-			key = c.RandomKey()
-		}
+		key := dropoutKey(c)
 		a := attentionOf(c, "attn_bias", key)
 		output, logSums := attend(c, a)
 		c.Return(4, aten.IntArg(a.query.Dim(2)))
@@ -30,7 +27,12 @@ func init() {
 		return append(gradients, hlo.Value{})[:4]
 	}).Branching(hasDropout).Varying("max_q", "max_k").Heavy()
 
-	// Graphs that were exported on a CPU call these two.
+	// Python differentiates the backward op with this: it is the mask that the forward one has drawn.
+	aten.RegisterOwn("torchtpu::kept_by_attention", func(c *aten.Call) []hlo.Value {
+		return []hlo.Value{unitInterval(c.Tensor("seed"), hlo.Float32, c.Ints("sizes")).Ge(probability(c, "dropout_p", hlo.Float32))}
+	})
+
+	// The shim chooses these two wherever the CPU would, since PyTorch's transforms and tools know them.
 	aten.RegisterN("_scaled_dot_product_flash_attention_for_cpu", func(c *aten.Call) []hlo.Value {
 		c.Require(c.Branch() == 0 && c.View("value").Sizes[3] == c.View("query").Sizes[3], "it takes no dropout, and heads of one width")
 		output, logSums := attend(c, attentionOf(c, "attn_mask", hlo.Value{}))
@@ -49,17 +51,31 @@ func init() {
 
 func hasDropout(a aten.Args) int { return aten.BoolArg(a.Get("dropout_p").Float != 0).Int }
 
-// attentionOf reads the arguments that all forms share. The random key is used only with dropout.
+// dropoutKey draws a key only if there is dropout. The rule must branch on hasDropout.
+func dropoutKey(c *aten.Call) hlo.Value {
+	if c.Branch() == 0 {
+		return c.Zeros(graph.KeyType.DType, graph.KeyType.Dims...)
+	}
+	return c.RandomKey()
+}
+
+// attentionOf reads the arguments of the forms of scaled_dot_product_attention.
 func attentionOf(c *aten.Call, biasName string, randomKey hlo.Value) attention {
-	a := attention{query: c.Tensor("query"), key: c.Tensor("key"), value: c.Tensor("value"), isCausal: c.Bool("is_causal")}
+	a := attentionOn(c, c.Tensor("query"), c.Tensor("key"), c.Tensor("value"), randomKey)
+	a.isCausal, a.bias = c.Bool("is_causal"), c.Optional(biasName)
+	c.Require(!a.bias.Exists() || a.bias.DType().IsFloat(), "the mask must hold floats")
+	return a
+}
+
+// attentionOn reads the scale and the dropout. The random key is used only with dropout.
+func attentionOn(c *aten.Call, query, key, value, randomKey hlo.Value) attention {
+	a := attention{query: query, key: key, value: value}
 	c.Require(a.query.Rank() == 4 && a.query.DType().IsFloat(), "the query cannot be %v", a.query.Type())
 	dtype := aten.OpMathType(a.query.DType())
 	a.scale = a.query.Size(3).Convert(dtype).Rsqrt()
 	if c.Has("scale") {
 		a.scale = c.Scalar("scale", dtype)
 	}
-	a.bias = c.Optional(biasName)
-	c.Require(!a.bias.Exists() || a.bias.DType().IsFloat(), "the mask must hold floats")
 	if c.Branch() != 0 {
 		a.randomKey, a.probability, a.rescale = randomKey, probability(c, "dropout_p", hlo.Float32), dropoutScale(c, "dropout_p", dtype)
 	}
@@ -70,7 +86,8 @@ func attend(c *aten.Call, a attention) (output, logSums hlo.Value) {
 	if a.value.Dim(3) == a.query.Dim(3) {
 		c.StridesLike(0, "query")
 	}
-	return a.forward()
+	result := a.forward()
+	return result.output, result.logSums
 }
 
 func attendBackward(c *aten.Call, a attention, wantsBias bool) []hlo.Value {

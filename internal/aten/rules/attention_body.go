@@ -1,6 +1,7 @@
 package rules
 
 import (
+	"math"
 	"slices"
 
 	"torchtpu-go/internal/aten"
@@ -8,7 +9,7 @@ import (
 )
 
 // attention holds the operands of the composites "attention" and "attention_backward", in their order.
-// Those that a call lacks are left out, and the attributes "has_bias" and "has_dropout" say which.
+// Those that a call lacks are left out, and the composite's attributes say which.
 //
 // Tensors are [batch, heads, length, width]. The key and the value may have fewer heads than the query.
 type attention struct {
@@ -17,95 +18,122 @@ type attention struct {
 	scale, bias hlo.Value
 	// Dropout drops a weight with the given probability, and multiplies the others by rescale.
 	randomKey, probability, rescale hlo.Value
-	// The backward composite also takes the output's gradient, and both results of the forward one.
-	grad, output, logSums hlo.Value
+	// These Int32 vectors bound the keys that each query sees. The key at end is the first that it does not.
+	first, end hlo.Value
+	// The backward composite also takes the output's gradient, two results of the forward one, and perhaps
+	// the gradient of the second.
+	grad, output, logSums, toLogSums hlo.Value
 
 	isCausal bool
+	// An attention with the user's functions in it is no composite, since no target has a kernel for it.
+	flex *flex
 }
 
-func (a *attention) fields() []*hlo.Value {
-	all := []*hlo.Value{&a.query, &a.key, &a.value, &a.scale, &a.bias, &a.randomKey, &a.probability, &a.rescale, &a.grad, &a.output, &a.logSums}
+func (a *attention) operands() []*hlo.Value {
+	all := []*hlo.Value{
+		&a.query, &a.key, &a.value, &a.scale, &a.bias, &a.randomKey, &a.probability, &a.rescale, &a.first, &a.end,
+		&a.grad, &a.output, &a.logSums, &a.toLogSums,
+	}
 	return slices.DeleteFunc(all, func(x *hlo.Value) bool { return !x.Exists() })
 }
 
 // composite builds a composite whose body is given the same attention, on its own parameters.
 func (a attention) composite(name string, body func(attention) []hlo.Value) []hlo.Value {
-	var operands []hlo.Value
-	for _, field := range a.fields() {
-		operands = append(operands, *field)
+	if a.flex != nil {
+		return body(a)
 	}
 	attributes := hlo.Attributes{
-		hlo.BoolAttribute("is_causal", a.isCausal), hlo.BoolAttribute("has_bias", a.bias.Exists()), hlo.BoolAttribute("has_dropout", a.randomKey.Exists()),
+		hlo.BoolAttribute("is_causal", a.isCausal), hlo.BoolAttribute("has_bias", a.bias.Exists()),
+		hlo.BoolAttribute("has_dropout", a.randomKey.Exists()), hlo.BoolAttribute("has_bounds", a.first.Exists()),
+		hlo.BoolAttribute("has_log_sums_gradient", a.toLogSums.Exists()),
+	}
+	var operands []hlo.Value
+	for _, operand := range a.operands() {
+		operands = append(operands, *operand)
 	}
 	return hlo.Composite(name, attributes, operands, func(params []hlo.Value) []hlo.Value {
-		inner := a
-		for i, field := range inner.fields() {
-			*field = params[i]
+		for i, operand := range a.operands() {
+			*operand = params[i]
 		}
-		return body(inner)
+		return body(a)
 	})
 }
 
-// forward returns the output, and the logarithm of each softmax's denominator.
-func (a attention) forward() (output, logSums hlo.Value) {
-	results := a.composite("attention", attention.forwardBody)
-	return results[0], results[1]
+// attended holds the results of a forward pass.
+type attended struct {
+	// For each query, logSums has the logarithm of its softmax's denominator, and top its greatest score. A query
+	// that sees no key has zeros in the first two, as on the CPU.
+	output, logSums, top hlo.Value
+	// failures belongs to the checks of flex attention's functions.
+	failures []hlo.Value
 }
 
-// backward returns the gradients of the query, the key and the value, and then that of the bias if it is
-// wanted. The composite has that fourth result only then.
+// trueLogSums is logSums with minus infinity for a query that sees no key, and finiteLogSums undoes that.
+func (r attended) trueLogSums() hlo.Value { return r.top.Eq(math.Inf(-1)).Select(r.top, r.logSums) }
+
+func finiteLogSums(x hlo.Value) hlo.Value { return x.Eq(math.Inf(-1)).Select(0, x) }
+
+func (a attention) forward() attended {
+	body := attention.forwardAtOnce
+	if a.isLong() {
+		body = attention.forwardInBlocks
+	}
+	results := a.composite("attention", body)
+	return attended{results[0], results[1], results[2], results[3:]}
+}
+
+// backward returns the gradients of the query, the key and the value. That of the bias follows if it is wanted,
+// and so do those of the tensors that flex attention's functions capture.
 func (a attention) backward(wantsBias bool) []hlo.Value {
+	body := attention.backwardAtOnce
+	if a.isLong() {
+		body = attention.backwardInBlocks
+	}
 	return a.composite("attention_backward", func(a attention) []hlo.Value {
-		gradients, toScores := a.backwardBody()
+		sums := body(a, wantsBias)
+		sums[0], sums[1], sums[2] = a.narrowed(sums[0].Mul(a.scale)), a.narrowed(sums[1].Mul(a.scale)), a.narrowed(sums[2])
 		if wantsBias {
-			return append(gradients, sumToShape(toScores, a.bias.Dims()).Convert(a.bias.DType()))
+			sums[3] = sums[3].Reshape(a.bias.Dims()...).Convert(a.bias.DType())
 		}
-		return gradients
+		return sums
 	})
 }
 
-// scores is [batch, key heads, group, queries, keys], scaled and masked.
-func (a attention) scores() hlo.Value {
-	scores := a.overWidth(a.split(a.query), a.key).Mul(a.scale)
-	if a.bias.Exists() {
-		scores = scores.Add(a.split(a.bias.Convert(scores.DType()).BroadcastTo(hlo.With(a.query.Dims(), 3, a.key.Dim(2)))))
-	}
-	if a.isCausal {
-		scores = scores.Iota(4).Le(scores.Iota(3)).Select(scores, scores.Builder().Lowest(scores.DType()))
-	}
-	return scores
+func (a attention) forwardAtOnce() []hlo.Value {
+	t := a.whole()
+	s := t.scored()
+	top := s.scores.Amax(4)
+	powers := s.scores.Sub(shiftFor(top).Unsqueeze(4)).Exp()
+	return append(a.normalised(top, powers.Sum(4), t.overKeys(t.dropped(powers), a.value)), s.failures...)
 }
 
-func (a attention) forwardBody() []hlo.Value {
-	scores := a.scores()
-	// A row that is masked out entirely gives zeros, as on the CPU.
-	top := scores.Amax(4)
-	top = top.IsFinite().Select(top, 0)
-	powers := scores.Sub(top.Unsqueeze(4)).Exp()
-	total := powers.Sum(4)
+// shiftFor returns what is subtracted from a row's scores, given the greatest of them.
+func shiftFor(top hlo.Value) hlo.Value { return top.IsFinite().Select(top, 0) }
+
+// normalised divides the mixed values by their weights' total, and returns the first three fields of attended.
+func (a attention) normalised(top, total, mixed hlo.Value) []hlo.Value {
 	total = total.Eq(0).Select(1, total)
-	output := a.overKeys(a.dropped(powers), a.value).Div(total.Unsqueeze(4))
-	return []hlo.Value{a.merged(a.narrowed(output)), a.merged(top.Add(total.Log()))}
+	return []hlo.Value{a.merged(a.narrowed(mixed.Div(total.Unsqueeze(4)))), a.merged(shiftFor(top).Add(total.Log())), a.merged(top)}
 }
 
-func (a attention) backwardBody() (gradients []hlo.Value, toScores hlo.Value) {
-	grad := a.split(a.grad)
-	weights := a.scores().Sub(a.split(a.logSums).Unsqueeze(4)).Exp()
-	toWeights := a.dropped(a.overWidth(grad, a.value))
+func (a attention) backwardAtOnce(wantsBias bool) []hlo.Value {
+	t := a.whole()
+	s := t.scored()
+	weights, toWeights := t.weights(s), t.toWeights()
 	// These two are equal but for rounding. The first is shorter, and the CPU takes the second with dropout.
-	expected := aten.Widened(grad).Mul(aten.Widened(a.split(a.output))).Sum(4)
+	expected := a.expectedOfOutput()
 	if a.randomKey.Exists() {
 		// The logarithm of a large sum is coarse, and the second needs weights that add up to one.
 		total := weights.Sum(4)
 		weights = weights.Div(total.Eq(0).Select(1, total).Unsqueeze(4))
 		expected = weights.Mul(toWeights).Sum(4)
 	}
-	toScores = weights.Mul(toWeights.Sub(expected.Unsqueeze(4)))
-	return []hlo.Value{
-		a.narrowed(a.merged(a.overKeys(toScores, a.key).Mul(a.scale))),
-		a.narrowed(a.overQueries(toScores, a.split(a.query)).Mul(a.scale)),
-		a.narrowed(a.overQueries(a.dropped(weights), grad)),
-	}, a.merged(toScores)
+	return t.gradients(s, weights, toWeights, expected, wantsBias)
+}
+
+// expectedOfOutput returns the mean of the weights' gradients in each row, under those weights.
+func (a attention) expectedOfOutput() hlo.Value {
+	return aten.Widened(a.split(a.grad)).Mul(aten.Widened(a.split(a.output))).Sum(4)
 }
 
 func (a attention) narrowed(x hlo.Value) hlo.Value { return x.Convert(a.query.DType()) }
@@ -130,14 +158,6 @@ func (a attention) overKeys(x, y hlo.Value) hlo.Value  { return a.matmul(x, y, [
 
 func (a attention) overQueries(x, y hlo.Value) hlo.Value {
 	return a.matmul(x, y, []int{2, 3}, []int{2, 3})
-}
-
-func (a attention) dropped(weights hlo.Value) hlo.Value {
-	if !a.randomKey.Exists() {
-		return weights
-	}
-	dropped, _ := dropWith(weights, a.randomKey, a.probability, a.rescale)
-	return dropped
 }
 
 // sumToShape undoes a broadcast from dims.

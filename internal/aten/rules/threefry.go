@@ -10,11 +10,22 @@ import (
 // randomBits returns two Uint32 arrays of random bits. Each element hashes its own logical position,
 // so neither padding nor layout changes a draw.
 func randomBits(key hlo.Value, dims []int) (first, second hlo.Value) {
-	b := key.Builder()
+	return bitsAt(key, key.Builder().Positions(positionType(dims), dims))
+}
+
+// positionType returns a dtype that can number the elements of an array.
+func positionType(dims []int) hlo.DType {
 	if hlo.Product(dims) <= math.MaxUint32 {
-		return threefry(key, b.Zeros(hlo.Uint32, dims...), b.Positions(hlo.Uint32, dims))
+		return hlo.Uint32
 	}
-	positions := b.Positions(hlo.Uint64, dims)
+	return hlo.Uint64
+}
+
+// bitsAt returns the part of an array's random bits that lies at some positions.
+func bitsAt(key, positions hlo.Value) (first, second hlo.Value) {
+	if positions.DType() == hlo.Uint32 {
+		return threefry(key, positions.Full(0), positions)
+	}
 	return threefry(key, positions.ShiftRight(32).Convert(hlo.Uint32), positions.Convert(hlo.Uint32))
 }
 

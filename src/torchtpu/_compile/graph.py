@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import fx
 from torch._ops import OperatorBase, OpOverload
 from torch.utils._pytree import tree_leaves
 
+from torchtpu import _flex
 from torchtpu._compile import random
 from torchtpu.tpu.profiler import ANNOTATION
 
@@ -29,6 +30,11 @@ _RESHAPES: dict[object, object] = {
     _aten.view.default: _aten.reshape.default,
     _aten._unsafe_view.default: _untracked_reshape,
 }
+_FLEX: dict[str, Callable[..., Any]] = {
+    "higher_order.flex_attention": _flex.forward,
+    "higher_order.flex_attention_backward": _flex.backward,
+}
+_STAND_INS = random.STAND_INS | _FLEX
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,13 @@ class Graph:
     is_dynamic: bool
 
 
+@dataclass(frozen=True)
+class Modifier:
+    """One of flex attention's functions. It runs under vmap, so its nodes form no segments."""
+
+    graph: Graph
+
+
 def refs_in(arguments: Any) -> Iterator[int]:
     return (leaf.index for leaf in tree_leaves(arguments) if isinstance(leaf, Ref))
 
@@ -92,20 +105,28 @@ def _tensors(nodes: list[fx.Node]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
+def _is_flex(op: object) -> bool:
+    return isinstance(op, OperatorBase) and _name_of(op) in _FLEX
+
+
+def _is_traceable(node: fx.Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims", "torchtpu"):
+        return _is_flex(op)
+    if op._opname.startswith(_ON_STORAGES) or (op._schema.returns and not _tensors([node])):
+        return False
+    writes_input = op is _aten.copy_.default and node.all_input_nodes[0].op == "placeholder"
+    return writes_input or not op._schema.is_mutable
+
+
 def _device_of(node: fx.Node) -> torch.device | None:
     """A CPU tensor with no dimensions is a number, and may take part."""
-    op, results = node.target, _tensors([node])
-    if op is operator.getitem:
+    if node.target is operator.getitem:
         return _device_of(node.all_input_nodes[0])
-    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims", "torchtpu"):
-        return None
-    if op._opname.startswith(_ON_STORAGES) or (op._schema.returns and not results):
-        return None
-    writes_input = op is _aten.copy_.default and node.all_input_nodes[0].op == "placeholder"
-    if op._schema.is_mutable and not writes_input:
+    if not _is_traceable(node):
         return None
     operands = [t for t in _tensors(node.all_input_nodes) if not t.is_cpu or t.dim() > 0]
-    tensors = results + operands
+    tensors = _tensors([node]) + operands
     devices = {tensor.device for tensor in tensors}
     is_plain = all(t.layout == torch.strided and t.dtype != torch.complex32 for t in tensors)
     return devices.pop() if is_plain and [d.type for d in devices] == ["tpu"] else None
@@ -151,17 +172,24 @@ def from_fx(module: fx.GraphModule) -> Graph:
         if isinstance(value, fx.GraphModule):
             return from_fx(value)
         if isinstance(value, OperatorBase):
-            return random.STAND_INS.get(_name_of(value), Operator(_name_of(value)))
+            return _STAND_INS.get(_name_of(value), Operator(_name_of(value)))
         return refs[value] if isinstance(value, fx.Node) else value
+
+    def attribute(node: fx.Node) -> Any:
+        return plain(operator.attrgetter(str(node.target))(module))
+
+    def modifier_or_same(node: fx.Node) -> Any:
+        if node.op != "get_attr" or not isinstance(graph := attribute(node), Graph):
+            return node
+        return Modifier(replace(graph, nodes=[replace(n, device=None) for n in graph.nodes]))
 
     def converted(node: fx.Node) -> Node:
         if node.op == "get_attr":
-            constant = plain(operator.attrgetter(str(node.target))(module))
-            return Node(same, (constant,), {}, is_pure=True)
+            return Node(same, (attribute(node),), {}, is_pure=True)
         op = node.target
         return Node(
             plain(_RESHAPES.get(op, op)),
-            plain(node.args),
+            plain(fx.map_arg(node.args, modifier_or_same) if _is_flex(op) else node.args),
             plain(node.kwargs),
             _device_of(node),
             is_view=_is_view(node),

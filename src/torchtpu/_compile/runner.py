@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from torchtpu import _decompositions
-from torchtpu._compile.graph import Graph, Node, Operator, Ref, refs_in, resolve, same
+from torchtpu import _decompositions, _flex
+from torchtpu._compile.graph import Graph, Modifier, Node, Operator, Ref, refs_in, resolve, same
 from torchtpu._messages import NodeFacts, Part
 from torchtpu._runtime import command
 
@@ -56,7 +57,16 @@ def _reader(argument: Any) -> Callable[[Values], Any]:
     elif isinstance(argument, Graph):
         runner = Runner(argument)
         argument = lambda *inputs: runner(inputs)  # noqa: E731
+    elif isinstance(argument, Modifier):
+        argument = _function_of(argument.graph)
     return lambda _: argument
+
+
+def _function_of(graph: Graph) -> _flex.Function:
+    run = _reader(graph)({})
+    leaves = tree_leaves([node.args for node in graph.nodes])
+    constants = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return _flex.Function(run, _flex.name_of(run), constants, graph.outputs)
 
 
 def _in_python(index: int, node: Node) -> Action:

@@ -47,7 +47,8 @@ def _format() -> str:
 
 def _settings() -> str:
     """Describe the state that changes a graph on this device. AOTAutograd's key lacks it."""
-    attention = torch._C._get_overrideable_sdp_enabled()
+    backends = "overrideable", "flash", "mem_efficient", "cudnn", "math"
+    attention = [getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in backends]
     autocast = torch.is_autocast_enabled("tpu") and torch.get_autocast_dtype("tpu")
     return repr([attention, autocast, torch.get_default_dtype()])
 
