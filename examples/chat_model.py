@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import training
 import transformers as hf
-from conversations import FACTS, IGNORED, read_rows
+from conversations import FACTS, IGNORED, read_packed_rows, read_rows
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -36,6 +36,7 @@ def parse(
     add("--model", help="a name on the hub or a folder; default: the preset's")
     add("--data", type=Path, help="a text or JSONL file; default: three made-up facts")
     add("--length", type=training.positive, help="the tokens in a training row")
+    add("--pack", action="store_true", help="put as many documents in a row as fit")
     add("--prompt", help="what to ask")
     add("--tokens", type=training.positive, help="the longest answer")
     add(
@@ -86,8 +87,11 @@ def distribute(model: Any, options: Options) -> tuple[int, int] | None:
         options.device, (ranks // split, split), mesh_dim_names=("data", "tensor")
     )
     plan: dict[str, Any] = {f"self_attn.{name}_proj": parallel.ColwiseParallel() for name in "qkv"}
-    plan |= {f"mlp.{name}_proj": parallel.ColwiseParallel() for name in ("gate", "up")}
-    plan |= {name: parallel.RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
+    plan["self_attn.o_proj"] = parallel.RowwiseParallel()
+    # Experts are left whole.
+    if hasattr(model.model.layers[0].mlp, "down_proj"):
+        plan |= {f"mlp.{name}_proj": parallel.ColwiseParallel() for name in ("gate", "up")}
+        plan["mlp.down_proj"] = parallel.RowwiseParallel()
     if hasattr(model.model.layers[0].self_attn, "q_norm"):
         by_head = parallel.SequenceParallel(sequence_dim=2, use_local_output=True)
         plan |= {"self_attn.q_norm": by_head, "self_attn.k_norm": by_head}
@@ -100,9 +104,12 @@ def distribute(model: Any, options: Options) -> tuple[int, int] | None:
     return mesh["data"].get_local_rank(), ranks // split
 
 
-def next_token_loss(model: Any, rows: Tensor) -> Tensor:
+def next_token_loss(model: Any, rows: Tensor, positions: Tensor | None = None) -> Tensor:
+    """Where the positions start again, Transformers keeps attention within the new document."""
     # Attention is causal, so padding on the right needs no mask.
-    loss: Tensor = model(rows.masked_fill(rows == IGNORED, 0), labels=rows, use_cache=False).loss
+    tokens = rows.masked_fill(rows == IGNORED, 0)
+    labels = rows if positions is None else rows.masked_fill(positions == 0, IGNORED)
+    loss: Tensor = model(tokens, position_ids=positions, labels=labels, use_cache=False).loss
     return loss
 
 
@@ -110,7 +117,11 @@ def prepare(options: Options) -> Task:
     if options.length < 2:
         raise InputError("--length must be at least 2")
     model, options.tokenizer = load(options)
-    data = read_rows(options.data, options.tokenizer, options.length)
+    read = read_packed_rows if options.pack else read_rows
+    data = read(options.data, options.tokenizer, options.length)
+    # A mask for all pairs of tokens would outgrow the model. On `cpu`, flex attention cannot train.
+    if options.pack and options.device != "cpu":
+        model.set_attn_implementation("flex_attention")
     source = options.data or "made-up facts"
     say(f"Training {options.model or 'new weights'} on {len(data)} rows of {source}.")
     if options.recomputes:
@@ -159,6 +170,8 @@ def main(options: Options) -> None:
     task = prepare(options)
     model: Any = task.model
     training.Training(task, options).run()
+    if options.pack:
+        model.set_attn_implementation("sdpa")
     weights = get_model_state_dict(
         model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
     )

@@ -73,15 +73,37 @@ def _documents(path: Path | None, tokenizer: Any) -> list[str]:
     return documents
 
 
-def read_rows(path: Path | None, tokenizer: Any, length: int) -> TensorDataset:
-    """Every row has the same length: a longer document is divided, and a shorter one padded."""
-    rows = []
+def _pieces(path: Path | None, tokenizer: Any, length: int) -> list[list[int]]:
+    """Return the tokens of each document. One that is longer than a row is divided."""
+    pieces = []
     for document in _documents(path, tokenizer):
         tokens = tokenizer.encode(document, add_special_tokens=False, verbose=False)
-        # A row's first token is not predicted, so it is also the last of the row before.
+        # A piece's first token is not predicted, so it is also the last of the piece before.
         for start in range(0, len(tokens) - 1, length - 1):
-            row = tokens[start : start + length]
-            rows.append(row + [IGNORED] * (length - len(row)))
-    if not rows:
+            pieces.append(tokens[start : start + length])
+    if not pieces:
         raise InputError(f"{path} has no text to train on")
-    return TensorDataset(torch.tensor(rows))
+    return pieces
+
+
+def read_rows(path: Path | None, tokenizer: Any, length: int) -> TensorDataset:
+    """Give each document a row of its own, padded to the length."""
+    pieces = _pieces(path, tokenizer, length)
+    return TensorDataset(torch.tensor([row + [IGNORED] * (length - len(row)) for row in pieces]))
+
+
+def read_packed_rows(path: Path | None, tokenizer: Any, length: int) -> TensorDataset:
+    """Put documents into a row for as long as they fit. Each token comes with its position."""
+    rows: list[list[list[int]]] = []
+    room = 0
+    for piece in _pieces(path, tokenizer, length):
+        if len(piece) > room:
+            rows.append([])
+            room = length
+        rows[-1].append(piece)
+        room -= len(piece)
+    for row in rows:
+        row.append([IGNORED] * (length - sum(map(len, row))))
+    tokens = [[token for piece in row for token in piece] for row in rows]
+    positions = [[position for piece in row for position in range(len(piece))] for row in rows]
+    return TensorDataset(torch.tensor(tokens), torch.tensor(positions))

@@ -13,6 +13,13 @@ TINY = {
     "num_key_value_heads": 2,
     "head_dim": 16,
 }
+EXPERTS = TINY | {
+    "model_type": "qwen3_moe",
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
+}
 QWEN3_4B = {
     "model_type": "qwen3",
     "vocab_size": 151936,
@@ -27,6 +34,7 @@ QWEN3_4B = {
 }
 PRESETS = {
     "tiny": {"config": TINY, "length": 96, "steps": 150, "batch": 4, "rate": 3e-3},
+    "experts": {"config": EXPERTS, "length": 96, "steps": 150, "batch": 4, "rate": 3e-3},
     "qwen3-4b": {
         "config": QWEN3_4B,
         "length": 2048,

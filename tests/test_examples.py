@@ -240,3 +240,18 @@ def test_an_image_with_no_mask_or_class_is_named(tmp_path):
     assert unet.Masked(tmp_path / "masks", tmp_path / "masks", 4)[0][1].all()
     with pytest.raises(training.InputError, match=r"a\.jpg has no class"):
         resnet.read_data(resnet.parse(["--data", str(tmp_path / "images")]))
+
+
+def test_packed_documents_have_the_loss_that_they_have_alone(tmp_path):
+    texts = ["abc", "a longer document that is divided", "de", "fgh", "ijklmnopq"]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+
+    def loss_of_all(*arguments):
+        run = start(
+            "qwen", "--preset=experts", "--length=16", "--data", tmp_path / "a.jsonl", *arguments
+        )
+        tensors = [tensor.to(run.options.device) for tensor in run.task.data.tensors]
+        return len(tensors[0]), run.task.loss(run.model, *tensors).item()
+
+    (rows, alone), (packed_rows, packed) = loss_of_all("--device=cpu"), loss_of_all("--pack")
+    assert (rows, packed_rows, packed) == (7, 5, pytest.approx(alone, rel=1e-5))
