@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks import estimates, ranks, scaling
+from benchmarks import estimates, long_contexts, ranks, scaling
 from benchmarks.contenders import CAPTURED, COMPILED, EAGER, RIVALS, TWIN, contenders_for, lacking
 from benchmarks.starts import measure_starts
 from benchmarks.timing import Timing, measure
@@ -107,6 +107,26 @@ def growth() -> None:
         row(f"{ops:,}", duration(seconds / ops), f"{added / 1e6:.1f} MB")
 
 
+def sparsity() -> None:
+    header("On `tpu`", "Figure", "Against", "Its figure", "Ratio")
+    for name, other, (ours, theirs) in [
+        (
+            f"`flex_attention`, window of {long_contexts.WINDOW}",
+            "Causal attention",
+            in_new_process(long_contexts.window_and_causal),
+        ),
+        (
+            "`grouped_mm`, 64 groups",
+            "8 groups",
+            in_new_process(long_contexts.many_and_few_groups, 64, 8),
+        ),
+    ]:
+        row(name, duration(ours.median), other, duration(theirs.median), ratio(ours, theirs))
+    short, long = in_new_process(long_contexts.portable_peaks, (2048, 20480))
+    cells = megabytes(long), "2,048 tokens", megabytes(short), f"{long / short:.1f}"
+    row("Peak of portable attention, 20,480 tokens", *cells)
+
+
 def first_steps(rivals: list[str], platform: str) -> None:
     header(
         *("First step", "Contender", "Cold", "Yardstick", "Cold over it"),
@@ -172,7 +192,7 @@ def main() -> None:
     parser.add_argument(
         "-k",
         default="",
-        help='a regular expression for workloads, "DDP", "starts", "growth" and "estimates"',
+        help="a regular expression for workloads, DDP, starts, sparsity, growth and estimates",
     )
     parser.add_argument("--rivals", help="such as JAX,cpu,Inductor; default: all that can run")
     options, started = parser.parse_args(), time.perf_counter()
@@ -194,6 +214,8 @@ def main() -> None:
         two_ranks()
     if is_chosen("starts"):
         first_steps(rivals, platform)
+    if is_chosen("sparsity"):
+        sparsity()
     if is_chosen("growth"):
         growth()
     if is_chosen("estimates"):

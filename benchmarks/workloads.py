@@ -1,6 +1,7 @@
 """The work that is timed, as plain PyTorch. benchmarks/twins has the same work in JAX."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import itertools
@@ -13,7 +14,13 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+    Qwen3MoeConfig,
+)
 
 from examples.gpt import GPT, Config
 
@@ -286,6 +293,63 @@ class EncoderTraining(Workload):
         return losses().__next__
 
 
+def with_gradients(output: Tensor, inputs: list[Tensor]) -> Tensor:
+    """Run a backward pass, and return a number that depends on all of its results."""
+    gradients = torch.autograd.grad(output.square().sum(), inputs)
+    return torch.stack([gradient.abs().mean() for gradient in gradients]).cpu()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalAttention(Workload):
+    length: int
+    twin: str = ""
+    warm_up_rounds: int = 2
+    is_also_compiled: bool = False
+    meets_inductor: bool = False
+
+    def at(self, length: int) -> "CausalAttention":
+        return dataclasses.replace(self, length=length)
+
+    def inputs(self, device: str) -> list[Tensor]:
+        torch.manual_seed(0)
+        tensors = (torch.randn(1, heads, self.length, 64) for heads in (8, 2, 2))
+        return [tensor.to(device).requires_grad_() for tensor in tensors]
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        inputs, attend = self.inputs(device), wrap(F.scaled_dot_product_attention)
+        return lambda: with_gradients(attend(*inputs, is_causal=True, enable_gqa=True), inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsTraining(Workload):
+    """A Qwen3 mixture of experts. Each step has new tokens, and so routes them anew."""
+
+    twin: str = ""
+    is_also_compiled: bool = False
+    meets_inductor: bool = False
+
+    def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
+        torch.manual_seed(0)
+        config = Qwen3MoeConfig(
+            num_hidden_layers=2,
+            hidden_size=128,
+            moe_intermediate_size=128,
+            num_experts=16,
+            num_experts_per_tok=2,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            head_dim=32,
+            vocab_size=2048,
+        )
+        model = wrap(AutoModelForCausalLM.from_config(config).to(device))
+
+        def loss() -> Tensor:
+            batch = torch.randint(config.vocab_size, (4, 128)).to(device)
+            return model(batch, labels=batch).loss
+
+        return trained(torch.optim.AdamW(model.parameters(), lr=1e-4), loss)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Chain(Workload):
     twin: str = "chain"
@@ -346,6 +410,7 @@ GPT2 = GPTTraining(
     tolerance=1e-2,
 )
 NARROW_LLAMA = NarrowLlamaTraining(name="Narrow Llama step", rounds=30)
+ATTENTION = CausalAttention(name="Causal attention", length=8192, rounds=5)
 WORKLOADS = [
     SMALL_GPT,
     ResNetTraining(name="ResNet-18 step", rounds=20, tolerance=1e-2),
@@ -363,6 +428,8 @@ WORKLOADS = [
         name="Narrow Llama token", static_cache=False, prompt_lengths=(8,), rounds=15
     ),
     EncoderTraining(name="Narrow encoder step", rounds=30),
+    ATTENTION,
+    ExpertsTraining(name="Qwen3-MoE step", rounds=30),
     Chain(name="Small op", units=1000, rounds=200, is_also_compiled=False, meets_inductor=False),
     *(
         ExampleTraining(name=f"Example {name}", example=name, rounds=6)
