@@ -88,10 +88,7 @@ func (s *slab[T]) take(count, chunk int) []T {
 
 func (s *slab[T]) clone(items []T) []T {
 	copied := s.take(len(items), 256)
-	// The lists are so short that a loop is quicker than a call to copy them.
-	for i := 0; i < len(items); i++ {
-		copied[i] = items[i]
-	}
+	copy(copied, items)
 	return copied
 }
 
