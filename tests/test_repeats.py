@@ -107,13 +107,37 @@ def linear_operands(leading=(2, 3), dtype=torch.float32):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("leading", [(), (3,), (2, 3), (2, 0), (2, 1, 3)])
-def test_a_linear_layer_with_no_gradient_matches_the_cpu(leading, dtype):
+def test_a_linear_layer_matches_the_cpu(leading, dtype):
     def layers(x, weight, bias):
         turned = x.transpose(0, -2) if x.dim() > 2 else x
         by_columns = weight.t().contiguous().t()
         return F.linear(x, weight, bias), F.linear(x, by_columns), F.linear(turned, weight)
 
     assert_matches_cpu(layers, *linear_operands(leading, dtype))
+    assert_matches_cpu(layers, *linear_operands(leading), gradients=True)
+
+
+def test_the_gradients_of_a_linear_layer_can_be_counted_batched_and_differentiated():
+    def gradients(x, weight, bias):
+        leaves, y = (x, weight, bias), F.linear(x, weight, bias)
+        with FlopCounterMode(display=False) as counter:
+            torch.autograd.grad(y, leaves, y.detach(), retain_graph=True)
+        stacked = torch.stack([y, -y]).detach()
+        batched = torch.autograd.grad(y, leaves, stacked, retain_graph=True, is_grads_batched=True)
+        slopes = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
+        return counter.get_total_flops(), batched, slopes
+
+    assert_matches_cpu(gradients, *linear_operands(), gradients=True)
+
+
+def test_a_frozen_linear_layer_does_not_keep_its_input():
+    def gradient(x, weight, bias):
+        hidden = x + 1
+        y = F.linear(hidden, weight.detach(), bias)
+        hidden.zero_()
+        return y
+
+    assert_matches_cpu(gradient, *linear_operands(), gradients=True)
 
 
 def test_a_linear_layer_is_one_op_unless_something_needs_its_parts():
@@ -124,7 +148,7 @@ def test_a_linear_layer_is_one_op_unless_something_needs_its_parts():
 
     x, weight, bias = (each.to("tpu") for each in linear_operands())
     assert "aten::addmm" not in called(x, weight, bias)
-    assert "aten::addmm" in called(x, weight.requires_grad_(), bias)
+    assert "aten::addmm" not in called(x, weight.requires_grad_(), bias)
     with torch.no_grad():
         assert "aten::addmm" not in called(x, weight, bias)
         with FlopCounterMode(display=False) as counter:
