@@ -46,12 +46,23 @@ def test_gradients_flow_between_devices():
     assert x.grad.tolist() == [3, 3]
 
 
-def test_tpus_are_told_from_googles_other_devices(tmp_path):
-    for slot, (vendor, device) in enumerate([(0x1AE0, 0x6F), (0x1AE0, 0x42), (0x10DE, 0x6F)]):
-        (tmp_path / str(slot)).mkdir()
-        (tmp_path / str(slot) / "vendor").write_text(f"{vendor:#06x}\n")
-        (tmp_path / str(slot) / "device").write_text(f"{device:#06x}\n")
-    assert len(find_tpus(tmp_path)) == 1
+def test_only_tpus_that_may_be_opened_are_counted(tmp_path):
+    bus, files = tmp_path / "bus", tmp_path / "dev"
+    (files / "vfio").mkdir(parents=True)
+    others, chips = [(0x1AE0, 0x42), (0x10DE, 0x6F)], [(0x1AE0, 0x83)] * 3
+    for group, (vendor, device) in enumerate(others + chips):
+        (slot := bus / f"0000:00:0{group}.0").mkdir(parents=True)
+        (slot / "vendor").write_text(f"{vendor:#06x}\n")
+        (slot / "device").write_text(f"{device:#06x}\n")
+        (slot / "iommu_group").symlink_to(f"../../groups/{group}")
+    for group in range(3):
+        (files / "vfio" / str(group)).symlink_to("/dev/null")
+    # A sandbox may leave a plain file in the place of a chip that is not its own.
+    (files / "vfio/3").touch()
+    assert find_tpus(bus, files) == ["0x0083"]
+    for chip in range(2):
+        (files / f"accel{chip}").symlink_to("/dev/null")
+    assert len(find_tpus(bus, files)) == 2
 
 
 def draw(generator=None):

@@ -28,8 +28,12 @@ type budget struct {
 }
 
 // newBudget takes the host's memory if the plugin does not say what the device has.
-func newBudget(hardware pjrt.Device, usersLimit int) *budget {
-	b := &budget{Limit: hardware.MemoryStats().Limit, advice: "Use a smaller batch, or free tensors."}
+func newBudget(hardware pjrt.Device, usersLimit int) (*budget, error) {
+	stats, err := hardware.MemoryStats()
+	if err != nil {
+		return nil, fmt.Errorf("the backend could not say how much memory it has: %w", err)
+	}
+	b := &budget{Limit: stats.Limit, advice: "Use a smaller batch, or free tensors."}
 	if b.Limit == 0 {
 		var host syscall.Sysinfo_t
 		_ = syscall.Sysinfo(&host)
@@ -38,7 +42,7 @@ func newBudget(hardware pjrt.Device, usersLimit int) *budget {
 	if usersLimit < b.Limit {
 		b.Limit, b.advice = usersLimit, b.advice+" That limit is set by "+limitVariable+"."
 	}
-	return b
+	return b, nil
 }
 
 func size(bytes int) string { return humanize.IBytes(uint64(bytes)) }

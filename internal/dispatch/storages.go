@@ -77,7 +77,10 @@ func (e *Engine) memoryStats(request *Request, d *device.Device, reply *Reply) e
 	if err := d.AfterDoubts().Wait(request.Interrupted); err != nil {
 		return err
 	}
-	plugin := d.Hardware.MemoryStats()
+	plugin, err := d.Hardware.MemoryStats()
+	if err != nil {
+		return err
+	}
 	e.locked(func() {
 		if resetsPeak := request.Words[0] != 0; resetsPeak {
 			d.ResetPeak()

@@ -2,6 +2,7 @@
 package host
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
@@ -23,10 +24,11 @@ type Host struct {
 	// OneDNN is the path of that library, if it is installed, and Threads the number that PyTorch may use.
 	OneDNN  string `json:"onednn"`
 	Threads int    `json:"threads"`
-	// TPUs holds the PCI id of each chip.
-	TPUs  []string `json:"tpus"`
-	GPUs  int      `json:"gpus"`
-	World World    `json:"world"`
+	// TPUs holds the PCI id of each device that this process may open, and ClosedTPUs counts the host's others.
+	TPUs       []string `json:"tpus"`
+	ClosedTPUs int      `json:"closed_tpus"`
+	GPUs       int      `json:"gpus"`
+	World      World    `json:"world"`
 	// Version is the package's, and DefaultCache the folder to use if no variable names one.
 	Version      string `json:"version"`
 	DefaultCache string `json:"default_cache"`
@@ -60,8 +62,9 @@ func (h Host) ChooseBackend() (string, error) {
 		return "", fmt.Errorf("%w, or to the path of a PJRT plugin", err)
 	case err != nil:
 		return path, nil
-	case backend == "tpu" && len(h.TPUs) == 0:
-		return "", fmt.Errorf("%s=tpu, but this machine has no TPU: unset it to run on the CPU backend", name)
+	// With libtpu at hand, the user may know of a chip that we do not recognise.
+	case backend == "tpu" && len(h.TPUs) == 0 && h.Plugins["tpu"]+h.setting("TPU_LIBRARY_PATH") == "":
+		return "", fmt.Errorf("%s=tpu, but this machine has no TPU that we know, and no libtpu: unset it to run on the CPU backend", name)
 	case backend != "auto":
 		return backend, nil
 	case len(h.TPUs) > 0:
@@ -81,6 +84,8 @@ func (h Host) ReasonFor(backend string) string {
 		return "this machine has a TPU"
 	case backend == "cuda":
 		return "this machine has a GPU and its plugin, and no TPU"
+	case h.ClosedTPUs > 0:
+		return fmt.Sprintf("this process may open none of the host's %d TPU devices: give it their files in /dev/vfio", h.ClosedTPUs)
 	case h.GPUs > 0:
 		return "this machine has no TPU; to use its GPU, " + requirements["cuda"]
 	}
@@ -93,10 +98,11 @@ func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
 	if requirement, named := requirements[backend]; named {
 		path, remedy = h.Plugins[backend], requirement
 	}
+	var preloading error
 	if backend == "cuda" {
 		// The plugin finds NVIDIA's libraries by name alone. One that is missing may be the system's.
 		for _, library := range h.cudaLibraries() {
-			pjrt.Preload(library)
+			preloading = errors.Join(preloading, pjrt.Preload(library))
 		}
 	}
 	if override := h.Environment["TPU_LIBRARY_PATH"]; backend == "tpu" && override != "" {
@@ -106,14 +112,15 @@ func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
 		return nil, fmt.Errorf("the PJRT plugin for %s is not installed: %s", backend, remedy)
 	}
 	// A path may name libtpu too.
-	if len(h.TPUs) == 0 && backend != "cpu" && backend != "cuda" {
+	named, _ := h.Keyword("TORCH_TPU_BACKEND", "auto", "tpu")
+	if len(h.TPUs) == 0 && named != "tpu" && backend != "cpu" && backend != "cuda" {
 		prepareLibtpuWithoutChip()
 	}
 	// XLA logs its start-up to stderr unless told to keep to warnings.
 	setDefault("TF_CPP_MIN_LOG_LEVEL", "1")
 	plugin, err := pjrt.Load(path)
 	if err != nil {
-		return nil, fmt.Errorf("the PJRT plugin %s did not load (%w): %s", path, err, remedy)
+		return nil, fmt.Errorf("the PJRT plugin %s did not load (%w): %s", path, errors.Join(err, preloading), remedy)
 	}
 	return plugin, nil
 }
@@ -167,6 +174,16 @@ func (h Host) Connect() (*pjrt.Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	if backend != "tpu" {
+		return h.newClient(backend, count, joining)
+	}
+	// libtpu may meet the other ranks when it is loaded, or when its client is made.
+	var client *pjrt.Client
+	explainingDelay(h.startingCause(), func() { client, err = h.newClient(backend, count, joining) })
+	return client, err
+}
+
+func (h Host) newClient(backend string, count int, joining map[string]any) (*pjrt.Client, error) {
 	plugin, err := h.LoadPlugin(backend)
 	if err != nil {
 		return nil, err

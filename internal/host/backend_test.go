@@ -23,6 +23,7 @@ func TestChooseBackend(t *testing.T) {
 		{" CPU\t", Host{TPUs: []string{"0x006f"}}, "cpu", ""},
 		{" /My/Plugin.so ", Host{}, "/My/Plugin.so", ""},
 		{"tpu", Host{}, "", "no TPU"},
+		{"tpu", Host{Plugins: map[string]string{"tpu": "libtpu.so"}}, "tpu", ""},
 		{"gpu", Host{}, "", "auto, tpu, cuda, cpu"},
 	} {
 		c.host.Environment = map[string]string{"TORCH_TPU_BACKEND": c.setting}

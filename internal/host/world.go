@@ -3,7 +3,9 @@ package host
 import (
 	"cmp"
 	"fmt"
+	"net"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,7 +16,6 @@ import (
 )
 
 const (
-	topologyVariable  = "TORCH_TPU_TOPOLOGY"
 	addressesVariable = "TORCH_TPU_SLICEBUILDER_ADDRESSES"
 	portVariable      = "TORCH_TPU_BASE_PORT"
 	launchBarrier     = "--xla_tpu_use_enhanced_launch_barrier"
@@ -27,63 +28,51 @@ type World struct {
 	Size      int `json:"size"`
 	LocalRank int `json:"local_rank"`
 	LocalSize int `json:"local_size"`
+	// These are set for a job on several hosts with TPUs: the address by which this host reaches the others, and
+	// GCE's description of the slice, if there is one.
+	Address  string `json:"address"`
+	Metadata string `json:"metadata"`
 	// Store is torch's.
 	Store pjrt.Store `json:"-"`
 }
 
-// localDevices returns how many ranks a host of a backend can serve.
-func (h Host) localDevices(backend string) int {
-	if backend == "cuda" {
-		return h.GPUs
-	}
-	// A chip with two devices may show on the bus once, or once for each. Such a host has four chips.
-	if g := tpus.WithPCIID(cmp.Or(h.TPUs...)); g != nil && len(h.TPUs) <= 4 {
-		return len(h.TPUs) * g.Devices
-	}
-	return len(h.TPUs)
-}
-
+// requireDevices passes if no TPU is recognised, since that backend must then have been forced.
 func (h Host) requireDevices(backend string, ranks int) error {
-	if have := h.localDevices(backend); ranks > have {
+	have := map[string]int{"cuda": h.GPUs, "tpu": cmp.Or(len(h.TPUs), ranks)}[backend]
+	if ranks > have {
 		return fmt.Errorf("%d ranks were started on this host, which has %d %s devices: start at most one for each, "+
 			"or set TORCH_TPU_BACKEND=cpu", ranks, have, backend)
 	}
 	return nil
 }
 
-// topology returns libtpu's bounds for a job, such as "2,2,1".
-func (h Host) topology(ranks int) (string, error) {
-	if named := h.setting(topologyVariable); named != "" {
-		return strings.NewReplacer("x", ",", " ", "").Replace(strings.ToLower(named)), nil
-	}
-	if g := tpus.WithPCIID(cmp.Or(h.TPUs...)); g != nil {
-		for _, s := range g.Slices() {
-			if bounds := slices.Concat(s.Shape, []int{1})[:3]; s.Ranks() == ranks && g.Devices > 1 {
-				return tpus.Joined(append(bounds, g.Devices), ","), nil
-			} else if s.Ranks() == ranks {
-				return tpus.Joined(bounds, ","), nil
-			}
-		}
-	}
-	return "", fmt.Errorf("no usual slice of this TPU has %d devices: start one rank for each, or set %s, such as to 2,2,1", ranks, topologyVariable)
+// visibleChips returns the devices that the user or the platform has named, if any.
+func (h Host) visibleChips() []int {
+	return numbersIn(cmp.Or(h.setting("TPU_VISIBLE_CHIPS"), h.setting("TPU_VISIBLE_DEVICES")))
 }
 
-// addresses returns one host:port for each rank, given each one's host.
-func (h Host) addresses(hosts func() ([]string, error)) (string, error) {
-	if named := h.setting(addressesVariable); named != "" {
-		return named, nil
+// chip returns this process's device. A list of one is its own, as some launchers set it for each process. A longer
+// list is for the whole host.
+func (h Host) chip() (int, error) {
+	w, visible := h.World, h.visibleChips()
+	switch {
+	case len(visible) == 0:
+		return w.LocalRank, nil
+	case len(visible) == 1:
+		return visible[0], nil
+	case len(visible) < max(w.LocalSize, w.LocalRank+1):
+		return 0, fmt.Errorf("%d ranks were started on this host, but TPU_VISIBLE_CHIPS or TPU_VISIBLE_DEVICES names %d chips", w.LocalSize, len(visible))
 	}
+	return visible[w.LocalRank], nil
+}
+
+// address gives each device of a host its own port, so that jobs which share a host do not collide.
+func (h Host) address(host string, chip int) (string, error) {
 	base, err := strconv.ParseUint(cmp.Or(h.setting(portVariable), "8070"), 10, 16)
 	if err != nil {
 		return "", fmt.Errorf("%s=%q is not understood: set it to a port number", portVariable, h.setting(portVariable))
 	}
-	names, err := hosts()
-	taken, addresses := map[string]uint64{}, make([]string, len(names))
-	for rank, name := range names {
-		addresses[rank] = fmt.Sprintf("%s:%d", name, base+taken[name])
-		taken[name]++
-	}
-	return strings.Join(addresses, ","), err
+	return net.JoinHostPort(host, strconv.Itoa(int(base)+chip)), nil
 }
 
 // JobEnvironment returns the variables that a launcher passes to every rank. Zero stands for all the
@@ -96,88 +85,103 @@ func (h Host) JobEnvironment(nodes, perNode int) (map[string]string, error) {
 	if nodes != 0 && nodes != len(workers) {
 		return nil, fmt.Errorf("nnodes is %d, but TPU_WORKER_HOSTNAMES names %d hosts", nodes, len(workers))
 	}
-	perNode = cmp.Or(perNode, h.localDevices("tpu"))
-	if err := h.requireDevices("tpu", perNode); err != nil {
+	h.World.LocalSize = cmp.Or(perNode, len(h.visibleChips()), len(h.TPUs))
+	if err := h.requireDevices("tpu", h.World.LocalSize); err != nil {
 		return nil, err
 	}
-	topology, err := h.topology(len(workers) * perNode)
-	if err != nil {
-		return nil, err
-	}
-	addresses, err := h.addresses(func() (hosts []string, _ error) {
-		for _, worker := range workers {
-			hosts = append(hosts, slices.Repeat([]string{strings.TrimSpace(worker)}, perNode)...)
+	var addresses []string
+	for _, worker := range workers {
+		for rank := range h.World.LocalSize {
+			if visible := h.visibleChips(); len(visible) >= h.World.LocalSize {
+				rank = visible[rank]
+			}
+			address, err := h.address(strings.TrimSpace(worker), rank)
+			if err != nil {
+				return nil, err
+			}
+			addresses = append(addresses, address)
 		}
-		return hosts, nil
-	})
-	return map[string]string{"WORLD_SIZE": fmt.Sprint(len(workers) * perNode), topologyVariable: topology, addressesVariable: addresses}, err
+	}
+	topology, err := h.topology(len(addresses), len(workers) == 1)
+	return map[string]string{
+		"WORLD_SIZE": fmt.Sprint(len(addresses)), topologyVariable: topology,
+		addressesVariable: cmp.Or(h.setting(addressesVariable), strings.Join(addresses, ",")),
+	}, err
 }
 
-// hosts asks every rank for its host's name.
-func (w World) hosts() ([]string, error) {
-	hosts := slices.Repeat([]string{"localhost"}, w.Size)
-	if w.LocalSize == w.Size {
-		return hosts, nil
-	}
-	name, err := os.Hostname()
-	if err == nil {
-		err = w.Store.Put(fmt.Sprint("host/", w.Rank), []byte(name))
-	}
-	for rank := 0; rank < w.Size && err == nil; rank++ {
-		var host []byte
-		host, err = pjrt.Await(w.Store, fmt.Sprint("host/", rank), joinTimeout)
-		hosts[rank] = string(host)
-	}
-	return hosts, err
-}
-
-// rankEnvironment returns what must be added to the environment for libtpu to give this rank one device.
-func (h Host) rankEnvironment() (map[string]string, error) {
+// addresses has every rank publish its own, unless the user has listed them.
+func (h Host) addresses(chip int) ([]string, error) {
 	w := h.World
-	topology, err := h.topology(w.Size)
-	if bounds := h.setting("TPU_PROCESS_BOUNDS"); bounds != "" {
-		topology, err = bounds, nil
+	if named := h.setting(addressesVariable); named != "" {
+		each := strings.Split(strings.ReplaceAll(named, " ", ""), ",")
+		if len(each) != w.Size {
+			return nil, fmt.Errorf("the job has %d ranks, but %s has %d addresses", w.Size, addressesVariable, len(each))
+		}
+		return each, nil
+	}
+	own, err := h.address(cmp.Or(w.Address, "localhost"), chip)
+	if err == nil {
+		err = w.Store.Put(fmt.Sprint("address/", w.Rank), []byte(own))
+	}
+	each := make([]string, w.Size)
+	for rank := 0; rank < w.Size && err == nil; rank++ {
+		var address []byte
+		explainingDelay(fmt.Sprintf("rank %d waits for rank %d to use tpu for the first time", w.Rank, rank), func() {
+			address, err = pjrt.Await(w.Store, fmt.Sprint("address/", rank), joinTimeout)
+		})
+		if other := slices.Index(each, string(address)); other >= 0 && err == nil {
+			err = fmt.Errorf("ranks %d and %d were given the same chip: unset TPU_VISIBLE_CHIPS, or have it name a chip for each rank", other, rank)
+		}
+		each[rank] = string(address)
+	}
+	return each, err
+}
+
+var barrierFlag = regexp.MustCompile(launchBarrier + `\S*`)
+
+// processEnvironment returns the variables with which libtpu gives this process one device. Platforms preset
+// several of them for a whole host, so they all overwrite what is there.
+func (h Host) processEnvironment() (map[string]string, error) {
+	w, wiring := h.World, h.wiring()
+	chip, err := h.chip()
+	if err != nil {
+		return nil, err
+	}
+	bounds, _ := wiring.Bounds(nil, 1)
+	one := tpus.Joined(slices.Repeat([]int{1}, len(bounds)), ",")
+	topology, addresses := one, []string{""}
+	if w.Size < 2 {
+		addresses[0], err = h.address("localhost", chip)
+	} else if topology, err = h.topology(w.Size, w.LocalSize == w.Size); err == nil {
+		one = "1" + strings.Repeat(",1", strings.Count(topology, ","))
+		addresses, err = h.addresses(chip)
 	}
 	if err != nil {
 		return nil, err
 	}
-	addresses := h.setting("TPU_PROCESS_ADDRESSES")
-	if addresses == "" {
-		addresses, err = h.addresses(w.hosts)
-		if err != nil {
-			return nil, err
-		}
-	}
-	each := strings.Split(addresses, ",")
-	if len(each) != w.Size {
-		return nil, fmt.Errorf("the job has %d ranks, but %d addresses are set: %s", w.Size, len(each), addresses)
-	}
-	one, chip := "1"+strings.Repeat(",1", strings.Count(topology, ",")), fmt.Sprint(w.LocalRank)
-	chip = cmp.Or(h.setting("TPU_VISIBLE_CHIPS"), h.setting("TPU_VISIBLE_DEVICES"), chip)
-	added := map[string]string{
-		"CLOUD_TPU_TASK_ID": fmt.Sprint(w.Rank), "TPU_VISIBLE_DEVICES": chip, "TPU_VISIBLE_CHIPS": chip,
+	own := addresses[w.Rank]
+	variables := map[string]string{
+		"CLOUD_TPU_TASK_ID": fmt.Sprint(w.Rank), "TPU_VISIBLE_DEVICES": fmt.Sprint(chip), "TPU_VISIBLE_CHIPS": fmt.Sprint(chip),
 		"TPU_PROCESS_BOUNDS": topology, "TPU_HOST_BOUNDS": topology,
 		"TPU_CHIPS_PER_PROCESS_BOUNDS": one, "TPU_CHIPS_PER_HOST_BOUNDS": one,
-		"TPU_PROCESS_ADDRESSES": addresses, "TPU_PROCESS_PORT": each[w.Rank][strings.LastIndex(each[w.Rank], ":")+1:],
+		"TPU_PROCESS_ADDRESSES": strings.Join(addresses, ","), "TPU_PROCESS_PORT": own[strings.LastIndex(own, ":")+1:],
 		"ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+		// With the barrier, ranks that launch different programs between collectives hang. Importing JAX turns it on.
+		"LIBTPU_INIT_ARGS": strings.Join(append(strings.Fields(barrierFlag.ReplaceAllString(h.setting("LIBTPU_INIT_ARGS"), "")), launchBarrier+"=false"), " "),
 	}
-	for name := range added {
-		if h.setting(name) != "" {
-			delete(added, name)
-		}
+	if w.Size < 2 {
+		// Otherwise the host of a larger slice would wait for the others.
+		variables["TPU_WORKER_ID"], variables["TPU_WORKER_HOSTNAMES"] = "0", "localhost"
 	}
-	// With the barrier, ranks that launch different programs between collectives hang.
-	if flags := h.setting("LIBTPU_INIT_ARGS"); !strings.Contains(flags, launchBarrier) {
-		added["LIBTPU_INIT_ARGS"] = strings.TrimSpace(flags + " " + launchBarrier + "=false")
-	}
-	return added, nil
+	return variables, nil
 }
 
-// join prepares a backend to give this rank one device, and returns the options that its client needs.
+// join prepares a backend to give this process one device, and returns the options that its client needs.
 func (h Host) join(backend string) (map[string]any, error) {
 	w := h.World
-	if w.Size < 2 || backend != "tpu" && backend != "cuda" {
-		return nil, nil
+	chips, err := h.Keyword("TORCH_TPU_CHIPS", "one", "all")
+	if err != nil || backend != "tpu" && backend != "cuda" || w.Size < 2 && (backend == "cuda" || chips == "all") {
+		return nil, err
 	}
 	if err := h.requireDevices(backend, max(w.LocalSize, w.LocalRank+1)); err != nil {
 		return nil, err
@@ -185,8 +189,8 @@ func (h Host) join(backend string) (map[string]any, error) {
 	if backend == "cuda" {
 		return map[string]any{"num_nodes": w.Size, "node_id": w.Rank, "visible_devices": []int{w.LocalRank}}, nil
 	}
-	added, err := h.rankEnvironment()
-	for name, value := range added {
+	variables, err := h.processEnvironment()
+	for name, value := range variables {
 		_ = os.Setenv(name, value)
 	}
 	return nil, err

@@ -33,6 +33,7 @@ func (d Device) Upload(data []byte, elementType string, dims []int) (Buffer, err
 		return Buffer{}, err
 	}
 	p := d.client.plugin
+	p.Uploads.Add(1)
 	var pins runtime.Pinner
 	defer pins.Unpin()
 	args := C.PJRT_Client_BufferFromHostBuffer_Args{
@@ -96,6 +97,7 @@ func (b Buffer) HostMemory(bytes int) ([]byte, error) {
 
 // Download waits for a buffer of the given rank, and copies it to data in row-major order.
 func (b Buffer) Download(data []byte, rank int) error {
+	b.plugin.Downloads.Add(1)
 	var pins runtime.Pinner
 	defer pins.Unpin()
 	// Without a layout the copy keeps the device's order of dimensions, which a TPU may permute.

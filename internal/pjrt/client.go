@@ -109,11 +109,11 @@ func (d *Device) describe() error {
 // MemoryStats is the plugin's account of a device's memory, in bytes. What it does not know is zero.
 type MemoryStats struct{ Reserved, PeakReserved, Limit int }
 
-func (d Device) MemoryStats() (stats MemoryStats) {
+func (d Device) MemoryStats() (MemoryStats, error) {
 	p := d.client.plugin
 	args := C.PJRT_Device_MemoryStats_Args{struct_size: C.PJRT_Device_MemoryStats_Args_STRUCT_SIZE, device: d.handle}
-	if call(p, p.api.PJRT_Device_MemoryStats, &args) != nil {
-		return stats
+	if err := call(p, p.api.PJRT_Device_MemoryStats, &args); err != nil {
+		return MemoryStats{}, ifOffered(err)
 	}
 	ifSet := func(bytes C.int64_t, isSet C.bool) int {
 		if !isSet {
@@ -121,11 +121,14 @@ func (d Device) MemoryStats() (stats MemoryStats) {
 		}
 		return int(bytes)
 	}
+	// A TPU counts the temporaries of its programs apart from its buffers, as reserved bytes.
+	held := int(args.bytes_in_use) + ifSet(args.bytes_reserved, args.bytes_reserved_is_set)
+	peak := ifSet(args.peak_bytes_in_use, args.peak_bytes_in_use_is_set) + ifSet(args.peak_bytes_reserved, args.peak_bytes_reserved_is_set)
 	return MemoryStats{
-		Reserved:     max(int(args.bytes_in_use), ifSet(args.pool_bytes, args.pool_bytes_is_set)),
-		PeakReserved: max(ifSet(args.peak_bytes_in_use, args.peak_bytes_in_use_is_set), ifSet(args.peak_pool_bytes, args.peak_pool_bytes_is_set)),
+		Reserved:     max(held, ifSet(args.pool_bytes, args.pool_bytes_is_set)),
+		PeakReserved: max(peak, ifSet(args.peak_pool_bytes, args.peak_pool_bytes_is_set)),
 		Limit:        ifSet(args.bytes_limit, args.bytes_limit_is_set),
-	}
+	}, nil
 }
 
 func namedValues(pins *runtime.Pinner, options map[string]any) []C.PJRT_NamedValue {

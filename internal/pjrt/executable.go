@@ -69,8 +69,11 @@ func (e *Executable) Serialize() ([]byte, error) {
 // Optimized returns the final program, as XLA's HloModuleProtoWithConfig.
 func (e *Executable) Optimized() ([]byte, error) { return unloaded(e, e.plugin.optimizedProgram) }
 
-// Memory returns the compiler's account of one launch.
-func (e *Executable) Memory() (Memory, error) { return unloaded(e, e.plugin.memoryOf) }
+// Memory returns the compiler's account of one launch, or zeros if the plugin keeps none.
+func (e *Executable) Memory() (Memory, error) {
+	memory, err := unloaded(e, e.plugin.memoryOf)
+	return memory, ifOffered(err)
+}
 
 // Deserialize loads what Serialize returned. Damaged bytes may crash the plugin, or give wrong values.
 func (c *Client) Deserialize(data []byte, outputs int) (*Executable, error) {
@@ -100,10 +103,11 @@ func (e *Executable) Execute(device Device, inputs []Buffer) ([]Buffer, Event, e
 	}
 	frame := &struct {
 		options         C.PJRT_ExecuteOptions
+		_               [C.SPARE_BYTES]byte
 		inputs, outputs **C.PJRT_Buffer
 		done            *C.PJRT_Event
 	}{inputs: (**C.PJRT_Buffer)(pinned(&pins, handles)), outputs: &handles[len(inputs)]}
-	frame.options.struct_size = C.PJRT_ExecuteOptions_STRUCT_SIZE
+	frame.options.struct_size = C.PJRT_ExecuteOptions_STRUCT_SIZE + C.SPARE_BYTES
 	pins.Pin(frame)
 	args := C.PJRT_LoadedExecutable_Execute_Args{
 		struct_size:            C.PJRT_LoadedExecutable_Execute_Args_STRUCT_SIZE,

@@ -13,14 +13,16 @@ type CompileOptions struct {
 	Flags map[string]any
 	// Devices holds the id of each replica's device. Without any there is one replica, for any device.
 	Devices []int
+	// TuplesArguments has the executable take its arguments in one tuple. They are still passed to it one by one.
+	TuplesArguments bool
 }
 
 // Encode returns the message. A portable executable runs on any one device.
 func (o CompileOptions) Encode(portable bool) []byte {
 	const (
-		buildOptions, compilePortable, overrides = 3, 4, 7
-		replicas, partitions, deviceAssignment   = 4, 5, 9
-		name, value, text, boolean, integer      = 1, 2, 1, 2, 3
+		tupled, buildOptions, compilePortable, overrides = 2, 3, 4, 7
+		replicas, partitions, deviceAssignment           = 4, 5, 9
+		name, value, text, boolean, integer              = 1, 2, 1, 2, 3
 	)
 	// The CPU plugin aborts if either count is left out.
 	build := appendVarint(appendVarint(nil, replicas, uint64(max(len(o.Devices), 1))), partitions, 1)
@@ -28,6 +30,9 @@ func (o CompileOptions) Encode(portable bool) []byte {
 		build = appendBytes(build, deviceAssignment, o.assignment())
 	}
 	message := appendVarint(appendBytes(nil, buildOptions, build), compilePortable, protowire.EncodeBool(portable && o.Devices == nil))
+	if o.TuplesArguments {
+		message = appendVarint(message, tupled, 1)
+	}
 	for _, flag := range slices.Sorted(maps.Keys(o.Flags)) {
 		var setting []byte
 		switch choice := o.Flags[flag].(type) {

@@ -1,6 +1,7 @@
 package pjrt_test
 
 import (
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -54,5 +55,21 @@ func TestFailuresAreErrors(t *testing.T) {
 	}
 	if _, err := pjrt.Load("libm.so.6"); err == nil || !strings.Contains(err.Error(), "GetPjrtApi") {
 		t.Errorf("a library that is no plugin gave %v", err)
+	}
+}
+
+// `make conformance` names the newest plugin that installs without a TPU.
+func TestOurArgumentsAreLargeEnoughForEachPlugin(t *testing.T) {
+	plugins := []*pjrt.Plugin{bt.Client(t).Plugin()}
+	if path := os.Getenv("TORCH_TPU_NEWEST_PLUGIN"); path != "" {
+		newest, err := pjrt.Load(path)
+		bt.Must(t, err)
+		plugins = append(plugins, newest)
+	}
+	for _, plugin := range plugins {
+		t.Logf("version 0.%d", plugin.Version())
+		for _, misfit := range plugin.Misfits() {
+			t.Error(misfit)
+		}
 	}
 }

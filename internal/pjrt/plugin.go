@@ -19,9 +19,11 @@ static const PJRT_Api* load_api(const char* path, const char** failure) {
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 )
 
@@ -29,15 +31,27 @@ import (
 type Plugin struct {
 	api  *C.PJRT_Api
 	path string
+	// Uploads and Downloads count every copy to a device and from one.
+	Uploads, Downloads atomic.Int64
 }
 
 // Error is a status returned by a plugin.
 type Error struct {
 	Message     string
 	OutOfMemory bool
+	// IsUnimplemented says that the plugin does not offer what was asked for.
+	IsUnimplemented bool
 }
 
 func (e *Error) Error() string { return e.Message }
+
+// ifOffered drops the error of a plugin that does not offer some figure.
+func ifOffered(err error) error {
+	if status := (*Error)(nil); errors.As(err, &status) && status.IsUnimplemented {
+		return nil
+	}
+	return err
+}
 
 var (
 	pluginsLock sync.Mutex
@@ -65,7 +79,7 @@ func Load(path string) (*Plugin, error) {
 	if major := api.pjrt_api_version.major_version; major != C.PJRT_API_MAJOR {
 		return nil, fmt.Errorf("it speaks PJRT version %d, not %d", major, C.PJRT_API_MAJOR)
 	}
-	p := &Plugin{api, path}
+	p := &Plugin{api: api, path: path}
 	args := C.PJRT_Plugin_Initialize_Args{struct_size: C.PJRT_Plugin_Initialize_Args_STRUCT_SIZE}
 	if err := call(p, api.PJRT_Plugin_Initialize, &args); err != nil {
 		return nil, err
@@ -74,11 +88,16 @@ func Load(path string) (*Plugin, error) {
 	return p, nil
 }
 
-// Preload opens a library that a plugin will ask for by name. It ignores a failure.
-func Preload(path string) {
+// Preload opens a library that a plugin will ask for by name.
+func Preload(path string) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	name := C.CString(path)
 	defer C.free(unsafe.Pointer(name))
-	C.dlopen(name, C.RTLD_NOW|C.RTLD_LOCAL)
+	if C.dlopen(name, C.RTLD_NOW|C.RTLD_LOCAL) == nil {
+		return errors.New(C.GoString(C.dlerror()))
+	}
+	return nil
 }
 
 // Getenv returns a variable as a plugin sees it. Go's own copy of the environment lacks what Python has set.
@@ -90,7 +109,11 @@ func Getenv(name string) string {
 
 // call invokes one entry of the API table. Go memory that args points to must be pinned.
 func call[Function, Args any](p *Plugin, function *Function, args *Args) error {
-	status := C.invoke(unsafe.Pointer(function), unsafe.Pointer(args))
+	return p.errorOf(C.invoke(unsafe.Pointer(function), unsafe.Pointer(args)))
+}
+
+// errorOf takes a status over from the plugin.
+func (p *Plugin) errorOf(status *C.PJRT_Error) error {
 	if status == nil {
 		return nil
 	}
@@ -99,8 +122,9 @@ func call[Function, Args any](p *Plugin, function *Function, args *Args) error {
 	code := C.PJRT_Error_GetCode_Args{struct_size: C.PJRT_Error_GetCode_Args_STRUCT_SIZE, error: status}
 	C.invoke(unsafe.Pointer(p.api.PJRT_Error_GetCode), unsafe.Pointer(&code))
 	err := &Error{
-		Message:     goString(message.message, message.message_size),
-		OutOfMemory: code.code == C.PJRT_Error_Code_RESOURCE_EXHAUSTED,
+		Message:         goString(message.message, message.message_size),
+		OutOfMemory:     code.code == C.PJRT_Error_Code_RESOURCE_EXHAUSTED,
+		IsUnimplemented: code.code == C.PJRT_Error_Code_UNIMPLEMENTED,
 	}
 	destroy := C.PJRT_Error_Destroy_Args{struct_size: C.PJRT_Error_Destroy_Args_STRUCT_SIZE, error: status}
 	C.invoke_void(unsafe.Pointer(p.api.PJRT_Error_Destroy), unsafe.Pointer(&destroy))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from _torchtpu_chips import count_gpus, find_tpus
+from _torchtpu_chips import count_gpus, find_tpus, tpus_on_bus
 from torchtpu._messages import Host
 from torchtpu._shim import cache_home
 
@@ -47,8 +47,8 @@ def _virtual_devices() -> int:
 
 
 def most_devices() -> int:
-    """Bound the device count without starting the runtime. Some TPUs hold two devices."""
-    return min(max(1, 2 * len(find_tpus()), count_gpus(), _virtual_devices()), 64)
+    """Bound the device count without starting the runtime."""
+    return min(max(1, len(tpus_on_bus()), count_gpus(), _virtual_devices()), 64)
 
 
 def expected_devices() -> int:
@@ -60,7 +60,10 @@ def expected_devices() -> int:
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
         return 1
     visible = os.environ.get("TPU_VISIBLE_CHIPS")
-    return gpus if backend == "cuda" or not chips else len(visible.split(",")) if visible else chips
+    if backend == "cuda" or not chips:
+        return gpus
+    takes_all = os.environ.get("TORCH_TPU_CHIPS", "").strip().lower() == "all"
+    return 1 if not takes_all else len(visible.split(",")) if visible else chips
 
 
 def describe_host() -> Host:
@@ -71,6 +74,7 @@ def describe_host() -> Host:
         "onednn": _onednn(),
         "threads": torch.get_num_threads(),
         "tpus": find_tpus(),
+        "closed_tpus": len(tpus_on_bus()) - len(find_tpus()),
         "gpus": count_gpus(),
         "version": importlib.metadata.version("torchtpu-go"),
         "default_cache": str(cache_home() / "programs"),

@@ -1,0 +1,31 @@
+package host
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"time"
+)
+
+// Tests change these.
+var (
+	patience           = time.Minute
+	notices  io.Writer = os.Stderr
+)
+
+// explainingDelay runs a step of the start that may hang, and says what it is waiting for if that takes long.
+func explainingDelay(cause string, step func()) {
+	defer time.AfterFunc(patience, func() { fmt.Fprintf(notices, "torchtpu: after a minute, %s\n", cause) }).Stop()
+	step()
+}
+
+// startingCause says what libtpu may be waiting for while it makes a client.
+func (h Host) startingCause() string {
+	if h.World.Size < 2 {
+		return "libtpu has not started chip " + os.Getenv("TPU_VISIBLE_CHIPS") + ". Another process may hold it: run `torchtpu doctor`."
+	}
+	return fmt.Sprintf("libtpu on rank %d still waits for the slice %s to form among %s. Check that each of those ranks has started, and that "+
+		"its port can be reached. Against such a hang, Google's own backend adds `--undefok=slicebuilder_use_insecure_grpc "+
+		"--slicebuilder_use_insecure_grpc=true` to LIBTPU_INIT_ARGS. That turns off authentication between ranks, so use it only "+
+		"on a network that you trust.", h.World.Rank, os.Getenv("TPU_PROCESS_BOUNDS"), os.Getenv("TPU_PROCESS_ADDRESSES"))
+}
