@@ -12,6 +12,7 @@ UNVERIFIED := env -u TORCH_TPU_VERIFY
 VERIFIED := env TORCH_TPU_VERIFY=1
 # The checks' arrays are small, so by default they reach neither optimised code nor the portable bodies.
 PORTABLE := $(UNVERIFIED) TORCH_TPU_KERNELS=portable TORCH_TPU_EFFORT=full
+AS_TPU := $(UNVERIFIED) TORCH_TPU_FORMS=tpu
 
 .PHONY: build libtpu demo notebooks test test-go test-python test-slow test-tpu lint format bench conformance wheel clean
 
@@ -75,13 +76,18 @@ bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
 conformance: build
+	$(INSTALL) --group bench
+	$(INSTALL) --no-deps --upgrade --target build/newest jax-cuda13-pjrt
+	TORCH_TPU_BACKEND=$(CPU_PLUGIN) TORCH_TPU_NEWEST_PLUGIN=$(CURDIR)/build/newest/jax_plugins/xla_cuda13/xla_cuda_plugin.so go test ./internal/pjrt
 	rm -rf build/programs/tests
 	$(BIN)/python -m pytest $(if $(LIBTPU),-m "" --save-programs build/programs/tests,-m "not libtpu")
 	$(UNVERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
 	$(VERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
 	$(PORTABLE) $(BIN)/python -m conformance.fuzz --seeds 2000
+	$(AS_TPU) $(BIN)/python -m conformance.fuzz --seeds 2000
 	$(UNVERIFIED) $(BIN)/python -m conformance $(if $(LIBTPU),--tpus) --table docs/support.md $(ARGS); \
 		status=$$?; $(VERIFIED) $(BIN)/python -m conformance $(ARGS) || status=1; \
+		$(AS_TPU) $(BIN)/python -m conformance $(ARGS) || status=1; \
 		$(PORTABLE) $(BIN)/python -m conformance $(ARGS) && exit $$status
 
 wheel: .venv/installed

@@ -17,6 +17,7 @@ from torch.testing._internal.opinfo.core import OpInfo
 
 from conformance import baseline
 from conformance.check import check, dtype_of
+from conformance.findings import findings_in
 from conformance.report import meets_targets, summary, support_page
 from conformance.results import PADDED, Result, saved_results
 from conformance.suites import SUITES
@@ -107,6 +108,7 @@ def sweep(selected: list[Job], options: argparse.Namespace) -> list[Result]:
     def run(job: Job) -> Result:
         _, op, dtype = job
         result, programs = check(op, dtype, options.max_samples)
+        result.findings = findings_in(programs)
         if options.tpus:
             save_programs(programs, PROGRAMS / dtype, op.full_name)
         return result

@@ -16,7 +16,8 @@ def name_of(result: Result) -> str:
 
 
 def shortfalls(result: Result) -> list[str]:
-    return [result.outcome] * (result.outcome != "pass") + ["fallback"] * bool(result.fallbacks)
+    failures = [result.outcome] * (result.outcome != "pass")
+    return failures + ["fallback"] * bool(result.fallbacks) + result.findings
 
 
 def drops(results: list[Result], path: Path = BASELINE) -> list[str]:

@@ -19,6 +19,8 @@ class Result:
     # The cases whose results were compared.
     cases: int = 0
     fallbacks: list[str] = field(default_factory=list)
+    # What a TPU would refuse in its programs, or would run badly.
+    findings: list[str] = field(default_factory=list)
     seconds: float = 0.0
     # Whether any Go rule ran, and whether one ran on padded arrays.
     has_rules: bool = False

@@ -13,6 +13,7 @@
 namespace torchtpu {
 
 thread_local int64_t current_trace = 0;
+thread_local bool at_full_precision = false;
 
 namespace {
 
@@ -108,6 +109,7 @@ Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
   raw.op = op;
   raw.device = device;
   raw.trace = current_trace;
+  raw.at_full_precision = at_full_precision;
   raw.in_backward = torch::autograd::get_current_graph_task_id() >= 0;
   // A backward pass may run on a thread of autograd's. Its ops belong to the thread that built it.
   const auto node = raw.in_backward ? torch::autograd::get_current_node() : nullptr;

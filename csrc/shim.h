@@ -78,6 +78,8 @@ class Exchange {
 
 // The trace that this thread is recording into, or zero.
 extern thread_local int64_t current_trace;
+// Whether this thread's matmuls keep full precision, whatever the script has chosen.
+extern thread_local bool at_full_precision;
 bool is_forked();
 void start_runtime();
 void release_storage(int64_t handle) noexcept;

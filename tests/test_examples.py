@@ -19,6 +19,8 @@ from parity import run_python, torchrun
 from PIL import Image
 from torch.testing import assert_close
 
+from conformance.findings import findings_in
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 NAMES = ["llama", "qwen", "resnet", "dlrm", "mingpt", "unet"]
 slow = pytest.mark.slow
@@ -42,10 +44,12 @@ def test_first_steps_follow_cpu_and_then_compile_nothing(name, mode):
     common = ["--steps=5", "--rate=1e-5"]
     expected = list(start(name, "--device=cpu", *common).steps())
     actual = []
-    for loss in start(name, *common, *["--compile"] * (mode == "compiled")).steps():
-        actual.append(loss.cpu())
-        if len(actual) == 3:
-            torch.tpu.reset_stats()
+    with torch.tpu.capture_programs() as programs:
+        for loss in start(name, *common, *["--compile"] * (mode == "compiled")).steps():
+            actual.append(loss.cpu())
+            if len(actual) == 3:
+                torch.tpu.reset_stats()
+    assert findings_in(programs) == []
     assert torch.tpu.stats()["compiles"] == 0
     assert_close(actual, expected, rtol=1e-3, atol=0)
 

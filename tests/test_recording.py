@@ -31,6 +31,8 @@ def test_ops_are_fused_into_one_launch():
         "compiles": 1,
         "cache_hits": 0,
         "host_reads": 1,
+        "uploads": 2,
+        "downloads": 1,
         "fallbacks": {},
     }
 

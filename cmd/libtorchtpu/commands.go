@@ -25,20 +25,22 @@ var commands = map[string]command{
 	"job_environment": define(host.Host.JobEnvironment, "host", "nodes", "per_node"),
 	"cache":           define(upkeep, "host", "action"),
 	"arrange_mesh":    define(tpus.Arrange, "places", "shape"),
+	"misfits":         define(misfits, "host"),
 	"rules":           define(aten.RuleNames),
 
 	"start":    define(start, "host"),
 	"stop":     define((*dispatch.Engine).Stop),
 	"end_step": define((*dispatch.Engine).EndStep),
 
-	"eager_mode":      define((*dispatch.Engine).EagerMode),
-	"swap_eager_mode": define((*dispatch.Engine).SwapEagerMode, "eager_mode"),
-	"swap_precision":  define((*dispatch.Engine).SwapPrecision, "precision"),
-	"swap_padding":    define((*dispatch.Engine).SwapPadding, "padding"),
-	"swap_dry":        define((*dispatch.Engine).SwapDry, "dry"),
-	"swap_options":    define((*dispatch.Engine).SwapOptions, "options"),
-	"swap_scope":      define((*dispatch.Engine).SwapScope, "scope"),
-	"mark_region":     define((*dispatch.Engine).MarkRegion, "device", "on"),
+	"eager_mode":           define((*dispatch.Engine).EagerMode),
+	"swap_eager_mode":      define((*dispatch.Engine).SwapEagerMode, "eager_mode"),
+	"swap_precision":       define((*dispatch.Engine).SwapPrecision, "precision"),
+	"set_matmul_precision": define((*dispatch.Engine).SetMatMulPrecision, "precision"),
+	"swap_padding":         define((*dispatch.Engine).SwapPadding, "padding"),
+	"swap_dry":             define((*dispatch.Engine).SwapDry, "dry"),
+	"swap_options":         define((*dispatch.Engine).SwapOptions, "options"),
+	"swap_scope":           define((*dispatch.Engine).SwapScope, "scope"),
+	"mark_region":          define((*dispatch.Engine).MarkRegion, "device", "on"),
 
 	"await_builds":  define((*dispatch.Engine).AwaitBuilds),
 	"stats":         define((*dispatch.Engine).Stats),
@@ -56,6 +58,7 @@ var commands = map[string]command{
 
 	"compile_for":   define(compileFor, "topology", "programs"),
 	"stablehlo_for": define(plan.Program.TextFor, "program", "tpu"),
+	"check_for":     define(plan.Program.CheckFor, "program", "tpu"),
 	"estimate":      define((*dispatch.Engine).Estimate, "topology", "programs"),
 	"prepare_plan":  define(preparePlan, "host", "tpu"),
 	"begin_plan":    define((*dispatch.Engine).BeginPlan),
@@ -100,6 +103,18 @@ type backend struct {
 func chooseBackend(machine host.Host) (backend, error) {
 	name, err := machine.ChooseBackend()
 	return backend{name, machine.ReasonFor(name)}, err
+}
+
+func misfits(machine host.Host) ([]string, error) {
+	backend, err := machine.ChooseBackend()
+	if err != nil {
+		return nil, err
+	}
+	plugin, err := machine.LoadPlugin(backend)
+	if err != nil {
+		return nil, err
+	}
+	return plugin.Misfits(), nil
 }
 
 // upkeep needs no backend.

@@ -54,7 +54,7 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 	r := &f.request
 	r.Verb, r.Op, r.Device, r.Trace = dispatch.Verb(exchange.verb), int(exchange.op), int(exchange.device), int(exchange.trace)
 	r.InBackward, r.Probed, r.DefaultDType = exchange.in_backward != 0, exchange.probed != 0, int(exchange.default_dtype)
-	r.Thread, r.Traced = int(exchange.thread), exchange.traced != 0
+	r.Thread, r.Traced, r.AtFullPrecision = int(exchange.thread), exchange.traced != 0, exchange.at_full_precision != 0
 	r.Site, r.Generator = int(exchange.site), (*device.Generator)(unsafe.Pointer(exchange.generator))
 	r.Words = unsafe.Slice((*int)(unsafe.Pointer(exchange.words)), exchange.word_count)
 	r.Peers = nil

@@ -188,6 +188,8 @@ typedef char* (*tt_store)(const char* key, char** value, int64_t* size);
 // The shim frees that, and `warning`.
 typedef struct {
   int64_t verb, op, device, trace, thread, in_backward, probed, traced, default_dtype, site;
+  // Not zero within an op whose matmuls are only a means to it.
+  int64_t at_full_precision;
   tt_generator* generator;
   const int64_t* words;
   int64_t word_count;

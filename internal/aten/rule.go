@@ -103,11 +103,13 @@ func (r *Rule) Foreach() *Rule {
 	return r
 }
 
-// Heavy marks a matmul or a convolution, before which a cut loses little fusion.
+// Heavy marks a matmul or a convolution. A cut before it loses little fusion, and it has the user's precision.
 func (r *Rule) Heavy() *Rule {
 	r.heavy = true
 	return r
 }
+
+func (r *Rule) IsHeavy() bool { return r.heavy }
 
 // Measures reports whether the rule has a measuring part.
 func (r *Rule) Measures() bool { return r.measure != nil }

@@ -26,8 +26,8 @@ var ErrStopping = errors.New("the process is exiting")
 // Settings are the user's choices for a Compiler.
 type Settings struct {
 	// Verifies has every hit in a cache built anew and compared, and the IR checked after each pass.
-	Verifies                                bool
-	isPortable, roundsAsTPU, isAtFullEffort bool
+	Verifies                                                 bool
+	isPortable, roundsAsTPU, isAtFullEffort, takesFormsOfTPU bool
 	// disk is nil if the cache is off.
 	disk *cache.Disk
 	// progress is nil if none is shown.
@@ -40,15 +40,19 @@ func SettingsOf(machine host.Host) (s Settings, err error) {
 	numerics, numericsErr := machine.Keyword("TORCH_TPU_NUMERICS", "native", "tpu")
 	kernels, kernelsErr := machine.Keyword("TORCH_TPU_KERNELS", "tuned", "portable")
 	effort, effortErr := machine.Keyword("TORCH_TPU_EFFORT", "auto", "full")
+	forms, formsErr := machine.Keyword("TORCH_TPU_FORMS", "native", "tpu")
 	verifies, verifyErr := machine.Switch("TORCH_TPU_VERIFY", false)
 	progress, progressErr := progressOn(os.Stderr, machine)
-	return Settings{verifies, kernels == "portable", numerics == "tpu", effort == "full", disk, progress},
-		errors.Join(diskErr, numericsErr, kernelsErr, effortErr, verifyErr, progressErr)
+	return Settings{verifies, kernels == "portable", numerics == "tpu", effort == "full", forms == "tpu", disk, progress},
+		errors.Join(diskErr, numericsErr, kernelsErr, effortErr, formsErr, verifyErr, progressErr)
 }
 
 // TargetOf returns the target for a platform, as the settings change it.
 func (s Settings) TargetOf(platform string) target.Target {
 	t := target.Of(platform)
+	if s.takesFormsOfTPU && platform != "tpu" {
+		t = t.WithFormsOfTPU()
+	}
 	if s.isPortable {
 		t = t.Portable()
 	}
@@ -75,7 +79,7 @@ type Compiler struct {
 	// identity stands for all but the source that a key on disk covers.
 	identity func() string
 	// diskFailed reports the first fault of the disk.
-	diskFailed func(error)
+	diskFailed, loadFailed, memoryFailed func(error)
 
 	lock     sync.Mutex
 	programs *cache.Programs
@@ -87,19 +91,20 @@ func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(st
 		Settings: settings, Target: settings.TargetOf(client.Platform), OnBuilt: func(string, *graph.Program, time.Time) {},
 		client: client, programs: cache.NewPrograms(maxPrograms),
 	}
-	if client.Platform == "cpu" && !settings.isPortable && machine.OneDNN != "" {
+	if client.Platform == "cpu" && !settings.isPortable && !settings.takesFormsOfTPU && machine.OneDNN != "" {
 		if library, err := onednn.Load(machine.OneDNN, client.Plugin()); err != nil {
 			warn(fmt.Sprintf("tpu's matmuls and convolutions will be slower, since %v", err))
 		} else {
 			c.Target = c.Target.WithOneDNN(library, max(machine.Threads, 1))
 		}
 	}
-	var once sync.Once
-	c.diskFailed = func(err error) {
-		once.Do(func() {
-			warn(fmt.Sprintf("tpu's compilation cache is not kept, so later runs will compile again: %v", err))
-		})
+	warningOnce := func(consequence string) func(error) {
+		var once sync.Once
+		return func(err error) { once.Do(func() { warn(fmt.Sprintf("%s: %v", consequence, err)) }) }
 	}
+	c.diskFailed = warningOnce("tpu's compilation cache is not kept, so later runs will compile again")
+	c.loadFailed = warningOnce("a program in tpu's compilation cache did not load, so it is compiled again")
+	c.memoryFailed = warningOnce("the backend did not say what memory a program needs, so its temporaries are not counted")
 	if c.disk == nil {
 		return c
 	}
@@ -168,8 +173,11 @@ func (c *Compiler) build(p *graph.Program) (built cache.Built) {
 		built = c.loadOrCompile(s)
 	}
 	if built.Err == nil {
-		// A plugin that cannot say is trusted to fail by itself.
-		memory, _ := built.Executable.Memory()
+		// A plugin that does not say is trusted to fail by itself.
+		memory, err := built.Executable.Memory()
+		if err != nil {
+			c.memoryFailed(err)
+		}
 		built.Temporaries = memory.Temporaries
 	}
 	if built.CompileTime > 0 {

@@ -39,6 +39,7 @@ func (c *Compiler) load(key cache.Key, s Source) cache.Built {
 	}
 	executable, err := c.client.Deserialize(payload, s.results)
 	if err != nil {
+		c.loadFailed(err)
 		return cache.Built{}
 	}
 	c.DiskHits.Add(1)

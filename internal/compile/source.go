@@ -42,7 +42,9 @@ func Lower(p *graph.Program, t target.Target, verifies bool) (_ Source, err erro
 		t = t.AtFullEffort()
 	}
 	text, err := f.Module(p.Donations())
-	return Source{text, Options(t.FlagsFor(f), p.Options, p.Devices()), len(f.Results())}, err
+	options := Options(t.FlagsFor(f), p.Options, p.Devices())
+	options.TuplesArguments = t.MostArguments > 0 && len(f.Params()) > t.MostArguments
+	return Source{text, options, len(f.Results())}, err
 }
 
 func requireSound(f, before *hlo.Func, cause string) {

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"torchtpu-go/internal/compile"
+	"torchtpu-go/internal/pjrt"
 )
 
 // Counters count what the runtime has done. They need the recording lock.
@@ -12,6 +13,7 @@ type Counters struct {
 	Ops, launches, hostReads int
 	fallbacks                map[string]int
 	compiler                 *compile.Compiler
+	plugin                   *pjrt.Plugin
 }
 
 // Stats is what torch.tpu.stats() returns.
@@ -22,6 +24,8 @@ type Stats struct {
 	CompileSeconds float64        `json:"compile_seconds"`
 	CacheHits      int            `json:"cache_hits"`
 	HostReads      int            `json:"host_reads"`
+	Uploads        int            `json:"uploads"`
+	Downloads      int            `json:"downloads"`
 	Fallbacks      map[string]int `json:"fallbacks"`
 }
 
@@ -40,6 +44,7 @@ func (c *Counters) Stats() Stats {
 	return Stats{
 		Ops: c.Ops, Launches: c.launches, HostReads: c.hostReads, Fallbacks: fallbacks,
 		Compiles: int(c.compiler.Compiles.Load()), CacheHits: int(c.compiler.DiskHits.Load()),
+		Uploads: int(c.plugin.Uploads.Load()), Downloads: int(c.plugin.Downloads.Load()),
 		CompileSeconds: time.Duration(c.compiler.CompileTime.Load()).Seconds(),
 	}
 }
@@ -47,6 +52,8 @@ func (c *Counters) Stats() Stats {
 // Reset zeroes the counters.
 func (c *Counters) Reset() {
 	c.Ops, c.hostReads, c.launches, c.fallbacks = 0, 0, 0, nil
+	c.plugin.Uploads.Store(0)
+	c.plugin.Downloads.Store(0)
 	c.compiler.Compiles.Store(0)
 	c.compiler.DiskHits.Store(0)
 	c.compiler.CompileTime.Store(0)

@@ -25,9 +25,12 @@ var errNotRun = errors.New("this tensor has no values: it was computed or update
 
 // submit runs in the middle of a cut, so it lets no panic through, and always queues the launch.
 func (d *Device) submit(launch *graph.Launch) {
-	r, event, j := d.runtime, Launched{Launch: launch, Clock: d.Memory.Launches}, &job{Launch: launch}
+	r, event, j := d.runtime, Launched{Launch: launch, Clock: d.Memory.Launches}, &job{Launch: launch, allocated: d.Memory.Allocated}
 	if launch.Program != nil {
 		r.Counters.launches++
+		if r.Compiler.Target.PinsStarts {
+			r.starts.Pin(launch)
+		}
 		if onHost := launch.Collective != nil && launch.Collective.RunsOnHost(); !r.IsDry && !onHost {
 			j.entry, event.Compiles, j.refusal = r.Compiler.Get(launch.Program)
 			event.Entry, j.isInDoubt = j.entry, !d.surelyAdmits(launch, j.entry)
@@ -69,7 +72,7 @@ func (d *Device) AfterDoubts() Fence {
 }
 
 // Room returns the fence after which the queue is short enough for recording to go on.
-func (d *Device) Room() Fence { return d.queue.fence(maxQueued) }
+func (d *Device) Room() Fence { return d.queue.fence(d.queue.mostInFlight + maxWaiting) }
 
 // Upload copies row-major data to the device. It needs no lock.
 func (d *Device) Upload(t hlo.Type, data []byte) (pjrt.Buffer, error) {

@@ -24,6 +24,8 @@ type job struct {
 	refusal error
 	// isInDoubt says that the program was not yet known to compile and fit when the job was queued.
 	isInDoubt bool
+	// allocated is the device's Memory.Allocated when the job was queued.
+	allocated int
 	// Issuing sets one of these three, unless the host has done the job.
 	err       error
 	execution *execution
@@ -37,6 +39,19 @@ type job struct {
 // a failed check has made up. And what a salvaged launch has undone is noted only at its end.
 func (j *job) mustFollow(earlier *job) bool {
 	return j.entry == nil || earlier.salvaged != nil || j.Collective != nil && (len(earlier.Checks) > 0 || earlier.HasFaultyInput())
+}
+
+// fitsBeside reports whether there is surely memory for the job while some earlier ones are in flight. A plugin
+// allocates when a launch is issued and frees when it ends, so nothing may have been freed since the first of them.
+func (j *job) fitsBeside(earlier []*job, limit int) bool {
+	needed := earlier[0].Bytes + j.allocated - earlier[0].allocated
+	for _, each := range append(slices.Clip(earlier), j) {
+		if each.entry == nil || each.isInDoubt {
+			return false
+		}
+		needed += each.entry.Temporaries()
+	}
+	return needed <= limit
 }
 
 func (q *queue) issue(j *job) (err error) {

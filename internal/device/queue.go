@@ -17,11 +17,11 @@ import (
 )
 
 const (
-	// maxQueued is how many launches recording may run ahead of the device.
-	maxQueued = 8
-	// A plugin allocates a launch's outputs when it is issued, so few are issued ahead.
-	maxIssued    = 2
-	pollInterval = 50 * time.Millisecond
+	// maxWaiting is how many launches recording may run ahead of those in flight.
+	maxWaiting = 6
+	// With fewer launches in flight, the device would idle between them.
+	leastInFlight = 2
+	pollInterval  = 50 * time.Millisecond
 )
 
 // Fence is a point in a queue. The nil Fence has already been passed.
@@ -89,8 +89,9 @@ type queue struct {
 	hardware pjrt.Device
 	compiler *compile.Compiler
 	*budget
-	timeline *Timeline
-	failures failures
+	mostInFlight int
+	timeline     *Timeline
+	failures     failures
 	// nan is the last argument of every program.
 	nan pjrt.Buffer
 	// stuck is the failure of a collective that never ended.
@@ -111,9 +112,13 @@ func newQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, timel
 	if err != nil {
 		return nil, err
 	}
-	q := &queue{hardware: hardware, nan: nan, compiler: compiler, budget: newBudget(hardware, limit), timeline: timeline}
+	budget, err := newBudget(hardware, limit)
+	if err != nil {
+		return nil, err
+	}
+	q := &queue{hardware: hardware, nan: nan, compiler: compiler, budget: budget, timeline: timeline, mostInFlight: max(compiler.Target.InFlight, leastInFlight)}
 	q.changed.L = &q.lock
-	running := make(chan *job, maxIssued)
+	running := make(chan *job, q.mostInFlight)
 	go func() {
 		for {
 			j := q.next()
@@ -183,10 +188,19 @@ func (q *queue) markAfter(matches func(*job) bool) *Mark {
 	return &Mark{made: time.Now()}
 }
 
+// mayIssue reports whether the first job that has not been taken up can be. It needs the lock.
+func (q *queue) mayIssue() bool {
+	if q.issued >= min(len(q.jobs), q.mostInFlight) {
+		return false
+	}
+	j, inFlight := q.jobs[q.issued], q.jobs[:q.issued]
+	return !slices.ContainsFunc(inFlight, j.mustFollow) && (q.issued < leastInFlight || j.fitsBeside(inFlight, q.Limit))
+}
+
 func (q *queue) next() *job {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	for q.issued >= min(len(q.jobs), maxIssued) || slices.ContainsFunc(q.jobs[:q.issued], q.jobs[q.issued].mustFollow) {
+	for !q.mayIssue() {
 		q.changed.Wait()
 	}
 	q.issued++

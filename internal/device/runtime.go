@@ -29,6 +29,8 @@ type Runtime struct {
 	IsDry bool
 	// Warnings wait here until replies take them to the user. Each kind is given once.
 	Warnings chan string
+
+	starts *graph.StartTable
 }
 
 // Launched is a launch with its executable, which is nil in a dry run.
@@ -54,9 +56,9 @@ func Start(machine host.Host) (*Runtime, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Runtime{Platform: client.Platform, Shaper: bucket.NewShaper(settings.Verifies), Observe: func(Launched) {}, Warnings: make(chan string, 4)}
+	r := &Runtime{Platform: client.Platform, Shaper: bucket.NewShaper(settings.Verifies), starts: graph.NewStartTable(), Observe: func(Launched) {}, Warnings: make(chan string, 8)}
 	r.Compiler = compile.New(machine, client, settings, func(text string) { r.Warnings <- text })
-	r.Compiler.OnBuilt, r.Counters.compiler = r.Timeline.add, r.Compiler
+	r.Compiler.OnBuilt, r.Counters.compiler, r.Counters.plugin = r.Timeline.add, r.Compiler, client.Plugin()
 	for _, hardware := range client.Devices {
 		q, err := newQueue(hardware, r.Compiler, limit, &r.Timeline)
 		if err != nil {

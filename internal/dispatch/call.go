@@ -114,7 +114,8 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 
 // headingOf returns all of a call but its values.
 func (e *Engine) headingOf(request *Request) aten.Args {
-	return aten.Args{Op: e.tiers.ops[request.Op].Op, DefaultDType: aten.DTypeOf(request.DefaultDType), Precision: e.settings.precision}
+	o := e.tiers.ops[request.Op]
+	return aten.Args{Op: o.Op, DefaultDType: aten.DTypeOf(request.DefaultDType), Precision: e.precisionFor(request, o)}
 }
 
 func (e *Engine) argsOf(request *Request) aten.Args {

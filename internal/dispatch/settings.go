@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"cmp"
+	"strings"
 	"sync/atomic"
 
 	"torchtpu-go/internal/bucket"
@@ -23,7 +24,28 @@ const (
 type settings struct {
 	// eagerMode needs no lock.
 	eagerMode atomic.Int32
-	precision hlo.Precision
+	// precision is nil outside a block that sets it. There, matmuls have what the script has told PyTorch, if anything.
+	precision       *hlo.Precision
+	matMulPrecision hlo.Precision
+}
+
+// precisionFor returns the precision of an op's matmuls and convolutions. Those that are only a means to some other
+// op, as in affine_grid, keep all their bits.
+func (e *Engine) precisionFor(request *Request, o *op) hlo.Precision {
+	isMeans := request.AtFullPrecision || o.Rule != nil && !o.Rule.IsHeavy()
+	if request.Trace != 0 {
+		t := e.traces.open[request.Trace]
+		isMeans = isMeans || !t.op.IsGraph() && t.op.Caller == nil
+	}
+	switch {
+	case isMeans:
+		return hlo.Highest
+	case e.settings.precision != nil:
+		return *e.settings.precision
+	case e.settings.matMulPrecision == hlo.Default || strings.Contains(o.Name, "convolution"):
+		return hlo.Default
+	}
+	return e.settings.matMulPrecision
 }
 
 func eagerModeOf(machine host.Host) (EagerMode, error) {
@@ -48,9 +70,14 @@ func (e *Engine) SwapEagerMode(mode EagerMode) EagerMode {
 	return EagerMode(e.settings.eagerMode.Swap(int32(mode)))
 }
 
-func (e *Engine) SwapPrecision(precision hlo.Precision) (last hlo.Precision) {
-	e.locked(func() { last, e.settings.precision = e.settings.precision, min(precision, hlo.Highest) })
+func (e *Engine) SwapPrecision(precision *hlo.Precision) (last *hlo.Precision) {
+	e.locked(func() { last, e.settings.precision = e.settings.precision, precision })
 	return last
+}
+
+// SetMatMulPrecision follows torch.set_float32_matmul_precision.
+func (e *Engine) SetMatMulPrecision(precision hlo.Precision) {
+	e.locked(func() { e.settings.matMulPrecision = precision })
 }
 
 func (e *Engine) SwapPadding(mode bucket.Mode) (last bucket.Mode) {

@@ -84,9 +84,11 @@ type Request struct {
 	graph.Caller
 	// Probed says that the CPU kernel has accepted the call, and Traced that it has just been traced.
 	Probed, Traced bool
-	DefaultDType   int
-	Generator      *device.Generator
-	Words          []int
+	// AtFullPrecision says that one of PyTorch's composite kernels made the call, as a means to another op.
+	AtFullPrecision bool
+	DefaultDType    int
+	Generator       *device.Generator
+	Words           []int
 	// Data returns the host memory of an Upload or a Download.
 	Data func(bytes int) []byte
 	// Peers belongs to a Join. It is nil for a group whose other ranks are simulated.

@@ -134,6 +134,7 @@ func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
 		}
 	}
 	launch.Bytes = r.Memory.Held - donatedBytes
+	r.Memory.Allocated -= donatedBytes
 	r.Memory.Peak = max(r.Memory.Peak, launch.Bytes)
 	for i, v := range outputs {
 		v.cell = launch.Outputs[i]

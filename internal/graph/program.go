@@ -23,6 +23,8 @@ type Program struct {
 	donations []donation
 	// devices is set for a program with collectives.
 	devices []int
+	// pinned holds the starts of slices that are constants in this program, in the order of their words.
+	pinned []start
 }
 
 // dataflow is what a program computes. Launches that differ in the rest of a Program share it.
@@ -245,13 +247,18 @@ func (p *Program) Func() *hlo.Func {
 	if count := p.numberWords(); count > 0 {
 		words = b.Parameter(hlo.Type{DType: hlo.Uint32, Dims: []int{count}})
 	}
-	used := p.variables
+	used, pinned := p.variables, p.pinned
 	results, failures := p.inline(&b, inputs, func(role Role, t hlo.Type) hlo.Value {
 		if role == Sizes {
 			return words.Narrow(0, 0, p.variables).Bitcast(t.DType)
 		}
 		count := t.Bytes() / 4
 		used += count
+		if len(pinned) > 0 && pinned[0].word == used-count {
+			value := pinned[0].value
+			pinned = pinned[1:]
+			return b.Int(hlo.Int32, value)
+		}
 		return words.Narrow(0, used-count, count).Bitcast(t.DType).Reshape(t.Dims...)
 	})
 	if len(failures) > 0 {

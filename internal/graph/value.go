@@ -45,6 +45,8 @@ func (v *Value) Release() {
 // so it never depends on timing.
 type Memory struct {
 	Held, Peak int
+	// Allocated is the sum of all that has ever been held. What takes a donor's memory adds nothing.
+	Allocated int
 	// InStorages is what PyTorch has allocated, whether or not it has been computed.
 	InStorages int
 	// Launches is the clock by which cells are dated.
@@ -76,6 +78,7 @@ func (m *Memory) newCell(t hlo.Type) *Cell { return m.occupy(new(Cell), t) }
 func (m *Memory) occupy(c *Cell, t hlo.Type) *Cell {
 	c.Type, c.Born, c.memory = t, m.Launches, m
 	m.Held += t.Bytes()
+	m.Allocated += t.Bytes()
 	return c.Hold()
 }
 

@@ -2,6 +2,7 @@ package hlo
 
 import (
 	"cmp"
+	"encoding/binary"
 	"iter"
 	"slices"
 	"strings"
@@ -64,7 +65,7 @@ func (in Instr) Regions() []*Func       { return slices.Clone(in.get().regions) 
 func (in Instr) Operands() []Type       { return in.f.types(in.get().operands) }
 func (in Instr) Results() []Type        { return in.f.types(in.f.resultIDs(in.id)) }
 
-// Dimensions returns those that a transpose, a broadcast, a reversal or a reduction names.
+// Dimensions returns those that a transpose, a broadcast, a reversal, a reduction, an iota, a gather or a scatter names.
 func (in Instr) Dimensions() []int { return slices.Clone(in.get().ints[0]) }
 
 // Origin names the op that the instruction came from, after its scope.
@@ -84,12 +85,22 @@ func (in Instr) IsSum() bool {
 	return reduce.regions[0].adds() && in.f.instrs[reduce.operands[1]].isZero()
 }
 
-// Extremum returns Value.Max or Value.Min if the instruction reduces one array with that, and else nil.
-func (in Instr) Extremum() func(Value, Operand) Value {
-	if reduce := in.get(); reduce.prim == reduceOp && len(reduce.operands) == 2 && len(reduce.regions[0].instrs) == 3 {
-		return map[*primitive]func(Value, Operand) Value{&maxOp.primitive: Value.Max, &minOp.primitive: Value.Min}[reduce.regions[0].instrs[2].prim]
+// Combination returns the name of the one operation by which a reduction of one array, or a scatter, combines two
+// elements, such as "stablehlo.add". It is empty for anything else.
+func (in Instr) Combination() string {
+	if regions := in.get().regions; (in.get().prim == reduceOp || in.get().prim == scatterOp) && len(regions[0].instrs) == 3 {
+		return regions[0].instrs[2].prim.name
 	}
-	return nil
+	return ""
+}
+
+// Int returns the value of x, if it is a constant Int32 scalar.
+func (x Value) Int() (value int, isConstant bool) {
+	in := &x.b.f.instrs[x.id]
+	if in.prim != constantOp || !in.typ.Equal(Type{DType: Int32}) {
+		return 0, false
+	}
+	return int(int32(binary.LittleEndian.Uint32([]byte(in.text)))), true
 }
 
 // adds reports whether a combiner is the sum of two numbers.

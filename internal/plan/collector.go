@@ -17,6 +17,7 @@ type Collector struct {
 type collected struct {
 	*graph.Program
 	launches int
+	starts   graph.Starts
 	// otherBytes is the most memory that was held, during a launch, by values other than its inputs.
 	otherBytes int
 
@@ -40,6 +41,7 @@ func (c *Collector) Add(launch *graph.Launch) *collected {
 		p = &collected{Program: launch.Program}
 		c.byKey[key], c.programs = p, append(c.programs, p)
 	}
+	p.starts.Note(launch)
 	p.launches, p.otherBytes = p.launches+1, max(p.otherBytes, launch.OtherBytes)
 	return p
 }
@@ -53,8 +55,9 @@ type Program struct {
 	Launches    int      `json:"launches"`
 	OtherBytes  int      `json:"other_bytes"`
 	// Devices is set for a program with collectives, and Options for one with the user's.
-	Devices []int             `json:"devices"`
-	Options map[string]string `json:"options"`
+	Devices         []int             `json:"devices"`
+	Options         map[string]string `json:"options"`
+	TuplesArguments bool              `json:"tuples_arguments"`
 }
 
 // TextFor returns the program as a TPU would get it, given a generation, a slice or a topology. Every
@@ -66,9 +69,15 @@ func (p Program) TextFor(tpu string) (string, error) {
 	return p.StableHLO, nil
 }
 
+// CheckFor lists what such a TPU would refuse, or would run badly.
+func (p Program) CheckFor(tpu string) ([]string, error) {
+	text, err := p.TextFor(tpu)
+	return append([]string{}, target.CheckForTPU(text, p.TuplesArguments)...), err
+}
+
 func (p *collected) render() (Program, error) {
-	source, err := compile.Lower(p.Program, target.TPU, false)
-	return Program{source.Text, p.Rules(false), p.Rules(true), p.launches, p.otherBytes, p.Devices(), p.Options}, err
+	source, err := compile.Lower(p.starts.Pinned(p.Program), target.TPU, false)
+	return Program{source.Text, p.Rules(false), p.Rules(true), p.launches, p.otherBytes, p.Devices(), p.Options, source.Options.TuplesArguments}, err
 }
 
 // Programs renders what has been collected.

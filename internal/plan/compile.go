@@ -39,6 +39,7 @@ func Compile(machine host.Host, topologyName string, program Program) (_ Cost, e
 		return Cost{}, err
 	}
 	source := compile.Source{Text: program.StableHLO, Options: compile.Options(target.TPU.Flags, program.Options, program.Devices)}
+	source.Options.TuplesArguments = program.TuplesArguments
 	compiled, err := compile.ForTopology(plugin, topologyName, source)
 	if err != nil {
 		return Cost{}, err

@@ -17,8 +17,8 @@ const (
 )
 
 func inLanes(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-	combine := in.Extremum()
-	if combine == nil {
+	combine := combinations[in.Combination()]
+	if in.Name() != "stablehlo.reduce" || in.Combination() != "stablehlo.maximum" && in.Combination() != "stablehlo.minimum" {
 		return nil
 	}
 	x, identity, dims := operands[0], operands[1], in.Dimensions()
@@ -26,12 +26,9 @@ func inLanes(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	if !x.DType().IsFloat() || !slices.Contains(dims, last) || x.Dim(last) < 2*lanes || x.Type().Elements() < minLaneElements {
 		return nil
 	}
-	reduced := func(x hlo.Value, dims ...int) hlo.Value {
-		return hlo.Reduce([]hlo.Value{x}, []hlo.Value{identity}, dims, hlo.Binary(combine))[0]
-	}
 	folds := ceilDiv(x.Dim(last), lanes)
 	x = x.Pad(identity, nil, hlo.With(hlo.Repeat(0, x.Rank()), last, folds*lanes-x.Dim(last)), nil)
-	folded := reduced(x.Reshape(append(hlo.With(x.Dims(), last, folds), lanes)...), last)
+	folded := reduced(x.Reshape(append(hlo.With(x.Dims(), last, folds), lanes)...), identity, []int{last}, combine)
 	// Without the barrier, XLA would merge the two reductions again.
-	return []hlo.Value{reduced(hlo.Barrier(folded)[0], dims...)}
+	return []hlo.Value{reduced(hlo.Barrier(folded)[0], identity, dims, combine)}
 }

@@ -35,10 +35,7 @@ func (t Target) WithOneDNN(library onednn.Library, threads int) Target {
 		}
 	}
 	t.Kernels[hlo.GroupedMatMulName], t.Kernels[hlo.GroupedSumsName] = k.grouped, k.grouped
-	// This comes after the bodies of composites have been chosen, since they hold sums too.
-	at := slices.IndexFunc(t.Passes, func(pass Pass) bool { return pass.Name == inlineComposites.Name }) + 1
-	t.Passes = slices.Insert(slices.Clone(t.Passes), at, Pass{"sum in oneDNN", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(k.sum) }})
-	return t
+	return t.withPassAfterInlining(Pass{"sum in oneDNN", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(k.sum) }})
 }
 
 // libraryKernels builds the tasks for oneDNN. A kernel declines by returning the zero Value.

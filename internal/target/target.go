@@ -21,6 +21,12 @@ type Target struct {
 	// Kernels holds the replacement for each composite that has one. A replacement may decline, by
 	// returning nil. The composite's body then runs.
 	Kernels map[string]hlo.Rewrite
+	// Above MostArguments, if that is set, a program takes its arguments in one tuple.
+	MostArguments int
+	// PinsStarts makes the start of a slice a constant until it has been seen to change. That costs a compile.
+	PinsStarts bool
+	// InFlight is how many launches the plugin may hold at once, if memory allows. With zero it holds two.
+	InFlight int
 }
 
 // Pass is one rewrite of a whole program. It keeps the results, and may add parameters only at the end.
@@ -59,12 +65,14 @@ var (
 		},
 	}
 	TPU = Target{
-		Flags: plain.Flags, Passes: plain.Passes,
-		Kernels: map[string]hlo.Rewrite{hlo.GroupedMatMulName: raggedDot, hlo.GroupedSumsName: raggedDot},
+		Flags: plain.Flags, Passes: []Pass{chooseKernels, inlineComposites, takeFormsOfTPU, addFences},
+		Kernels:       map[string]hlo.Rewrite{hlo.GroupedMatMulName: raggedDot, hlo.GroupedSumsName: raggedDot, hlo.MaxGradientName: selectAndScatter},
+		MostArguments: mostTPUArguments, PinsStarts: true, InFlight: plain.InFlight,
 	}
 	CUDA = plain
 
-	plain = Target{Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}
+	// JAX lets as many launches be in flight.
+	plain = Target{InFlight: 32, Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}
 )
 
 // Of returns the target for a platform, as its plugin names it. An unknown one gets portable programs.
@@ -89,6 +97,23 @@ func (t Target) Portable() Target {
 // RoundingAsTPU returns the target with its matmuls and convolutions rounded as a TPU rounds them.
 func (t Target) RoundingAsTPU() Target {
 	t.Passes = slices.Concat([]Pass{roundAsTPU}, t.Passes)
+	return t
+}
+
+// WithFormsOfTPU returns the target with the choices of the tpu target, so that the values of a TPU's programs can
+// be checked on another backend.
+func (t Target) WithFormsOfTPU() Target {
+	t.Kernels, t.MostArguments, t.PinsStarts, t.InFlight = maps.Clone(TPU.Kernels), TPU.MostArguments, TPU.PinsStarts, TPU.InFlight
+	// The CPU plugin can read XLA's ragged dot, but cannot run it.
+	delete(t.Kernels, hlo.GroupedMatMulName)
+	delete(t.Kernels, hlo.GroupedSumsName)
+	return t.withPassAfterInlining(takeFormsOfTPU)
+}
+
+// withPassAfterInlining adds a pass that is to see the bodies of composites too.
+func (t Target) withPassAfterInlining(pass Pass) Target {
+	at := slices.IndexFunc(t.Passes, func(other Pass) bool { return other.Name == inlineComposites.Name }) + 1
+	t.Passes = slices.Insert(slices.Clone(t.Passes), at, pass)
 	return t
 }
 

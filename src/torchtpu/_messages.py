@@ -12,6 +12,8 @@ class World(TypedDict):
     size: int
     local_rank: int
     local_size: int
+    address: str
+    metadata: str
 
 
 class Host(TypedDict):
@@ -21,6 +23,7 @@ class Host(TypedDict):
     onednn: str
     threads: int
     tpus: list[str]
+    closed_tpus: int
     gpus: int
     world: NotRequired[World]
     version: str

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchtpu import _groups, _jagged, _linear_loss, _timeline
+from torchtpu import _groups, _jagged, _linear_loss, _runtime, _timeline
 from torchtpu._patching import PATCHES, Patch, patch
 
 _Function = Callable[..., Any]
@@ -37,6 +37,7 @@ def apply_at_import(compile_graph: _Function) -> None:
     _compile_for_tpu_by_default.apply(compile_graph)
     _print_from_the_host.apply()
     _take_linear_losses_in_blocks.apply()
+    _follow_matmul_precision.apply()
     _attend_to_jagged_tensors.apply_when_imported()
     _allow_flex_attention_in_transformers.apply_when_imported()
 
@@ -164,6 +165,22 @@ def _take_linear_losses_in_blocks(spelt_out: _Function) -> _Function:
         return spelt_out(input, *rest, **named) if loss is None else loss
 
     return linear_cross_entropy
+
+
+@patch("torch:set_float32_matmul_precision", otherwise="matmuls heed only torch.tpu.precision")
+def _follow_matmul_precision(set_precision: _Function) -> _Function:
+    """PyTorch's default is "highest", which would take a TPU six passes for each matmul.
+
+    So the setting counts only once a script has made it, and PyTorch keeps no record of that.
+    """
+
+    @functools.wraps(set_precision)
+    def set_for_tpu_too(precision: str) -> None:
+        set_precision(precision)
+        level = ["medium", "high", "highest"].index(torch.get_float32_matmul_precision())
+        _runtime.when_started(lambda: _runtime.command("set_matmul_precision", precision=level))
+
+    return set_for_tpu_too
 
 
 # The two patches below are made when something else imports their modules.

@@ -33,7 +33,6 @@ func init() {
 		visits := c.RealOpMath("log_alpha").Add(backward).Add(loss).Sub(emissions).Exp()
 		visits = emissions.Eq(math.Inf(-1)).Select(0, visits)
 		classes := c.Iota(hlo.Int32, a.scores.Dims()[2:], 0)
-		c.Precision = hlo.Highest
 		shares := visits.MatMul(a.labels.Unsqueeze(2).Eq(classes).Convert(visits.DType()))
 		// The CPU divides each share by its probability, so an impossible class has no gradient.
 		slopes := a.scores.Eq(math.Inf(-1)).Select(math.NaN(), a.scores.Exp().Sub(shares))

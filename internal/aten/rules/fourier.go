@@ -52,7 +52,6 @@ func init() {
 func signalOf(c *aten.Call, isComplex bool) (x hlo.Value, dims []int) {
 	x = c.OpMath("self")
 	c.Require(x.DType() == c.NarrowDType && x.DType().IsComplex() == isComplex, "it cannot transform %v", c.NarrowDType)
-	c.Precision = hlo.Highest
 	return x, c.Dims("dim", x.Rank())
 }
 

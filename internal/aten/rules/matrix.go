@@ -14,7 +14,6 @@ import (
 func matrixArg(c *aten.Call, name string) hlo.Value {
 	a := c.OpMath(name)
 	c.Require(a.Rank() >= 2 && a.DType() == c.NarrowDType, "%s must hold matrices of single or double precision", name)
-	c.Precision = hlo.Highest
 	return a
 }
 

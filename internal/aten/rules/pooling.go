@@ -26,7 +26,8 @@ func init() {
 			w, lead := poolingWindow(c, self, rank), len(self.Dims)-rank
 			pooled := slices.Concat(self.Dims[:lead], w.Places(self.Dims[lead:]))
 			c.Require(slices.Equal(grad.Dims(), pooled) && slices.Equal(indices.Dims(), pooled), "the gradient does not match the output")
-			return hlo.Composite(hlo.MaxGradientName, w.Attributes(), []hlo.Value{grad, indices.Convert(hlo.Int32)}, func(x []hlo.Value) []hlo.Value {
+			operands := []hlo.Value{grad, indices.Convert(hlo.Int32), c.Tensor("self").Convert(grad.DType())}
+			return hlo.Composite(hlo.MaxGradientName, w.Attributes(), operands, func(x []hlo.Value) []hlo.Value {
 				return []hlo.Value{maxPoolGradient(x[0], x[1], self.Dims, w)}
 			})[0]
 		})

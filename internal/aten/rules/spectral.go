@@ -45,7 +45,6 @@ func init() {
 	aten.Register("linalg_matrix_exp", func(c *aten.Call) hlo.Value {
 		a := c.OpMath("self")
 		c.Require(rowsOf(a) == columnsOf(a), "self must be square")
-		c.Precision = hlo.Highest
 		if rowsOf(a) == 1 || a.IsEmpty() {
 			return a.Exp()
 		}

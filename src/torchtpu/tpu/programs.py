@@ -47,10 +47,16 @@ class Program:
     devices: list[int] | None = None
     """For a program with collectives, the device of each rank in their group."""
     options: dict[str, str] | None = None
+    tuples_arguments: bool = False
+    """Whether it is compiled to take its arguments in one tuple, as very many must be."""
 
     def stablehlo_for(self, tpu: str) -> str:
         """Return the text for a generation, a slice or a topology. This needs no libtpu."""
         return str(command("stablehlo_for", program=asdict(self), tpu=tpu))
+
+    def check_for(self, tpu: str) -> list[str]:
+        """List what such a TPU would refuse or run badly, each with its op. It needs no libtpu."""
+        return list(command("check_for", program=asdict(self), tpu=tpu))
 
     def compile_for(self, topology: str) -> ProgramCost:
         """Compile with libtpu for a topology such as "v6e:1x1". This needs no TPU."""

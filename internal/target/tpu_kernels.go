@@ -1,0 +1,30 @@
+package target
+
+import (
+	"slices"
+
+	"torchtpu-go/internal/hlo"
+)
+
+// selectAndScatter finds each window's maximum again, as JAX's gradient of max pooling does. That needs no positions,
+// and a TPU's compiler has a kernel for it.
+func selectAndScatter(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+	w := in.Attributes().Window()
+	if in.Attributes().Has(hlo.PaddedAttribute) || hlo.Product(w.Dilations) > 1 || slices.Min(w.High) < 0 {
+		return nil
+	}
+	grad, x := operands[0], operands[2]
+	return []hlo.Value{x.ScatterToMaxima(grad, w)}
+}
+
+// raggedDot gives a grouped composite to XLA as JAX's ragged_dot does, since a TPU's compiler has a kernel for that.
+func raggedDot(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+	if in.Attributes().Has(hlo.PaddedAttribute) {
+		return nil
+	}
+	result := in.RaggedDot(operands[0], operands[1], operands[2])
+	if in.Name() == hlo.GroupedMatMulName {
+		result = result.Iota(0).Lt(operands[2].Amax(0)).Select(result, 0)
+	}
+	return []hlo.Value{result}
+}
