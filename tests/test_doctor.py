@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from parity import run_python
 
@@ -10,10 +12,33 @@ def test_a_fault_comes_with_its_remedy_and_the_rest_is_still_checked(capsys, mon
     monkeypatch.setenv("TORCH_TPU_CACHE_DIR", str(tmp_path / "file/cache"))
     assert main(["doctor"]) == 1
     *fine, fault = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in fine] == ["ok"] * 6
+    assert [line.split()[0] for line in fine] == ["ok"] * 7
     assert "gradient matches" in fine[-1]
     assert fault.startswith("FAULT  Cache")
     assert "set TORCH_TPU_CACHE_DIR" in fault
+
+
+def test_torch_xla_is_noticed_unless_it_is_turned_off(monkeypatch, tmp_path):
+    (tmp_path / "torch_xla.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(Exception, match="USE_TORCH_XLA=0"):
+        doctor._libraries()
+    monkeypatch.setenv("USE_TORCH_XLA", "0")
+    assert "no torch_xla" in doctor._libraries()
+
+
+def test_the_report_says_which_assumption_failed_or_hung(monkeypatch, tmp_path):
+    script = """if True:
+        import sys, time
+        time.sleep(99) if sys.argv[1] == "ranks" else sys.exit(sys.argv[1] == "cache")
+    """
+    monkeypatch.setattr(doctor.probes, "COMMAND", [sys.executable, "-S", "-c", script])
+    for name, value in {"_PROBE_SECONDS": 3, "_CHECKS": {}, "_SUITES": {}}.items():
+        monkeypatch.setattr(doctor, name, value)
+    assert main(["doctor", "--full", f"--report={tmp_path / 'report.md'}"]) == 1
+    _, cache, ranks = (tmp_path / "report.md").read_text().split("FAILED. Assumed: ")
+    assert (cache[:13], "it ended with 1" in cache) == ("An executable", True)
+    assert (ranks[:6], "did not end within 3 s" in ranks) == ("A rank", True)
 
 
 def test_googles_package_is_named_and_torch_still_imports(tmp_path):

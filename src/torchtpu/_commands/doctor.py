@@ -7,15 +7,17 @@ import importlib.util
 import os
 import platform
 import re
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from humanize import naturalsize
 
 from torchtpu import _patches, _shim
+from torchtpu._commands import probes
 from torchtpu._messages import CacheSummary
 from torchtpu._runtime import ask, choose_backend
 
@@ -39,13 +41,18 @@ print(f"{torch.tpu.device_count()} x {device.name} with {device.total_memory / 2
 _SAMPLE = r"add|mul|mm|bmm|sum|softmax|sort|gather|cumsum|nn\.functional\.(conv2d|gelu|layer_norm)"
 _SUITES = {
     "Conformance sample": ["conformance", "-j1", "-n4", "-dfloat32,bfloat16,int64", "-k", _SAMPLE],
-    "Benchmarks": ["benchmarks", "-k", "step|token|Small op"],
+    "Benchmarks": ["benchmarks", "--rivals=cpu", "-k", "step|token|Small op"],
 }
+_PROBE_SECONDS, _SUITE_SECONDS = 300, 3600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--full", action="store_true", help="also run a conformance sample and the benchmarks")
+    add(
+        "--full",
+        action="store_true",
+        help="also try each assumption about TPUs, and time some models",
+    )
     add("--report", type=Path, default=Path("torchtpu-report.md"), help="where --full writes")
 
 
@@ -82,6 +89,16 @@ def _patched() -> str:
     return "every change that torchtpu makes to PyTorch fits this release"
 
 
+def _libraries() -> str:
+    is_used = os.environ.get("USE_TORCH_XLA", "1").upper() in ("1", "ON", "YES", "TRUE")
+    if is_used and importlib.util.find_spec("torch_xla"):
+        raise _LimitationError(
+            "torch_xla is installed, so Transformers and Accelerate will use it and not tpu: "
+            "set USE_TORCH_XLA=0, or uninstall it"
+        )
+    return "no torch_xla takes Transformers or Accelerate away"
+
+
 def _backend() -> str:
     backend = choose_backend()
     return f"{backend['name']}, since {backend['reason']}"
@@ -100,10 +117,10 @@ def _devices() -> str:
     if choose_backend()["name"] == "tpu" and (holders := chip_holders()):
         ids = " ".join(map(str, sorted(holders)))
         raise RuntimeError(f"a chip is held by process {ids}: wait for it, or run `kill {ids}`")
-    check = subprocess.run([sys.executable, "-c", _CHECK], capture_output=True, text=True)
-    if check.returncode != 0:
-        raise RuntimeError(check.stderr.strip()[-1500:] or f"it ended with {check.returncode}")
-    return f"{check.stdout.strip()}; a layer's gradient matches the CPU's"
+    output, failure = _run_apart([sys.executable, "-c", _CHECK], _PROBE_SECONDS)
+    if failure:
+        raise RuntimeError(failure)
+    return f"{output.strip()}; a layer's gradient matches the CPU's"
 
 
 def _cache() -> str:
@@ -125,22 +142,48 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "Shim": lambda: Path(_shim.shim()._name).name,
     "Device": _slot,
     "Patches": _patched,
+    "Libraries": _libraries,
     "Backend": _backend,
     "Hardware": _devices,
     "Cache": _cache,
 }
 
 
-def _run_suite(arguments: list[str]) -> tuple[str, bool]:
-    with tempfile.TemporaryDirectory() as folder:
-        result = subprocess.run(
-            [sys.executable, "-m", *arguments],
+def _run_apart(command: list[str], seconds: int) -> tuple[str, str]:
+    """Return a command's output, and why it failed if it did. None of its processes outlives it."""
+    paths = str(_shim.NATIVE / "suites"), os.environ.get("PYTHONPATH")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(
+            command,
             cwd=folder,
-            env={**os.environ, "PYTHONPATH": str(_shim.NATIVE / "suites")},
-            capture_output=True,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
-        )
-    return result.stdout + result.stderr[-3000:] * bool(result.returncode), bool(result.returncode)
+            start_new_session=True,
+        ) as process,
+    ):
+        ending = ""
+        try:
+            process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            ending = f"it did not end within {seconds} s"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        output, errors = process.communicate()
+    ending = ending or f"it ended with {process.returncode}"
+    return output, f"{errors.strip()[-3000:]}\n({ending})".strip() if process.returncode else ""
+
+
+def _sections() -> Iterator[tuple[str, str, str]]:
+    """Run the probes and the suites, and yield the title, the output and the failure of each."""
+    for name, probe in probes.PROBES.items():
+        yield f"Assumed: {probe.__doc__}", *_run_apart([*probes.COMMAND, name], _PROBE_SECONDS)
+    for title, arguments in _SUITES.items():
+        print(f"Running: {title}. This takes some minutes.", flush=True)
+        yield title, *_run_apart([sys.executable, "-m", *arguments], _SUITE_SECONDS)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -162,10 +205,11 @@ def run(options: argparse.Namespace) -> int:
     if options.full:
         with options.report.open("w", encoding="utf-8", buffering=1) as report:
             print("# torchtpu doctor\n\n```", *lines, "```", sep="\n", file=report)
-            for title, arguments in [] if failed else _SUITES.items():
-                print(f"Running: {title}. This takes some minutes.", flush=True)
-                output, has_failed = _run_suite(arguments)
-                print(f"\n## {title}\n\n```\n{output}```", file=report)
-                failed |= has_failed
+            for title, output, failure in [] if failed else _sections():
+                print(f"{'FAULT' if failure else 'ok':6} {title}", flush=True)
+                print(f"\n## {'FAILED. ' * bool(failure)}{title}", file=report)
+                if output or failure:
+                    print(f"\n```\n{output}{failure}\n```", file=report)
+                failed |= bool(failure)
         print(f"Wrote {options.report}.")
     return int(failed)
