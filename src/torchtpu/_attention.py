@@ -84,7 +84,7 @@ def _backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor | Non
     to_scores = parts.weights * (to_weights - (parts.weights * to_weights).sum(3, keepdim=True))
 
     def summed(gradient: Tensor, like: Tensor) -> Tensor:
-        return gradient.unflatten(1, (like.size(1), -1)).sum(2).to(like.dtype)
+        return torch.unflatten(gradient, 1, (like.size(1), -1)).sum(2).to(like.dtype)
 
     return (
         summed(to_scores @ parts.key * parts.scale, query),
