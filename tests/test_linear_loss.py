@@ -1,5 +1,7 @@
 """linear_cross_entropy, at sizes where it takes the classes in blocks."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,11 @@ def layer():
 
 def indices():
     return torch.randint(CLASSES, (ROWS,)).index_fill(0, torch.arange(0, ROWS, 7), -100)
+
+
+def make_whole_logits(programs):
+    whole = re.compile(rf"dot_general.*-> \(?tensor<({ROWS}x{CLASSES}|{CLASSES}x{ROWS})x")
+    return any(whole.search(program.stablehlo) for program in programs)
 
 
 def results_of(device, dtype, tensors, target, weight=None, loss=F.linear_cross_entropy, **options):
@@ -41,7 +48,13 @@ def test_values_and_gradients_agree_with_float64(
     with torch.tpu.capture_programs() as programs:
         actual = results_of("tpu", torch.float32, *arguments, **options)
     assert_close(actual, results_of("cpu", torch.float64, *arguments, **options))
-    assert has_probabilities or not [p for p in programs if f"{ROWS}x{CLASSES}" in p.stablehlo]
+    assert not make_whole_logits(programs)
+
+
+def test_a_plain_linear_layer_does_make_the_whole_logits():
+    with torch.tpu.padding(torch.tpu.Padding.OFF), torch.tpu.capture_programs() as programs:
+        _needed = F.linear(*(tensor.to("tpu") for tensor in layer()))
+    assert make_whole_logits(programs)
 
 
 def test_compiled_with_banned_classes():
@@ -51,7 +64,7 @@ def test_compiled_with_banned_classes():
     with torch.tpu.capture_programs() as programs:
         actual = results_of("tpu", torch.float32, tensors, target, loss=compiled)
     assert_close(actual, results_of("cpu", torch.float64, tensors, target))
-    assert not [p for p in programs if f"{ROWS}x{CLASSES}" in p.stablehlo]
+    assert not make_whole_logits(programs)
 
 
 def test_autocast_rounds_the_operands_and_gives_float32():

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 
+# Padding counts as memory, and depends on the sizes that earlier tests gave the same ops.
+@torch.tpu.padding(torch.tpu.Padding.OFF)
 def test_statistics_follow_tensors_as_they_come_and_go():
     gc.collect()
     torch.tpu.reset_peak_memory_stats()
