@@ -133,7 +133,8 @@ def test_a_size_with_no_padding_rule_leaves_the_rest_of_its_program_padded():
     for length in (17, 18, 19, 21):
         run(length)
     with torch.tpu.capture_programs() as programs:
-        assert compiles_of(run, 20) == 1
+        # One is the FFT. The others take the padding from its operand, and give it to its result.
+        assert compiles_of(run, 20) == 3
     assert {"cumsum", "_softmax"} <= {rule for p in programs for rule in p.padded_rules}
 
 

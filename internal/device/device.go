@@ -3,7 +3,6 @@ package device
 import (
 	"cmp"
 	"errors"
-	"slices"
 
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
@@ -31,7 +30,7 @@ func (d *Device) submit(launch *graph.Launch) {
 		if r.Compiler.Target.PinsStarts {
 			r.starts.Pin(launch)
 		}
-		if onHost := launch.Collective != nil && launch.Collective.RunsOnHost(); !r.IsDry && !onHost {
+		if !r.IsDry && !launch.RunsOnHost() {
 			j.entry, event.Compiles, j.refusal = r.Compiler.Get(launch.Program)
 			event.Entry, j.isInDoubt = j.entry, !d.surelyAdmits(launch, j.entry)
 			if !j.isInDoubt {
@@ -43,9 +42,10 @@ func (d *Device) submit(launch *graph.Launch) {
 	if r.IsDry {
 		j.err = errNotRun
 		j.settleCells()
-		d.failures.add(launch.Failure, nil, nil)
+		d.failures.add(launch.Failure, nil)
 		return
 	}
+	d.expectVerdict(j)
 	d.queue.push(j)
 }
 
@@ -60,9 +60,9 @@ func (d *Device) AfterCollectives() Fence {
 	return d.queue.markAfter(func(j *job) bool { return j.Collective != nil }).Fence
 }
 
-// AfterChecks returns the fence after every launch that checks the data of some callers.
+// AfterChecks returns the fence after every launch in which a check of some callers may fail.
 func (d *Device) AfterChecks(matches func(graph.Caller) bool) Fence {
-	return d.queue.markAfter(func(j *job) bool { return slices.ContainsFunc(j.Checks, matches) }).Fence
+	return d.queue.markAfter(func(j *job) bool { return j.MayFailFor(matches) }).Fence
 }
 
 // AfterDoubts returns the fence after every launch that was not known to compile and fit when it was made.
@@ -88,47 +88,7 @@ func (d *Device) Placeholder(t hlo.Type) *graph.Value {
 	if !d.runtime.IsDry || t.Bytes() < dryUploadBytes {
 		return nil
 	}
-	value := d.Adopt(t)
+	value := d.AdoptUpload(t, nil)
 	value.Cell().Err = errNotRun
 	return value
-}
-
-// Read is a copy to the host that is yet to be made.
-type Read struct {
-	Type  hlo.Type
-	value *graph.Value
-	// cell is held apart, since the value may move to one with other padding.
-	cell  *graph.Cell
-	isDry bool
-}
-
-// BeginRead launches the work that a value waits for, and keeps it from being donated until End.
-func (d *Device) BeginRead(v *graph.Value) *Read {
-	v.Retain()
-	if v.Cell() == nil {
-		d.Flush()
-	}
-	d.runtime.Counters.hostReads++
-	d.runtime.Shaper.EndStep()
-	return &Read{v.Type, v, v.Cell().Hold(), d.runtime.IsDry}
-}
-
-// IsPlaceholder reports whether a dry run gives zeros for the value. It needs the same fence as CopyTo.
-func (r *Read) IsPlaceholder() bool { return r.isDry && errors.Is(r.cell.Err, errNotRun) }
-
-// CopyTo fills data. It needs no lock, but a fence after BeginRead must have been passed.
-func (r *Read) CopyTo(data []byte) error {
-	if r.IsPlaceholder() {
-		clear(data)
-		return nil
-	}
-	if r.cell.Fault != nil {
-		return refusal(r.cell.Fault)
-	}
-	return download(r.cell, r.Type, data)
-}
-
-func (r *Read) End() {
-	r.cell.Release()
-	r.value.Release()
 }

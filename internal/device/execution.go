@@ -15,7 +15,6 @@ type execution struct {
 	running pjrt.Event
 	// verdict is the last result of a launch with checks, and has a byte for each of them.
 	verdict pjrt.Buffer
-	checks  int
 }
 
 // execute gives a launch's outputs their buffers, and does not wait for them to be filled.
@@ -39,21 +38,14 @@ func (q *queue) execute(launch *graph.Launch, executable *pjrt.Executable) (*exe
 	for i, output := range launch.Outputs {
 		output.Buffer = results[i]
 	}
-	e := &execution{running: running, checks: len(launch.Checks)}
-	if e.checks > 0 {
+	e := &execution{running: running}
+	if len(launch.Checks) > 0 {
 		e.verdict = results[len(launch.Outputs)]
 	}
 	return e, nil
 }
 
-func (e *execution) await() (verdict []byte, err error) {
-	defer e.verdict.Destroy()
-	if err := e.running.Await(); err != nil || e.checks == 0 {
-		return nil, classify(err)
-	}
-	verdict = make([]byte, e.checks)
-	return verdict, classify(e.verdict.Download(verdict, 1))
-}
+func (e *execution) await() error { return classify(e.running.Await()) }
 
 // exchangeOnHost runs a collective on the CPU plugin's own memory, in place if its input is donated.
 func exchangeOnHost(hardware pjrt.Device, launch *graph.Launch) error {

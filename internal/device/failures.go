@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/fault"
@@ -23,12 +24,14 @@ type failures struct {
 	// undone holds the cells that kept their earlier value because of a failure. Until that is raised, the
 	// script believes that they were updated, so work that uses them must not run either.
 	undone map[*graph.Cell]error
+	// hasUndone stays set once any cell has been undone.
+	hasUndone atomic.Bool
 	// faults holds the first fault in the data for each thread. On the CPU that call would have raised,
 	// and the thread's later calls would not have been made.
 	faults []*graph.Fault
 }
 
-func (f *failures) add(general error, faults []*graph.Fault, salvaged *graph.Salvaged) {
+func (f *failures) add(general error, salvaged *graph.Salvaged) {
 	f.lock.Lock()
 	defer f.lock.Unlock()
 	if f.general == nil && !errors.Is(general, compile.ErrStopping) {
@@ -37,7 +40,13 @@ func (f *failures) add(general error, faults []*graph.Fault, salvaged *graph.Sal
 	if salvaged != nil && len(salvaged.Undone) > 0 && f.general != nil {
 		maps.Copy(salvaged.Undone, f.undone)
 		f.undone = salvaged.Undone
+		f.hasUndone.Store(true)
 	}
+}
+
+func (f *failures) addFaults(faults []*graph.Fault) {
+	f.lock.Lock()
+	defer f.lock.Unlock()
 	for _, found := range faults {
 		if f.indexOf(found.Caller.Thread) < 0 {
 			f.faults = append(f.faults[max(len(f.faults)+1-maxFaults, 0):], found)
@@ -65,7 +74,7 @@ func (f *failures) indexOf(thread int) int {
 	return slices.IndexFunc(f.faults, func(found *graph.Fault) bool { return found.Caller.Thread == thread })
 }
 
-// HasError reports whether TakeError has anything for a thread.
+// HasError reports whether a failure is known that a thread is to see.
 func (f *failures) HasError(thread int) bool {
 	f.lock.Lock()
 	defer f.lock.Unlock()
@@ -79,8 +88,8 @@ func (f *failures) HasFault(matches func(graph.Caller) bool) bool {
 	return slices.ContainsFunc(f.faults, func(found *graph.Fault) bool { return matches(found.Caller) })
 }
 
-// TakeError returns, once, the first failure that a thread is to see, among launches that have ended.
-func (f *failures) TakeError(thread int) (err error) {
+// take returns, once, the first failure that a thread is to see.
+func (f *failures) take(thread int) (err error) {
 	f.lock.Lock()
 	defer f.lock.Unlock()
 	if i := f.indexOf(thread); i >= 0 {
@@ -93,8 +102,8 @@ func (f *failures) TakeError(thread int) (err error) {
 	return err
 }
 
-// UnseenError returns the failures that no thread has been given.
-func (f *failures) UnseenError() error {
+// unseen returns the failures that no thread has been given.
+func (f *failures) unseen() error {
 	f.lock.Lock()
 	defer f.lock.Unlock()
 	err := f.general

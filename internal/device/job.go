@@ -30,6 +30,11 @@ type job struct {
 	err       error
 	execution *execution
 	salvaged  *graph.Salvaged
+	// verdictCell holds the verdict of a launch with checks, until that is known. isUnread says that someone must
+	// read it. Once the job has ended, these three need the queue's lock.
+	verdictCell *graph.Cell
+	isUnread    bool
+	verdict     []byte
 
 	began, ended time.Time
 }
@@ -38,7 +43,7 @@ type job struct {
 // not order a job on the host after the launches that use its memory. Other ranks must not be sent what
 // a failed check has made up. And what a salvaged launch has undone is noted only at its end.
 func (j *job) mustFollow(earlier *job) bool {
-	return j.entry == nil || earlier.salvaged != nil || j.Collective != nil && (len(earlier.Checks) > 0 || earlier.HasFaultyInput())
+	return j.entry == nil || earlier.salvaged != nil || j.Collective != nil && (earlier.isUnread || earlier.HasFaultyInput())
 }
 
 // fitsBeside reports whether there is surely memory for the job while some earlier ones are in flight. A plugin
@@ -57,7 +62,7 @@ func (j *job) fitsBeside(earlier []*job, limit int) bool {
 func (q *queue) issue(j *job) (err error) {
 	defer fault.Recover(&err)
 	if j.Program == nil {
-		return q.issueRepad(j)
+		return repad(q.hardware, j.Inputs[0], j.Outputs[0], j.Uploaded)
 	}
 	var executable *pjrt.Executable
 	var wholeErr error
@@ -75,6 +80,7 @@ func (q *queue) issue(j *job) (err error) {
 	failures := q.failures.of(j.Inputs)
 	switch {
 	case j.Collective != nil:
+		q.readVerdicts(always)
 		err = j.meet(cmp.Or(err, cmp.Or(failures...), wholeErr))
 	case err == nil && (failures != nil || wholeErr != nil):
 		salvaged := j.Salvage(pieceRunner{q}, failures, wholeErr)
@@ -91,15 +97,6 @@ func (q *queue) issue(j *job) (err error) {
 		q.count(j.Launch, j.entry)
 	}
 	j.execution, err = q.execute(j.Launch, executable)
-	return err
-}
-
-// issueRepad moves a value to other padding. One that was undone stays so.
-func (q *queue) issueRepad(j *job) error {
-	err := repad(q.hardware, j.Inputs[0], j.Outputs[0])
-	if failures := q.failures.of(j.Inputs); err == nil && failures != nil {
-		j.salvaged = &graph.Salvaged{Undone: map[*graph.Cell]error{j.Outputs[0]: failures[0]}}
-	}
 	return err
 }
 
@@ -130,7 +127,11 @@ func (q pieceRunner) Run(piece *graph.Launch) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	verdict, err := e.await()
+	defer e.verdict.Destroy()
+	verdict := make([]byte, len(piece.Checks))
+	if err = e.await(); err == nil && len(verdict) > 0 {
+		err = classify(e.verdict.Download(verdict, 1))
+	}
 	if err != nil {
 		for _, output := range piece.Outputs {
 			output.Release()
@@ -139,7 +140,7 @@ func (q pieceRunner) Run(piece *graph.Launch) ([]byte, error) {
 	return verdict, err
 }
 
-func (q pieceRunner) Copy(from, to *graph.Cell) error { return repad(q.hardware, from, to) }
+func (q pieceRunner) Copy(from, to *graph.Cell) error { return repad(q.hardware, from, to, nil) }
 
 // settleCells ends the job's holds. If it was not issued, its outputs carry the reason to every use.
 func (j *job) settleCells() {
@@ -155,46 +156,41 @@ func (j *job) settleCells() {
 }
 
 // await sees a job to its end.
-func (q *queue) await(j *job) (verdict []byte, err error) {
+func (q *queue) await(j *job) (err error) {
 	defer fault.Recover(&err)
 	switch {
 	case j.salvaged != nil:
-		verdict, err = j.salvaged.Verdict, j.salvaged.Err
+		err = j.salvaged.Err
 	case j.execution == nil:
 		err = j.err
 	case j.Collective == nil && q.stuck.Load() == nil:
-		verdict, err = j.execution.await()
+		err = j.execution.await()
 	default:
-		verdict, err = q.awaitWithin(j)
+		err = q.awaitWithin(j)
 		if stuck := q.stuck.Load(); stuck != nil && errors.Is(err, *stuck) {
 			// The plugin may still be running the executable.
-			return nil, err
+			return err
 		}
 	}
 	if j.entry != nil {
 		j.entry.Release()
 	}
-	return verdict, err
+	return err
 }
 
 // awaitWithin gives up on a collective that a rank has left halfway. Nothing can run after it.
-func (q *queue) awaitWithin(j *job) ([]byte, error) {
+func (q *queue) awaitWithin(j *job) error {
 	if stuck := q.stuck.Load(); stuck != nil {
-		return nil, *stuck
+		return *stuck
 	}
-	var verdict []byte
 	ended := make(chan error, 1)
-	go func() {
-		var err error
-		verdict, err = j.execution.await()
-		ended <- err
-	}()
+	go func() { ended <- j.execution.await() }()
 	select {
 	case err := <-ended:
-		return verdict, err
+		return err
 	case <-time.After(j.Collective.Timeout()):
 		err := j.Collective.Failed(fmt.Errorf("it did not end within %v, so a rank may have died", j.Collective.Timeout()))
 		q.stuck.Store(&err)
-		return nil, err
+		return err
 	}
 }

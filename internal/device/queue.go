@@ -11,7 +11,6 @@ import (
 
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/pjrt"
 )
@@ -91,7 +90,7 @@ type queue struct {
 	*budget
 	mostInFlight int
 	timeline     *Timeline
-	failures     failures
+	failures
 	// nan is the last argument of every program.
 	nan pjrt.Buffer
 	// stuck is the failure of a collective that never ended.
@@ -102,7 +101,9 @@ type queue struct {
 	jobs    []*job
 	issued  int
 	changed sync.Cond
-	lastEnd time.Time
+	// unjudged holds the launches that have ended, from the first whose verdict is unread.
+	unjudged []*job
+	lastEnd  time.Time
 	// length is that of jobs. Every op asks for it, and so it can be read without the lock.
 	length atomic.Int32
 }
@@ -123,6 +124,7 @@ func newQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, timel
 		for {
 			j := q.next()
 			j.err = q.issue(j)
+			q.placeVerdict(j)
 			j.settleCells()
 			if q.hasEndedFirst(j) {
 				q.finish(j)
@@ -151,8 +153,10 @@ func (q *queue) hasEndedFirst(j *job) bool {
 }
 
 func (q *queue) finish(j *job) {
-	verdict, err := q.await(j)
-	q.retire(j, verdict, err)
+	err := q.await(j)
+	verdict, verdictErr := q.earlyVerdict(j, err)
+	q.readVerdicts(func(unjudged []*job) bool { return len(unjudged) >= maxUnjudged })
+	q.retire(j, verdict, cmp.Or(err, verdictErr))
 }
 
 func (q *queue) push(j *job) {
@@ -194,6 +198,10 @@ func (q *queue) mayIssue() bool {
 		return false
 	}
 	j, inFlight := q.jobs[q.issued], q.jobs[:q.issued]
+	if j.Collective != nil && len(inFlight) > 0 && len(q.unjudged) > 0 {
+		// It is not yet known which of the jobs in flight have a faulty input.
+		return false
+	}
 	return !slices.ContainsFunc(inFlight, j.mustFollow) && (q.issued < leastInFlight || j.fitsBeside(inFlight, q.Limit))
 }
 
@@ -210,11 +218,12 @@ func (q *queue) next() *job {
 func (q *queue) retire(j *job, verdict []byte, err error) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	var faults []*graph.Fault
-	if err == nil || j.salvaged != nil {
-		faults = j.Spread(verdict)
+	if verdict != nil {
+		j.learn(verdict)
 	}
-	q.failures.add(cmp.Or(err, j.Failure), faults, j.salvaged)
+	q.unjudged = append(q.unjudged, j)
+	q.judge()
+	q.failures.add(cmp.Or(err, j.Failure), j.salvaged)
 	if j.began.Before(q.lastEnd) {
 		j.began = q.lastEnd
 	}

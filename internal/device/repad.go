@@ -34,11 +34,12 @@ func copyCorner(to, from []byte, toDims, fromDims []int) {
 	}
 }
 
-// repad changes a buffer's padding by way of the host. A program to do it would need a compile for
-// each exact size, which is what padding is there to avoid.
-func repad(hardware pjrt.Device, from, to *graph.Cell) (err error) {
+// repad changes a buffer's padding by way of the host. If the host has kept the content, it is not read back.
+func repad(hardware pjrt.Device, from, to *graph.Cell, kept []byte) (err error) {
 	data := make([]byte, to.Type.Bytes())
-	if err := download(from, to.Type, data); err != nil {
+	if kept != nil {
+		copyCorner(data, kept, to.Type.Dims, from.Type.Dims)
+	} else if err := download(from, to.Type, data); err != nil {
 		return err
 	}
 	to.Buffer, err = hardware.Upload(data, to.Type.DType.String(), to.Type.Dims)

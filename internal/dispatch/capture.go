@@ -95,7 +95,7 @@ func (e *Engine) uploadConstant(c *capture, request *Request) error {
 		return err
 	}
 	e.locked(func() {
-		value, s := c.device.Adopt(t), tensor.NewStorage(&c.device.Recorder, t.Bytes())
+		value, s := c.device.AdoptUpload(t, request.Data(t.Bytes())), tensor.NewStorage(&c.device.Recorder, t.Bytes())
 		value.Cell().Buffer = buffer
 		s.Store(value)
 		loan := s.Lend(&c.Recorder)

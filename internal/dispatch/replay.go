@@ -137,6 +137,7 @@ func (e *Engine) awaitBatch(request *Request, d *device.Device) error {
 	if err := d.AfterChecks(mayReachWeights).Wait(request.Interrupted); err != nil {
 		return err
 	}
+	d.JudgeChecks(mayReachWeights)
 	if d.HasFault(func(caller graph.Caller) bool { return caller.Thread == request.Thread && mayReachWeights(caller) }) {
 		return settle(request, d)
 	}

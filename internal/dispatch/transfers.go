@@ -77,7 +77,7 @@ func (e *Engine) upload(request *Request, d *device.Device) error {
 		return err
 	}
 	e.locked(func() {
-		value := e.recorder(request, d).Adopt(view.Type())
+		value := e.recorder(request, d).AdoptUpload(view.Type(), data)
 		value.Cell().Buffer = buffer
 		store(value)
 	})
@@ -147,7 +147,11 @@ func (e *Engine) beginRead(request *Request, d *device.Device, value *graph.Valu
 func (e *Engine) fetch(request *Request, d *device.Device, r *read, data []byte) error {
 	defer func(start time.Time) { r.cost.Store(int64(time.Since(start))) }(time.Now())
 	defer e.locked(r.End)
-	if err := settle(request, d); err != nil {
+	if err := d.Idle().Wait(request.Interrupted); err != nil {
+		return err
+	}
+	r.Receive()
+	if err := d.TakeError(request.Thread); err != nil {
 		return err
 	}
 	if r.IsPlaceholder() {
@@ -168,6 +172,7 @@ func (e *Engine) synchronize(request *Request, d *device.Device) error {
 
 // awaitChecks raises a fault in the data, or a lack of memory, before an optimizer changes anything. A
 // backward pass checks what its forward pass did, so the wait leaves it running, and the device stays busy.
+// Checks that are known to pass need no wait at all.
 func (e *Engine) awaitChecks(request *Request) error {
 	inForward := func(caller graph.Caller) bool { return !caller.InBackward }
 	for index, d := range e.runtime.Devices {
@@ -181,6 +186,7 @@ func (e *Engine) awaitChecks(request *Request) error {
 				return err
 			}
 		}
+		d.JudgeChecks(inForward)
 		if d.HasError(request.Thread) {
 			return e.synchronize(request, d)
 		}

@@ -69,6 +69,8 @@ type Kernel struct {
 	// form is the same with the sizes left out, for cuts that must not move when sizes change.
 	form uint64
 	id   canon.Digest `key:"id"`
+	// bounder follows from Func. It is nil for most kernels, which compute no integers and check nothing.
+	bounder *hlo.Bounder `key:"-"`
 	// shapes follows from Func, and is found when it is first needed.
 	shapes *shapes `key:"-"`
 }
@@ -98,7 +100,7 @@ func (k Kernel) sealed() *Kernel {
 	}
 	k.likeness = NewOpKind(fmt.Sprint(k.Name, k.Params), false, false).hash
 	k.form = NewOpKind(fmt.Sprint(k.Name, outlines(k.Params)), false, false).hash
-	k.id = kernels.Sum(&k)
+	k.id, k.bounder = kernels.Sum(&k), bounderOf(&k)
 	return &k
 }
 

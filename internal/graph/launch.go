@@ -6,13 +6,14 @@ import (
 	"slices"
 
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/hlo"
 )
 
 // Launch is one run of a program. Whoever issues it must release its inputs and outputs.
 type Launch struct {
-	// Program is nil for a launch that copies its one input to a cell with other padding.
-	Program *Program
+	// Program is nil for a launch that copies its one input to a cell with other padding, by way of the host.
+	// Uploaded then holds its bytes, if the host has kept them.
+	Program  *Program
+	Uploaded []byte
 	// Exact is the program before any padding, and Sites holds the site of each of its kernels.
 	Exact  *Program
 	Sites  []int32
@@ -25,6 +26,8 @@ type Launch struct {
 	// Checks holds the caller behind each check of the kernels. If there are any, the program has a last
 	// result, the verdict, with a byte for each that is not zero if it failed.
 	Checks []Caller
+	// MayFail says of each check whether the bounds of its operands leave room for a failure.
+	MayFail []bool
 	// OtherBytes is the device memory that is held meanwhile by values other than the inputs.
 	// Bytes is all that is held while the launch runs, other than its temporaries.
 	OtherBytes, Bytes int
@@ -89,7 +92,7 @@ func (r *Recorder) launch(nodes []node) {
 	}
 
 	launch := &Launch{
-		Program: exact, Exact: exact, Note: shape.Note, Collective: collective, Failure: failure,
+		Program: exact, Exact: exact, Note: shape.Note, Collective: collective, Failure: failure, MayFail: bound(nodes),
 		Inputs: make([]*Cell, len(inputs)), Outputs: make([]*Cell, len(outputs)),
 	}
 	if shape.Padded != nil {
@@ -118,8 +121,9 @@ func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
 	p := launch.Program
 	for i, input := range inputs {
 		if !input.cell.Type.Equal(p.Inputs[i]) {
-			r.repad(input, p.Inputs[i])
+			r.repad(input, p.Inputs[i], launch)
 		}
+		input.cell.age()
 		launch.Inputs[i] = input.cell.Hold()
 		launch.OtherBytes -= p.Inputs[i].Bytes()
 	}
@@ -128,6 +132,7 @@ func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
 	for i, v := range outputs {
 		t := p.results[i]
 		launch.Outputs[i] = r.Memory.occupy(&cells[i], t).Hold()
+		cells[i].isFromHost = launch.RunsOnHost()
 		if donor := v.donor(); donor != nil && donor.cell.Type.Equal(t) && launch.mayDonate() {
 			p.donations, donatedBytes = append(p.donations, donation{donor.ref.input(), i}), donatedBytes+t.Bytes()
 			donor.ref, launch.Outputs[i].Born = 0, donor.cell.Born
@@ -144,13 +149,6 @@ func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
 			input.cell.vacate()
 		}
 	}
-}
-
-func (r *Recorder) repad(v *Value, t hlo.Type) {
-	from := v.cell.Hold()
-	v.cell = r.Memory.newCell(t)
-	from.vacate()
-	r.Submit(&Launch{Inputs: []*Cell{from}, Outputs: []*Cell{v.cell.Hold()}})
 }
 
 func addUsers(nodes []node, count int32) {

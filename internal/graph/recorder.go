@@ -62,6 +62,8 @@ type Recorder struct {
 	numbers   slab[uint64]
 	values    slab[Value]
 	repeats   repeats
+	// paddedUploads holds the kinds of upload that a program has wanted padded.
+	paddedUploads map[uploadKind]bool
 
 	// These are reused from launch to launch.
 	inputs, outputs []*Value

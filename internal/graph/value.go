@@ -14,6 +14,8 @@ type Value struct {
 	cell *Cell
 	// replaces is the value that this one overwrote or extends, and so may take the memory of.
 	replaces *Value
+	// bounds is what is known of the elements of an integer array that has a cell, or nil.
+	bounds *hlo.Bounds
 	// users counts the storages, pending kernels and readers that need the value.
 	users int32
 	// ref is the value's place in the program being cut, and zero at any other time.
@@ -51,6 +53,8 @@ type Memory struct {
 	InStorages int
 	// Launches is the clock by which cells are dated.
 	Launches int
+	// keptOnHost is the size of the copies that cells keep.
+	keptOnHost int
 }
 
 // Cell is a buffer that a queued launch may have yet to produce. Buffer and Err may be read once
@@ -61,14 +65,17 @@ type Cell struct {
 	Buffer pjrt.Buffer
 	// Err is the failure that kept the buffer from being computed.
 	Err error
-	// Fault is set if the content depends on data that failed a check. It is known only once the launch
-	// has ended, so later launches may have run on the buffer by then.
+	// Fault is set if the content depends on data that failed a check. It is known only once that
+	// verdict has been read, so later launches may have run on the buffer by then.
 	Fault *Fault
 	// Born is the number of launches before the one that first filled this memory.
 	Born int
 	// holders counts the Value, and the launches and reads that use the cell.
 	holders atomic.Int32
-	memory  *Memory
+	// isFromHost marks a cell that the host has filled, until a launch takes it. kept may hold its bytes meanwhile.
+	isFromHost bool
+	kept       []byte
+	memory     *Memory
 }
 
 // newCell returns a cell that is held once, for its value.
@@ -87,6 +94,7 @@ func (m *Memory) notePeak() { m.Peak = max(m.Peak, m.Held) }
 // vacate ends the value's hold.
 func (c *Cell) vacate() {
 	c.memory.Held -= c.Type.Bytes()
+	c.age()
 	c.Release()
 }
 
