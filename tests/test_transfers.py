@@ -72,9 +72,9 @@ def test_a_fault_reaches_work_that_ended_long_before_its_verdict_was_read():
     total = torch.ones(4).to("tpu")[torch.tensor([9.0]).to("tpu").long()]
     beside = torch.zeros(1).to("tpu")
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+    for _ in range(300_000):
+        total, beside = total + 1, beside + 1
     with pytest.raises(IndexError):
-        for _ in range(300_000):
-            total, beside = total + 1, beside + 1
         optimizer.step()
     with pytest.raises(IndexError):
         total.item()
