@@ -47,7 +47,9 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "my cache"
 
 
-@pytest.mark.parametrize("wrap", ["", "torch.compile"], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "wrap", ["", pytest.param("torch.compile", marks=pytest.mark.slow)], ids=["eager", "compiled"]
+)
 def test_a_second_run_compiles_nothing_and_damage_changes_no_bit(wrap, folder):
     script = TRAINING.format(wrap=wrap)
     cold, warm = run(script, folder), run(script, folder)

@@ -45,6 +45,7 @@ def test_gpt_follows_the_cpu_for_fourteen_steps():
     assert actual[-1] == pytest.approx(losses(model, "cpu")[-1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_resnet_trains_and_keeps_its_running_statistics():
     model, images = torchvision.models.resnet18(num_classes=10), torch.randn(8, 3, 64, 64)
 
@@ -56,6 +57,7 @@ def test_resnet_trains_and_keeps_its_running_statistics():
     torch.testing.assert_close(actual, trained(model, lambda m: m, "cpu"), rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_smollm_runs_its_captured_graph_at_every_token():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, num_hidden_layers=3)

@@ -41,6 +41,7 @@ def test_the_report_says_which_assumption_failed_or_hung(monkeypatch, tmp_path):
     assert (ranks[:6], "did not end within 3 s" in ranks) == ("A rank", True)
 
 
+@pytest.mark.slow
 def test_googles_package_is_named_and_torch_still_imports(tmp_path):
     (tmp_path / "torch_tpu.py").touch()
     result = run_python("-m", "torchtpu", "doctor", PYTHONPATH=str(tmp_path))

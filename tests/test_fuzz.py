@@ -56,6 +56,7 @@ def test_a_few_seeds_pass_with_and_without_verifying(tmp_path):
     assert result.stdout.count("2 seeds") == 2
 
 
+@pytest.mark.slow
 def test_a_fault_with_a_memory_is_found_and_shrunk_to_a_script(tmp_path):
     fuzz = f"""
         from conformance.fuzz import table

@@ -170,6 +170,7 @@ def qwen(layers=2):
     return Qwen3ForCausalLM(Qwen3Config(num_hidden_layers=layers, **sizes, **heads))
 
 
+@pytest.mark.slow
 def test_ragged_batches_compile_as_much_over_120_batches_as_over_60():
     model, draw = qwen(), random.Random(0)
     batches = [torch.randint(20, (4, draw.randint(20, 120))) for _ in range(120)]

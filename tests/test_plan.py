@@ -72,6 +72,7 @@ def test_dry_and_real_plans_agree_and_split_the_memory(plan):
     assert "parameters: float32; matmuls: float32" in result.stdout
 
 
+@pytest.mark.slow
 def test_two_billion_parameters_do_not_fit_one_v5e(plan):
     result, report = plan(MLP, "--tpu V5LITEPOD-1 --dry --steps 2", "8192", "30")
     assert (result.returncode, report["fits"]) == (1, False)

@@ -71,6 +71,7 @@ def test_the_compiler_holds_the_shim_to_the_header(parameter, compiles):
         ("torchtpu_release(int64_t handle)", "torchtpu_release(int handle)", "conflicting types"),
     ],
 )
+@pytest.mark.slow
 def test_the_compiler_holds_go_to_the_header(old, new, message, tmp_path):
     ignored = shutil.ignore_patterns("*_test.go")
     for folder in ("cmd", "internal"):
