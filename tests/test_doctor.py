@@ -27,6 +27,11 @@ def test_torch_xla_is_noticed_unless_it_is_turned_off(monkeypatch, tmp_path):
     assert "no torch_xla" in doctor._libraries()
 
 
+@pytest.mark.parametrize("name", ["interface", "layouts", "precision", "rounding", "replay"])
+def test_a_light_probe_finds_no_fault_here(name):
+    doctor.probes.PROBES[name]()  # It raises AssertionError if its assumption fails.
+
+
 def test_the_report_says_which_assumption_failed_or_hung(monkeypatch, tmp_path):
     script = """if True:
         import sys, time

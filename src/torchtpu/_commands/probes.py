@@ -81,7 +81,10 @@ def precision() -> None:
 @_probe
 def rounding() -> None:
     """The compiler merges no two ops, so an overflow on the way stays."""
-    _compare(lambda x: (x * 1e30 * 1e30 / 1e30, x / 1e-25 / 1e-25 * 0), torch.rand(8) + 1)
+    x = torch.rand(8) + 1
+    _compare(lambda x: (x * 1e30 * 1e30 / 1e30, (x * 1e30 * 1e30 * 0).isnan()), x)
+    # The product of the two divisors would be zero.
+    _compare(lambda x: x * 1e-30 / 1e-25 / 1e-25, x)
 
 
 @_probe
