@@ -105,6 +105,11 @@ def test_gelu_is_zero_far_below_zero(approximate, dtype):
     assert_matches_cpu(lambda x: F.gelu(x, approximate=approximate), x, gradients=True)
 
 
+def test_gelu_keeps_a_huge_operand():
+    x = torch.tensor([3e38, torch.inf])
+    assert torch.equal(F.gelu(x.to("tpu")).cpu(), x)
+
+
 def test_saturating_functions_reach_their_limits():
     x = torch.tensor([-math.inf, -1e30, -200, 200, 1e30, math.inf])
     assert_matches_cpu(lambda x: (x.erf(), x.erfc(), x.tanh(), x.sigmoid()), x, **EXACT)

@@ -151,6 +151,10 @@ class Defined(TorchDispatchMode):
             # In inference mode these arrive whole, and we know only the ops that they are made of.
             with self:
                 return op._op_dk(composite, *args, **kwargs)
+        if _name(op) == "gelu" and torch._C._get_mkldnn_enabled():
+            # On some processors oneDNN's overflows for a huge operand. PyTorch's own does not.
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                return self.__torch_dispatch__(op, types, args, kwargs)
         if op.is_view or _name(op) == "_local_scalar_dense":
             return op(*args, **kwargs)
         _check_arguments(_name(op), args, kwargs)
