@@ -26,3 +26,17 @@ def test_either_choice_of_kernels_gives_the_answer(kernels, tmp_path):
     assert result.stdout == "36.0\n", result.stderr
     given = "".join(dump.read_text() for dump in tmp_path.glob("*before_optimizations.txt"))
     assert ("custom-call" in given) == (kernels == "tuned")
+
+
+@pytest.mark.parametrize(
+    "variables", [{"TORCH_TPU_KERNELS": "portable"}, {"TORCH_TPU_FORMS": "tpu"}]
+)
+def test_a_padded_batch_of_bfloat16_matmuls_needs_none_of_our_kernels(variables):
+    script = """
+        import torch
+        x, y = torch.randint(-3, 3, (2, 9, 17, 5)).bfloat16()
+        with torch.tpu.padding(torch.tpu.Padding.FORCE):
+            print(torch.equal((x.to("tpu").mT @ y.to("tpu")).cpu(), x.mT @ y))
+    """
+    result = run_script(script, **variables)
+    assert result.stdout == "True\n", result.stderr

@@ -14,17 +14,24 @@ func cpuMatMul(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	rewrite := plainMatMul
 	if len(c.LeftBatch) > 0 {
 		rewrite = groupedMatMul
-		if x.DType() == hlo.BFloat16 {
-			// XLA chooses a bfloat16 kernel for a left operand as it lies. If it later folds a transpose into
-			// that operand, it finds that it has no such kernel, and only when the program runs.
-			x = barrier(x)
-		}
 	}
 	if result := rewrite(x, y, c); result.Exists() {
 		return []hlo.Value{result.Reshape(in.Results()[0].Dims...)}
 	}
 	return []hlo.Value{x.Dot(y, c)}
 }
+
+// XLA chooses a bfloat16 kernel for the left operand of a batched matmul as it lies. If it later folds a transpose into that
+// operand, it finds that it has no such kernel, and only when the program runs. This is a pass, since portable bodies need it too.
+var pinBFloat16Operands = Pass{"pin bfloat16 operands", func(_ Target, f *hlo.Func) *hlo.Func {
+	return f.Rewritten(func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+		if in.Name() != "stablehlo.dot_general" || operands[0].DType() != hlo.BFloat16 || len(in.Contraction().LeftBatch) == 0 {
+			return nil
+		}
+		operands[0].Builder().Precision = in.Precision()
+		return []hlo.Value{in.Repeat(in.Results()[0].DType, barrier(operands[0]), operands[1])}
+	})
+}}
 
 func barrier(x hlo.Value) hlo.Value { return hlo.Barrier(x)[0] }
 
