@@ -14,6 +14,7 @@ import torch
 
 from conformance.tpus import save_programs
 from torchtpu._host import describe_host
+from torchtpu._runtime import command
 
 
 def pytest_addoption(parser):
@@ -28,6 +29,12 @@ def stand_in_plugin(tmp_path_factory):
     options = ["-shared", "-fPIC", f'-DCPU_PLUGIN="{cpu}"', f"-I{cpu.parent / 'include'}"]
     subprocess.run(["cc", *options, source, "-o", library], check=True)
     return str(library)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fresh_sizes():
+    """Which files share a worker varies, and the sizes of one would have another's padded."""
+    command("forget_sizes")
 
 
 @pytest.fixture(autouse=True)

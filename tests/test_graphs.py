@@ -175,9 +175,10 @@ def test_a_storage_may_change_its_type_or_padding_between_replays():
     assert y.tolist() == [4] * 5
     with torch.tpu.padding(torch.tpu.Padding.FORCE):
         # The graph is not compiled again. A small program takes the padding from its input.
-        for compiles in (1, 0):
-            x.add_(1)
-            assert counts(graph.replay) == (0, 2, compiles)
+        x.add_(1)
+        assert counts(graph.replay) in ((0, 2, 0), (0, 2, 1))  # Another test may have compiled it.
+        x.add_(1)
+        assert counts(graph.replay) == (0, 2, 0)
     assert y.tolist() == [19] * 5
     x.resize_(9)
     with pytest.raises(RuntimeError, match="resized"):

@@ -137,7 +137,8 @@ def test_precision_reaches_the_program():
     for level in torch.tpu.Precision:
         with torch.tpu.capture_programs() as programs, torch.tpu.precision(level):
             assert (x @ x).tolist() == [[2, 2], [2, 2]]
-        assert f"precision {level.name}>" in programs[0].stablehlo
+        (matmul,) = (program for program in programs if "mm" in program.rules)
+        assert f"precision {level.name}>" in matmul.stablehlo
 
 
 def test_large_products_are_right_at_every_launch():

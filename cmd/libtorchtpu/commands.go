@@ -37,6 +37,7 @@ var commands = map[string]command{
 	"swap_precision":       define((*dispatch.Engine).SwapPrecision, "precision"),
 	"set_matmul_precision": define((*dispatch.Engine).SetMatMulPrecision, "precision"),
 	"swap_padding":         define((*dispatch.Engine).SwapPadding, "padding"),
+	"forget_sizes":         define((*dispatch.Engine).ForgetSizes),
 	"swap_dry":             define((*dispatch.Engine).SwapDry, "dry"),
 	"swap_options":         define((*dispatch.Engine).SwapOptions, "options"),
 	"swap_scope":           define((*dispatch.Engine).SwapScope, "scope"),

@@ -81,6 +81,12 @@ func NewShaper(verifies bool) *Shaper {
 	}
 }
 
+// Forget drops all that has been seen of sizes. The mode and the count of steps stay.
+func (s *Shaper) Forget() {
+	fresh := NewShaper(s.verifies)
+	s.families, s.members, s.instances = fresh.families, fresh.members, fresh.instances
+}
+
 // SwapMode sets the mode, and returns the last one.
 func (s *Shaper) SwapMode(mode Mode) (last Mode) {
 	last, s.mode = s.mode, mode

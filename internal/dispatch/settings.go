@@ -86,6 +86,12 @@ func (e *Engine) SwapPadding(mode bucket.Mode) (last bucket.Mode) {
 	return last
 }
 
+// ForgetSizes lets programs start at their exact sizes again, so that one test does not pad those of another.
+func (e *Engine) ForgetSizes() {
+	e.Flush()
+	e.locked(e.runtime.Shaper.Forget)
+}
+
 func (e *Engine) SwapDry(isDry bool) (wasDry bool) {
 	e.Flush()
 	e.locked(func() { wasDry, e.runtime.IsDry = e.runtime.IsDry, isDry })
