@@ -17,7 +17,7 @@ const (
 	maxCarried = 8
 )
 
-// expectVerdict gives a job a cell for its verdict, unless all its checks are known to pass.
+// expectVerdict gives a job with checks a cell for its verdict. Someone must read it, unless all are known to pass.
 func (d *Device) expectVerdict(j *job) {
 	if len(j.Checks) == 0 {
 		return
