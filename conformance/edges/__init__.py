@@ -1,0 +1,1 @@
+"""Checks ops where OpInfo's small samples never go: at extreme values, and at great lengths."""
