@@ -29,7 +29,7 @@ def test_shared_memory_outlives_its_tensor_and_is_freed_with_the_array():
     array = np.from_dlpack(x)
     assert x.mul_(3).sum().item() == 3000
     del x
-    assert (array.sum(), torch.tpu.memory_allocated() - before) == (1000, 4000)
+    assert (array.sum(), torch.tpu.memory_allocated() - before) == (3000, 4000)
     del array
     assert torch.tpu.memory_allocated() == before
 
@@ -41,12 +41,60 @@ def test_indices_that_another_library_has_changed_are_checked_again():
         torch.ones(2).to("tpu").index_select(0, rows).cpu()
 
 
-def test_a_padded_tensor_is_exported_as_a_copy():
-    with torch.tpu.padding(torch.tpu.Padding.FORCE):
-        x = torch.ones(3, 5).to("tpu") * 2
-        assert np.from_dlpack(x).tolist() == [[2] * 5] * 3
-        with pytest.raises(BufferError, match="needs a copy"):
-            np.from_dlpack(x, copy=False)
+@pytest.mark.parametrize("padding", ["AUTO", "FORCE"])
+def test_an_array_and_its_tensor_stay_one_whatever_is_padded(padding):
+    def run(device):
+        seen = []
+        tensors = [torch.ones(rows, 3).to(device) * 2 for rows in (5, 6, 7)]
+        arrays = [np.from_dlpack(x, copy=False) for x in tensors]
+        for step in range(9):
+            x, array = tensors[step % 3], arrays[step % 3]
+            earlier = x * 2, x.clone()
+            array[1:] = step
+            seen += [*earlier, x + 1]
+            x[:, 1].add_(1)
+            seen.append(torch.tensor(array))
+        return [each.tolist() for each in seen]
+
+    with torch.tpu.padding(torch.tpu.Padding[padding]):
+        assert run("tpu") == run("cpu")
+
+
+def test_ops_called_before_an_export_do_not_see_writes_through_it():
+    x = torch.ones(4).to("tpu")
+    doubled = x * 2
+    np.from_dlpack(x)[:] = 5
+    assert (doubled.tolist(), x.tolist()) == ([2] * 4, [5] * 4)
+
+
+def test_a_tensor_that_was_never_written_is_shared_until_it_is_resized():
+    x = torch.empty(2, 2, device="tpu")
+    array = np.from_dlpack(x, copy=False)
+    array[:] = 3
+    assert x.sum().item() == 12
+    x.copy_(torch.eye(2))
+    assert array.tolist() == [[1, 0], [0, 1]]
+    assert x.resize_(9).fill_(7).tolist() == [7] * 9
+
+
+def test_a_replay_reads_and_writes_shared_memory():
+    x, total = torch.zeros(3, device="tpu"), torch.zeros(3, device="tpu")
+    given, summed = np.from_dlpack(x), np.from_dlpack(total)
+    with torch.tpu.graph(graph := torch.tpu.TPUGraph()):
+        total += x
+    for step in range(1, 4):
+        given[:] = step
+        graph.replay()
+    assert summed.tolist() == total.tolist() == [6] * 3
+
+
+def test_a_write_that_fails_leaves_shared_memory_shared():
+    x = torch.zeros(3, device="tpu")
+    array = np.from_dlpack(x)
+    with pytest.raises(IndexError):
+        x.index_fill_(0, torch.tensor([3]).to("tpu"), 1).cpu()
+    array[0] = 2
+    assert x.tolist() == [2, 0, 0]
 
 
 def test_from_dlpack_keeps_a_tensor_on_the_device_and_brings_an_array_to_it():

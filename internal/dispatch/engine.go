@@ -5,6 +5,7 @@
 package dispatch
 
 import (
+	"cmp"
 	"sync"
 
 	"torchtpu-go/internal/device"
@@ -58,12 +59,13 @@ func Start(machine host.Host) (*Engine, error) {
 	}
 	verifies, devices := runtime.Compiler.Verifies, len(runtime.Devices)
 	e := &Engine{
-		runtime: runtime, accessor: tensor.NewAccessor(verifies), shares: shareTable{open: map[int]*read{}},
+		runtime: runtime, accessor: tensor.NewAccessor(verifies),
 		tiers: newTiers(verifies, fallback == "error"), traces: traceTable{open: map[int]*trace{}},
 		events: newEventTable(), groups: newGroupTable(devices, verifies),
 		observers: observers{history: explain.NewHistory()}, planner: planner{machine: machine},
 	}
 	e.settings.eagerMode.Store(int32(mode))
+	e.shares.open, e.shares.attached = map[int]*share{}, map[*tensor.Storage]*share{}
 	e.decoder.storages = &e.storages
 	e.graphs.finished = map[int]*replayable{}
 	runtime.Observe = func(event device.Launched) {
@@ -96,6 +98,9 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		if isServed, err := e.screen(c, request, d); isServed {
 			return err
 		}
+	}
+	if e.shares.hasAttached.Load() {
+		defer func() { err = cmp.Or(err, e.settleSharesAfter(request, d)) }()
 	}
 	switch request.Verb {
 	case Call:

@@ -78,7 +78,7 @@ func (r *Recorder) launch(nodes []node) {
 	} else {
 		exact.dataflow, failure = r.repeats.recognised(r.Verifies)
 	}
-	if collective == nil && r.Shaper != nil {
+	if collective == nil && r.Shaper != nil && !slices.ContainsFunc(inputs, func(v *Value) bool { return v.IsShared }) {
 		// The cut is half made, so a panic must not end it. The exact program is always right.
 		failure = cmp.Or(failure, fault.Catch(func() { shape = r.Shaper.Shape(exact, inputs) }))
 	}

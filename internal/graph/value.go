@@ -26,7 +26,13 @@ type Value struct {
 	overwrites bool
 	// IsWeight marks a model's parameter, and what is computed from such alone.
 	IsWeight bool
+	// IsShared says that another library has the buffer's address. The value must then stay in its cell, so a program
+	// that takes it is not padded.
+	IsShared bool
 }
+
+// Users returns how many storages, pending kernels and readers need the value.
+func (v *Value) Users() int { return int(v.users) }
 
 // Cell returns the value's place on the device, or nil while it is pending.
 func (v *Value) Cell() *Cell { return v.cell }
@@ -117,6 +123,9 @@ func (c *Cell) Hold() *Cell {
 	c.holders.Add(1)
 	return c
 }
+
+// Holders returns how many holds there are. Those of launches end with them, so the count depends on timing.
+func (c *Cell) Holders() int { return int(c.holders.Load()) }
 
 // Release undoes Hold. The last one frees the buffer.
 func (c *Cell) Release() {
