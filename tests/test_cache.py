@@ -70,6 +70,18 @@ def test_a_second_run_compiles_nothing_and_damage_changes_no_bit(wrap, folder):
     assert main(["cache", "verify"]) == 0
 
 
+def test_programs_that_sort_are_kept_like_any_other(folder):
+    script = """
+        import json, torch
+        x = torch.arange(53.0).view(1, 53).cos().to("tpu")
+        orders = [torch.argsort, torch.median, torch.unique, lambda x: x.bfloat16().topk(5).values]
+        bits = [order(x).tolist() for order in orders]
+        print(json.dumps({**torch.tpu.stats(), "bits": bits}))
+    """
+    cold, warm = run(script, folder), run(script, folder)
+    assert (cold["warnings"], warm["compiles"], warm["bits"]) == (0, 0, cold["bits"])
+
+
 def test_flags_are_part_of_the_key_unless_they_only_dump(folder, tmp_path):
     script = PROGRAMS.format(count=1)
     assert run(script, folder, XLA_FLAGS=f"--xla_dump_to={tmp_path}/dump")["compiles"] == 1

@@ -13,6 +13,8 @@ from torch.nn.attention.flex_attention import (
 )
 from torch.testing import assert_close
 
+from torchtpu import _flex
+
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 AUX = AuxRequest(lse=True, max_scores=True)
 
@@ -136,3 +138,19 @@ def test_transformers_takes_flex_attention():
         loss = model(batch, position_ids=restarts, labels=batch, use_cache=False).loss
         results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
     assert_close(results[1], results[0], check_device=False)
+
+
+def test_a_function_is_known_by_all_of_its_graph_but_the_values_of_its_tensors():
+    def digest(function=torch.add, number=1, inner=torch.sin, value=0.0):
+        root, graph = torch.nn.Module(), torch.fx.Graph()
+        root.inner, root.table = torch.fx.symbolic_trace(lambda x: inner(x)), torch.tensor(value)
+        operands = graph.get_attr("inner"), graph.get_attr("table"), number
+        graph.output(graph.create_node("call_function", function, operands, name="result"))
+        found, constants = _flex.content_of(torch.fx.GraphModule(root, graph))
+        assert constants == [value]
+        return found
+
+    assert digest() == digest(value=2.0)
+    namesakes = [lambda *x: x[0], lambda *x: x[1]]
+    others = [digest(number=1.0), digest(inner=torch.cos), *map(digest, namesakes)]
+    assert len({digest(), *others}) == 5

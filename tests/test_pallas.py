@@ -13,6 +13,8 @@ from jax.experimental.pallas.ops.tpu import megablox
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from parity import run_script
 
+from torchtpu import _exports, _functions
+
 jax_op, TESTS = torch.tpu.pallas.jax_op, Path(__file__).parent
 
 
@@ -114,6 +116,74 @@ def test_each_size_and_each_fixed_argument_has_its_own_export():
         values, places = OPS[plain](x.to("tpu") + 0, y.to("tpu"), power)
         torch.testing.assert_close(values.cpu(), (x @ y).tanh() ** power)
         assert places.tolist() == x.argmax(1).tolist()
+
+
+@jax_op("test::scaled")
+def scaled(x: jax.Array, factor: torch.types.Number) -> jax.Array:
+    return x * factor
+
+
+def test_an_export_is_kept_apart_by_all_that_jax_is_told():
+    x = torch.tensor([3]).int().to("tpu")
+    assert [str(scaled(x, n).item()) for n in (0, 0.0, -0.0)] == ["0", "0.0", "-0.0"]
+    y = torch.ones(2, 2).to("tpu")
+    for level in ("default", "highest"):
+        with jax.default_matmul_precision(level), torch.tpu.capture_programs() as programs:
+            _needed = OPS[plain](y, y)
+        assert ("HIGHEST" in programs[0].stablehlo) == (level == "highest")
+
+
+def test_tensors_of_64_bits_keep_them_forward_and_backward():
+    assert scaled(torch.tensor([2**40 + 1]).to("tpu"), 3).item() == 3 * (2**40 + 1)
+    for dtype in (torch.float64, torch.complex128):
+        x = torch.tensor([1 + 2**-40], dtype=dtype).to("tpu").requires_grad_()
+        y = scaled(x, 1 / 3)
+        y.backward(x.detach())
+        for result in (y, x.grad):
+            assert (result.dtype, result.item()) == (dtype, (1 + 2**-40) * (1 / 3))
+    assert not jax.config.x64_enabled
+
+
+def test_an_export_that_has_not_been_used_for_long_is_freed_and_made_again(monkeypatch):
+    kept = functools.lru_cache(2)(_exports._Export)
+    assert _exports._export_of.cache_info().maxsize is not None
+    monkeypatch.setattr(_exports, "_export_of", kept)
+    x, first = torch.ones(1).to("tpu"), next(_functions._numbers) + 1
+    assert scaled(x, 1.0).item() == torch.ops.torchtpu.exported([x], first)[0].item()
+    assert [scaled(x, factor).item() for factor in (2.0, 3.0, 1.0)] == [2, 3, 1]
+    with pytest.raises(RuntimeError, match="no JAX function has the number"):
+        torch.ops.torchtpu.exported([x], first)
+
+
+@pytest.mark.slow
+def test_a_compiled_call_keeps_64_bits_and_follows_a_number_that_changes():
+    compiled, x = torch.compile(scaled, fullgraph=True), torch.tensor([2**40]).to("tpu")
+    assert [compiled(x, n).item() for n in (2, 3, 4)] == [2**41, 3 * 2**40, 2**42]
+
+
+@pytest.mark.slow
+def test_a_graph_on_disk_is_not_used_with_other_kernels_or_another_gradient(tmp_path):
+    script = """
+        import os, torch, torch.nn.functional as F
+        q = torch.ones(1, 1, 128, 128, device="tpu")
+        with torch.tpu.capture_programs() as programs:
+            total = torch.compile(lambda q: F.scaled_dot_product_attention(q, q, q))(q).sum().item()
+        print(total, any("tpu_custom_call" in program.stablehlo for program in programs))
+
+        @torch.library.custom_op("test::copied", mutates_args=())
+        def copied(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+
+        copied.register_fake(torch.empty_like)
+        copied.register_autograd(lambda _, grad: grad * len(os.environ["TORCH_TPU_KERNELS"]))
+        x = torch.ones(1, device="tpu", requires_grad=True)
+        torch.compile(lambda x: copied(x))(x).backward()
+        print(x.grad.item())
+    """
+    for kernels in ("pallas", "tuned", "portable"):
+        result = run_script(script, TORCH_TPU_KERNELS=kernels, TORCH_TPU_CACHE_DIR=str(tmp_path))
+        expected = f"16384.0 {kernels == 'pallas'}\n{len(kernels)}.0\n"
+        assert result.stdout == expected, result.stderr
 
 
 @pytest.mark.slow

@@ -57,7 +57,8 @@ var commands = map[string]command{
 	"begin_capture": define((*dispatch.Engine).BeginCapture),
 	"end_capture":   define(endCapture),
 
-	"add_exported":    define(aten.AddExported, "exported"),
+	"add_exported":    define(aten.AddExported, "number", "exported"),
+	"drop_function":   define((*dispatch.Engine).DropFunction, "number"),
 	"group_nodes":     define(segment.Group, "nodes", "needed"),
 	"set_trace_scope": define((*dispatch.Engine).SetTraceScope, "scope"),
 	"load_graph":      define((*dispatch.Engine).LoadGraph, "key"),

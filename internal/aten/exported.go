@@ -18,30 +18,41 @@ type Exported struct {
 	Sizes  [][]int  `json:"sizes"`
 }
 
-// exports only grows, so a number in a signature always stands for the same function.
-var exports struct {
+// exports holds the functions that Python may still call. No number is used twice, so a number in a signature always
+// stands for the same function.
+var exports = struct {
 	sync.Mutex
-	all []Exported
-}
+	byNumber map[int]Exported
+}{byNumber: map[int]Exported{}}
 
-// AddExported returns the number by which the op torchtpu::exported calls a function.
-func AddExported(e Exported) (int, error) {
+// AddExported lets the op torchtpu::exported call a function by a number.
+func AddExported(number int, e Exported) error {
 	for _, name := range e.DTypes {
 		if dtype.FromName(name) == hlo.Invalid {
-			return 0, fmt.Errorf("a JAX function cannot return %s to PyTorch on tpu", name)
+			return fmt.Errorf("a JAX function cannot return %s to PyTorch on tpu", name)
 		}
 	}
 	exports.Lock()
 	defer exports.Unlock()
-	exports.all = append(exports.all, e)
-	return len(exports.all) - 1, nil
+	exports.byNumber[number] = e
+	return nil
 }
 
-// CallExported builds a call of the function with a number from AddExported.
-func (c *Call) CallExported(number int, operands []hlo.Value) []hlo.Value {
+// DropExported frees the function with a number, if there is one.
+func DropExported(number int) {
 	exports.Lock()
 	defer exports.Unlock()
-	e := exports.all[number]
+	delete(exports.byNumber, number)
+}
+
+// CallExported builds a call of the function with a number.
+func (c *Call) CallExported(number int, operands []hlo.Value) []hlo.Value {
+	exports.Lock()
+	e, isKnown := exports.byNumber[number]
+	exports.Unlock()
+	if !isKnown {
+		panic(fmt.Sprintf("no JAX function has the number %d", number))
+	}
 	results := make([]hlo.Type, len(e.DTypes))
 	for i, name := range e.DTypes {
 		results[i] = hlo.Type{DType: dtype.FromName(name), Dims: e.Sizes[i]}

@@ -21,11 +21,19 @@ func (c *Compiler) loadOrCompile(s Source) cache.Built {
 		return built
 	}
 	built := c.compile(s)
-	executable := built.Executable
+	if built.Err != nil {
+		built.Finish = release
+		return built
+	}
+	// This cannot wait with the writing, since the CPU plugin refuses to serialise a sort that has run.
+	payload, err := built.Executable.Serialize()
 	built.Finish = func() {
 		defer release()
-		if executable != nil {
-			c.store(key, executable)
+		if err == nil {
+			err = c.disk.Store(key, payload)
+		}
+		if err != nil {
+			c.diskFailed(err)
 		}
 	}
 	return built
@@ -66,16 +74,6 @@ func (c *Compiler) verify(loaded *pjrt.Executable, s Source) error {
 		return fault.Stale("executable on disk")
 	}
 	return nil
-}
-
-func (c *Compiler) store(key cache.Key, executable *pjrt.Executable) {
-	payload, err := executable.Serialize()
-	if err == nil {
-		err = c.disk.Store(key, payload)
-	}
-	if err != nil {
-		c.diskFailed(err)
-	}
 }
 
 // LoadGraph returns what StoreGraph was given under a name in any process, or nil.

@@ -58,6 +58,8 @@ func (t *tiers) define(schema string, reply *Reply) error {
 type lowering struct {
 	template *aten.Template
 	refusal  *aten.Refusal
+	// function is the number of the Python function that it was built from, or zero.
+	function int
 }
 
 // source says where a lowering comes from.
@@ -104,7 +106,7 @@ func (t *tiers) lowered(from source, args aten.Args) lowering {
 		if from == byMeasure {
 			lower = aten.LowerMeasure
 		}
-		var fresh lowering
+		fresh := lowering{function: functionOf(args)}
 		fresh.template, fresh.refusal = lower(t.wanted.Signature)
 		if known {
 			l.verify(fresh, args)

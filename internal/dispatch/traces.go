@@ -17,6 +17,8 @@ type trace struct {
 	op     *op
 	parent *trace
 	key    []byte
+	// function is the number of the Python function that is traced, or zero.
+	function int
 	// signature is kept for an op whose rule calls what is traced.
 	signature aten.Signature
 	// isDynamic marks a callee, or a captured graph, whose numbers and sizes may change.
@@ -70,7 +72,7 @@ func (in *invocation) mayTrace(args aten.Args) bool {
 func (e *Engine) beginTrace(request *Request, reply *Reply) {
 	t := &trace{op: e.tiers.ops[request.Op], parent: e.traces.open[request.Trace]}
 	args := e.argsOf(request)
-	t.key = slices.Clone(e.tiers.keyOf(byTrace, args, nil))
+	t.key, t.function = slices.Clone(e.tiers.keyOf(byTrace, args, nil)), functionOf(args)
 	t.isDynamic = t.op.IsGraph() && args.Get("dynamic").Int != 0
 	var sizes map[string][]int
 	if t.op.Caller != nil {
@@ -105,6 +107,7 @@ func (all *tiers) remember(t *trace, fresh lowering) {
 		}
 		l.verify(fresh, aten.Args{Op: t.op.Op})
 	}
+	fresh.function = t.function
 	all.lowerings.Put(t.key, fresh)
 }
 

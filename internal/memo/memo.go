@@ -26,3 +26,12 @@ func (m Table[V]) Get(key []byte) (V, bool) {
 
 // Put stores a value under a copy of key.
 func (m Table[V]) Put(key []byte, value V) { m.entries.Add(string(key), value) }
+
+// DeleteFunc drops the values that match.
+func (m Table[V]) DeleteFunc(matches func(V) bool) {
+	for _, key := range m.entries.Keys() {
+		if value, _ := m.entries.Peek(key); matches(value) {
+			m.entries.Remove(key)
+		}
+	}
+}

@@ -1,22 +1,28 @@
 """Has JAX export a function as StableHLO, and calls that on tensors. This module imports JAX."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
+from jax._src.config import trace_context
 from jax.experimental.pallas import tpu as pallas_on_tpu
 from jax.interpreters import mlir
 from torch import Tensor
 
+from torchtpu._functions import number_for
 from torchtpu._messages import Exported
 from torchtpu._runtime import choose_backend, command, describe
 
-# It takes arrays, and returns a list of them.
+# It takes arrays, and returns a list of them. Two that compare equal compute the same.
 Function = Callable[..., list[Any]]
+Layout = tuple[tuple[int, ...], torch.dtype]
+_WIDE = {torch.int64, torch.uint64, torch.float64, torch.complex128}
 
 # JAX starts a backend even to export, and would take the chip that is ours.
 if choose_backend()["name"] != "cpu":
@@ -30,15 +36,45 @@ def _torch_dtype(dtype: Any) -> torch.dtype:
     return found
 
 
-def _abstract(tensor: Tensor) -> jax.ShapeDtypeStruct:
-    """Unless `jax_enable_x64` is set, JAX takes 64-bit tensors as 32-bit ones."""
-    dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
-    return jax.ShapeDtypeStruct(tuple(map(int, tensor.shape)), dtype)  # type: ignore[no-untyped-call]
+def _abstract(layout: Layout) -> jax.ShapeDtypeStruct:
+    sizes, dtype = layout
+    return jax.ShapeDtypeStruct(sizes, jnp.dtype(str(dtype).removeprefix("torch.")))  # type: ignore[no-untyped-call]
 
 
-def blank_results(function: Function, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Return tensors with the sizes and dtypes of the results, and no values."""
-    results = jax.eval_shape(function, *map(_abstract, tensors))
+@dataclass(frozen=True)
+class Signature:
+    """All that an export is made from, and so all that it can depend on."""
+
+    name: str
+    function: Function
+    layouts: tuple[Layout, ...]
+    keeps_float32: bool
+    """Whether matmuls on float32 arguments keep all their bits, whatever JAX's default."""
+    configuration: Hashable
+    """JAX's settings, in the form in which `jax.jit` is keyed by them."""
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[list[jax.ShapeDtypeStruct]]:
+        """Give the arguments, and keep JAX from taking them for narrower ones than they are."""
+        dtypes = {dtype for _, dtype in self.layouts}
+        with contextlib.ExitStack() as settings:
+            if dtypes & _WIDE:
+                settings.enter_context(jax.enable_x64(True))
+            if self.keeps_float32 and torch.float32 in dtypes:
+                settings.enter_context(jax.default_matmul_precision("highest"))
+            yield list(map(_abstract, self.layouts))
+
+
+def run(
+    name: str, function: Function, tensors: list[Tensor], *, keeps_float32: bool, is_fake: bool
+) -> list[Tensor]:
+    """Call a function on tensors. For fake ones, only the sizes and dtypes are worked out."""
+    layouts = tuple((tuple(map(int, tensor.shape)), tensor.dtype) for tensor in tensors)
+    signature = Signature(name, function, layouts, keeps_float32, trace_context())
+    if not is_fake:
+        return _export_of(signature)(tensors)
+    with signature.tracing() as arguments:
+        results = jax.eval_shape(functools.partial(function), *arguments)
     return [tensors[0].new_empty(each.shape, dtype=_torch_dtype(each.dtype)) for each in results]
 
 
@@ -53,18 +89,19 @@ def _module(function: Function, arguments: list[Any], platform: str) -> Any:
     return mlir.ir.Module.parse(exported.mlir_module(), mlir.make_ir_context())
 
 
-class Export:
+class _Export:
     """A function for one signature."""
 
-    def __init__(self, name: str, function: Function, tensors: Sequence[Tensor]) -> None:
-        arguments, platform = list(map(_abstract, tensors)), describe()["platform"]
-        self.dtypes = [_torch_dtype(argument.dtype) for argument in arguments]
-        module = _module(function, arguments, platform)
-        try:
-            for_tpu = module if platform == "tpu" else _module(function, arguments, "tpu")
-        except Exception as error:
-            warnings.warn(f"{name} runs here, but would not on a TPU: {error}", stacklevel=2)
-            for_tpu = ""
+    def __init__(self, signature: Signature) -> None:
+        function, platform = signature.function, describe()["platform"]
+        with signature.tracing() as arguments:
+            module = _module(function, arguments, platform)
+            try:
+                for_tpu = module if platform == "tpu" else _module(function, arguments, "tpu")
+            except Exception as error:
+                message = f"{signature.name} runs here, but would not on a TPU: {error}"
+                warnings.warn(message, stacklevel=2)
+                for_tpu = ""
         main: Any = mlir.ir.SymbolTable(module.operation)["main"]
         exported: Exported = {
             "module": str(module),
@@ -72,25 +109,34 @@ class Export:
             "dtypes": [str(result.element_type) for result in main.type.results],
             "sizes": [result.shape for result in main.type.results],
         }
-        self.number: int = command("add_exported", exported=exported)
+        self.number = number_for(self)
+        command("add_exported", number=self.number, exported=exported)
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        operands = [tensor.to(dtype) for tensor, dtype in zip(tensors, self.dtypes, strict=True)]
-        return list(torch.ops.torchtpu.exported(operands, self.number))
+    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(torch.ops.torchtpu.exported(tensors, self.number))
 
 
-def gradient_of(function: Function, count: int, wanted: Sequence[int]) -> Function:
-    """Return the function from `count` arguments, and then the gradients of the results that are
-    floats, to the gradients of the wanted arguments."""
+# Each export needs an executable of its own, and the core keeps 512 of those.
+_export_of = functools.lru_cache(512)(_Export)
 
-    def gradient(*arrays: Any) -> list[Any]:
+
+@dataclass(frozen=True)
+class Gradient:
+    """The function from `count` arguments, and then the gradients of the results that are floats,
+    to the gradients of the wanted arguments."""
+
+    function: Function
+    count: int
+    wanted: tuple[int, ...]
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        given, grads = arrays[: self.count], arrays[self.count :]
+
         def of_wanted(*varied: Any) -> list[Any]:
-            arguments = dict(enumerate(arrays[:count])) | dict(zip(wanted, varied, strict=True))
-            results = function(*arguments.values())
+            arguments = dict(enumerate(given)) | dict(zip(self.wanted, varied, strict=True))
+            results = self.function(*arguments.values())
             return [result for result in results if jnp.issubdtype(result.dtype, jnp.inexact)]
 
-        _, pull_back = jax.vjp(of_wanted, *(arrays[place] for place in wanted))
+        _, pull_back = jax.vjp(of_wanted, *(given[place] for place in self.wanted))
         # For complex numbers, PyTorch's gradient is the conjugate of JAX's.
-        return [each.conj() for each in pull_back([each.conj() for each in arrays[count:]])]
-
-    return gradient
+        return [each.conj() for each in pull_back([each.conj() for each in grads])]

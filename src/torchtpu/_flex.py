@@ -1,8 +1,11 @@
 """Hands flex attention to Go's rule, with the user's functions traced on one tile of scores."""
 
 import contextvars
+import hashlib
+import io
 import itertools
 import operator
+import pickle
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,9 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtpu import _decompositions
 
@@ -29,7 +33,10 @@ _library = torch.library.Library("torchtpu", "FRAGMENT")
 # An op takes no callables, so those of the call under way wait here in case Go asks for a trace.
 _tracer: contextvars.ContextVar[Callable[..., list[Tensor]]] = contextvars.ContextVar("tracer")
 _serials = itertools.count()
-_names: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+_serial_of = WeakIdKeyDictionary()
+_contents: weakref.WeakKeyDictionary[GraphModule, tuple[str, list[Tensor]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True)
@@ -37,16 +44,47 @@ class Function:
     """A score_mod, a mask_mod or the derivative of a score_mod, with all that it depends on."""
 
     run: Callable[..., Any]
-    name: str
-    """Functions of one name compute the same from their arguments and constants."""
+    digest: str
+    """Functions with one digest compute the same from their arguments and constants."""
     constants: list[Tensor]
     outputs: Any
     """It has None where the function's result has."""
 
 
-def name_of(immutable: object) -> str:
-    """Return a name that no other object will ever have."""
-    return _names.setdefault(immutable, str(next(_serials)))
+class _Encoder(pickle.Pickler):
+    """Encodes every field of a graph, except the values of its tensors, which it lists apart."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        # Equal graphs then get equal bytes, whichever of their parts are the same object.
+        self.fast = True
+        self.constants: list[Tensor] = []
+
+    def persistent_id(self, part: Any) -> Any:
+        if isinstance(part, Tensor):
+            self.constants.append(part)
+            return "tensor"
+        if isinstance(part, GraphModule):
+            return [_fields_of(node, part) for node in part.graph.nodes]
+        if isinstance(part, Node):
+            return part.name
+        if callable(part) and type(part).__weakrefoffset__:
+            # Two functions may bear one name, and an address may be used again.
+            return _serial_of.setdefault(part, next(_serials))
+        return None
+
+
+def _fields_of(node: Node, module: GraphModule) -> tuple[object, ...]:
+    is_attribute = node.op in ("get_attr", "call_module")
+    target = operator.attrgetter(str(node.target))(module) if is_attribute else node.target
+    return node.name, node.op, target, node.args, node.kwargs
+
+
+def content_of(graph: object) -> tuple[str, list[Tensor]]:
+    """Return the digest of a graph, and the tensors that it holds, in the order of their uses."""
+    file = io.BytesIO()
+    (encoder := _Encoder(file)).dump(graph)
+    return hashlib.sha256(file.getvalue()).hexdigest(), encoder.constants
 
 
 class _Swapping(TorchFunctionMode):
@@ -80,6 +118,9 @@ def _call(
 ) -> list[Tensor]:
     """The functions are score_mod, mask_mod and, in a backward pass, the first one's derivative."""
     constants = [constant for function in functions for constant in function.constants]
+    # A tensor that is used twice gets one stand-in, so the trace depends on which are the same.
+    places = {id(constant): place for place, constant in enumerate(constants)}
+    aliases = [places[id(constant)] for constant in constants]
     is_tensor = [[isinstance(value, Tensor) for value in values] for values in captured]
 
     def trace(tensors: list[Tensor], numbers: list[int], *tile: Tensor) -> list[Tensor]:
@@ -87,7 +128,7 @@ def _call(
         from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
         scores, to_scores, *indices = tile
-        swapping = _Swapping(dict(zip(map(id, constants), tensors, strict=False)))
+        swapping = _Swapping({key: tensors[place] for key, place in places.items()})
         sources = iter(numbers), iter(tensors[len(constants) :])
         of_score, of_mask = ([next(sources[kind]) for kind in kinds] for kinds in is_tensor)
 
@@ -118,7 +159,7 @@ def _call(
             [value for value in values if not isinstance(value, Tensor)],
             *[score] * 2,
             *[query.new_empty((), dtype=torch.int32)] * 4,
-            repr([is_tensor, *(function.name for function in functions)]),
+            repr([is_tensor, aliases, *(function.digest for function in functions)]),
             *inputs,
             scale,
             block_mask[-3:-1],
@@ -158,11 +199,10 @@ def backward(*arguments: Any) -> tuple[Any, ...]:
     return *gradients[:3], tuple(to_captured)
 
 
-def _function_of(module: GraphModule, name: str) -> Function:
-    attributes = (node.target for node in module.graph.find_nodes(op="get_attr"))
-    values = [operator.attrgetter(target)(module) for target in attributes]
-    constants = [value for value in values if isinstance(value, Tensor)]
-    return Function(module, name, constants, module.graph.find_nodes(op="output")[0].args[0])
+def _function_of(module: GraphModule) -> Function:
+    if module not in _contents:
+        _contents[module] = content_of(module)
+    return Function(module, *_contents[module], module.graph.find_nodes(op="output")[0].args[0])
 
 
 def _for_graphs(ours: Callable[..., Any], dense: Callable[..., Any], count: int) -> Any:
@@ -175,12 +215,7 @@ def _for_graphs(ours: Callable[..., Any], dense: Callable[..., Any], count: int)
         callables = [leaf for leaf in tree_leaves(arguments) if callable(leaf)]
         if len(callables) != count or not all(isinstance(f, GraphModule) for f in callables):
             return dense(*arguments)
-        names = [name_of(module) for module in callables]
-        if ours is backward:
-            # The derivative is made anew for each call, of ATen's ops alone.
-            names[1] = callables[1].code
-        named = iter(names)
-        return ours(*tree_map_only(GraphModule, lambda f: _function_of(f, next(named)), arguments))
+        return ours(*tree_map_only(GraphModule, _function_of, arguments))
 
     return attend
 

@@ -12,7 +12,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from torch import Tensor
 
-from torchtpu.tpu.pallas import jax_op
+from torchtpu.tpu.pallas import JaxOp
 
 _SPLASH = "torchtpu::splash_attention"
 _MEGABLOX = "torchtpu::megablox"
@@ -41,8 +41,9 @@ def _by_groups(rows: jax.Array, other: jax.Array, ends: jax.Array) -> jax.Array:
 def register() -> None:
     attention = torch.ops.aten.scaled_dot_product_attention.default
     our_grouped_mm = torch.library.get_kernel("aten::_grouped_mm", "PrivateUse1")
-    attend = jax_op(_SPLASH, _splash)
-    by_groups = jax_op(_MEGABLOX, _by_groups)
+    # These stand in for PyTorch's ops, and JAX's default would give float32 one bfloat16 pass.
+    attend = JaxOp(_SPLASH, _splash, keeps_float32=True).register()
+    by_groups = JaxOp(_MEGABLOX, _by_groups, keeps_float32=True).register()
 
     def attend_or_decline(
         q: Tensor,

@@ -28,5 +28,5 @@ def backend(
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
-    with caching_on_disk():
+    with caching_on_disk(module):
         return capture(module, example_inputs)

@@ -5,17 +5,16 @@ decomposition is those nodes, so Go traces it once for each signature and replay
 Go's package `segment` decides which nodes form one.
 """
 
-import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from torchtpu import _decompositions, _flex
 from torchtpu._compile.graph import Graph, Modifier, Node, Operator, Ref, refs_in, resolve, same
+from torchtpu._functions import number_for
 from torchtpu._messages import NodeFacts, Part
 from torchtpu._runtime import command
 
@@ -25,7 +24,6 @@ Values = dict[int, Any]
 Action = Callable[[Values], None]
 
 _segments: weakref.WeakValueDictionary[int, "_Segment"] = weakref.WeakValueDictionary()
-_ids = itertools.count()
 _library = torch.library.Library("torchtpu", "FRAGMENT")
 # The anchor brings a call with no other tensors to the device.
 _library.define(
@@ -64,9 +62,7 @@ def _reader(argument: Any) -> Callable[[Values], Any]:
 
 def _function_of(graph: Graph) -> _flex.Function:
     run = _reader(graph)({})
-    leaves = tree_leaves([node.args for node in graph.nodes])
-    constants = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    return _flex.Function(run, _flex.name_of(run), constants, graph.outputs)
+    return _flex.Function(run, *_flex.content_of(graph), graph.outputs)
 
 
 def _in_python(index: int, node: Node) -> Action:
@@ -88,7 +84,7 @@ class _Segment:
         self.nodes = {index: nodes[index] for index in part["nodes"]}
         self.inputs, self.written, self.outputs = part["inputs"], part["written"], part["outputs"]
         self.needed, self.is_dynamic = part["needed"], is_dynamic
-        self.id = next(_ids)
+        self.id = number_for(self)
         _segments[self.id] = self
         self.anchor: torch.Tensor | None = None
         self.parts: list[Action] | None = None

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import pickle
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,12 +13,17 @@ from typing import Any
 
 import torch.compiler.config
 from torch._inductor.output_code import OutputCode
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import GraphModule
 
 from torchtpu import _patches
 from torchtpu._compile.graph import Graph, from_fx
 from torchtpu._compile.runner import Runner
 from torchtpu._runtime import command, describe
+from torchtpu._shim import NATIVE
+
+# The namespaces of PyTorch's own ops and of ours, which change only with a release.
+_KNOWN_OPS = re.compile(r"(aten|prims|torchtpu|torch_attn|torch_nn|_dtensor|_?c10d\w*)\.")
 
 
 class CompiledGraph(OutputCode):
@@ -39,18 +45,33 @@ class CompiledGraph(OutputCode):
 
 
 @functools.cache
-def _format() -> str:
-    """What is stored depends on this package's code."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+def _code() -> str:
+    """Any of this package's code may run while a graph is captured, the shim's too."""
+    sources = sorted(set(NATIVE.parent.rglob("*.py")) - set(NATIVE.rglob("*.py")))
+    sources += sorted((NATIVE / "csrc").iterdir())
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
-def _settings() -> str:
-    """Describe the state that changes a graph on this device. AOTAutograd's key lacks it."""
-    backends = "overrideable", "flash", "mem_efficient", "cudnn", "math"
-    attention = [getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in backends]
-    autocast = torch.is_autocast_enabled("tpu") and torch.get_autocast_dtype("tpu")
-    return repr([attention, autocast, torch.get_default_dtype()])
+def _state() -> str:
+    """Describe the process, as far as AOTAutograd's key does not. No setting is picked by name."""
+    # Starting may register kernels.
+    describe()
+    guarded = torch._C._dynamo.guards.GlobalStateGuard().__getstate__()
+    # Dynamo has no guard for the choice among the kernels of attention.
+    getters = sorted(name for name in vars(torch._C) if name.startswith("_get_") and "sdp" in name)
+    attention = [getattr(torch._C, name)() for name in getters]
+    kernels = sorted(key for key in torch.library._impls if re.match("aten/.*PrivateUse1", key))
+    return repr([guarded, attention, kernels])
+
+
+def _has_users_op(module: GraphModule) -> bool:
+    """Its results and its gradient are defined by Python code, which no key can cover."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    ops = (node.target for graph in graphs for node in graph.nodes)
+    return any(
+        isinstance(op, OpOverload | OpOverloadPacket) and not _KNOWN_OPS.match(str(op))
+        for op in ops
+    )
 
 
 def _is_stale(stored: bytes, fresh: bytes) -> bool:
@@ -64,9 +85,9 @@ def _is_stale(stored: bytes, fresh: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def caching_on_disk() -> Iterator[None]:
+def caching_on_disk(module: GraphModule) -> Iterator[None]:
     """AOTAutograd forms keys and checks guards. It reads from a folder, so it is given one."""
-    prefix = _format() + _settings()
+    prefix = _code() + _state()
     # To be verified, a stored entry is hidden from AOTAutograd, which then builds it again.
     hidden: dict[str, bytes] = {}
     built: dict[str, bytes] = {}
@@ -85,7 +106,8 @@ def caching_on_disk() -> Iterator[None]:
             built[key] = content
             command("store_graph", key=prefix + key, payload=base64.b64encode(content).decode())
 
-        if not stack.enter_context(_patches.redirect_graph_cache.applied(folder_of, store)):
+        is_redirected = stack.enter_context(_patches.redirect_graph_cache.applied(folder_of, store))
+        if not is_redirected or _has_users_op(module):
             # AOTAutograd's own cache could give a wrong graph, since its keys lack our settings.
             settings: Any = torch.compiler.config
             stack.enter_context(settings.patch(force_disable_caches=True))

@@ -4,9 +4,11 @@ import functools
 import importlib
 import inspect
 import operator
+import pickle
 import types
 import typing
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from torchtpu import _decompositions
 __all__ = ["jax_op"]
 
 _EXPORTED = "torchtpu::exported"
+_SYMBOLIC: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def importing(name: str) -> Any:
@@ -63,39 +66,55 @@ class _Call:
         self.fixed = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
     def with_tensors(self, tensors: Sequence[Any]) -> Any:
-        rest = iter(tensors)
-        leaves = [next(rest) if leaf is Tensor else leaf for leaf in self.fixed]
-        return pytree.tree_unflatten(leaves, self.structure)
-
-    def on_arrays(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
-        def flat(*arrays: Any) -> list[Any]:
-            arguments, named = self.with_tensors(arrays)
-            return pytree.tree_leaves(function(*arguments, **named))
-
-        return flat
+        return _filled(self.structure, self.fixed, tensors)
 
 
-class _JaxOp:
+def _filled(structure: pytree.TreeSpec, fixed: list[Any], tensors: Sequence[Any]) -> Any:
+    rest = iter(tensors)
+    leaves = [next(rest) if leaf is Tensor else leaf for leaf in fixed]
+    return pytree.tree_unflatten(leaves, structure)
+
+
+def _plain(leaf: Any) -> Any:
+    """Under torch.compile a number may be symbolic. JAX needs its value, so that is guarded."""
+    return _SYMBOLIC[type(leaf)](leaf) if type(leaf) in _SYMBOLIC else leaf
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """A function of arrays alone, with its other arguments fixed."""
+
+    function: Callable[..., Any]
+    structure: pytree.TreeSpec
+    fixed: bytes
+    """They are pickled, since 1, 1.0 and True are equal as keys, and so are 0.0 and -0.0."""
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        arguments, named = _filled(self.structure, pickle.loads(self.fixed), arrays)
+        return pytree.tree_leaves(self.function(*arguments, **named))
+
+
+class JaxOp:
     """The kernels behind an op, and behind a second one for its gradient."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.name, self.function, self.signature = name, function, _signature_of(function)
-        self.exports: dict[Hashable, Callable[[list[Tensor]], list[Tensor]]] = {}
+    def __init__(self, name: str, function: Callable[..., Any], *, keeps_float32: bool) -> None:
+        self.name, self.signature = name, _signature_of(function)
+        # A user's callable need not be hashable, and this always is.
+        self.function, self.keeps_float32 = functools.partial(function), keeps_float32
 
     def run(self, call: _Call, wanted: list[int] | None, more: list[Tensor], fake: bool) -> Any:
         """With some tensors wanted, return their gradients, given more that are the results'."""
-        function, tensors = call.on_arrays(self.function), call.tensors + more
-        if wanted is not None:
-            function = _exports().gradient_of(function, len(call.tensors), wanted)
-        if fake:
-            return _exports().blank_results(function, tensors)
-        if devices := {tensor.device.type for tensor in tensors} - {"tpu"}:
+        tensors = call.tensors + more
+        if not fake and (devices := {tensor.device.type for tensor in tensors} - {"tpu"}):
             raise RuntimeError(f"{self.name} takes tensors on tpu, but got one on {devices.pop()}")
-        layouts = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
-        key = repr((call.fixed, wanted)), call.structure, layouts, _exports().jax.config.x64_enabled
-        if key not in self.exports:
-            self.exports[key] = _exports().Export(self.name, function, tensors)
-        return self.exports[key](tensors)
+        function = _Bound(
+            self.function, call.structure, pickle.dumps(list(map(_plain, call.fixed)))
+        )
+        if wanted is not None:
+            function = _exports().Gradient(function, len(call.tensors), tuple(wanted))
+        return _exports().run(
+            self.name, function, tensors, keeps_float32=self.keeps_float32, is_fake=fake
+        )
 
     def forward(self, fake: bool, /, *arguments: Any, **named: Any) -> Any:
         results = self.run(_Call(arguments, named), None, [], fake)
@@ -181,7 +200,7 @@ def jax_op(
         raise NotImplementedError("jax_op runs a function on one device, and takes no mesh")
     if fn is None:
         return functools.partial(jax_op, name, donate_argnums=donate_argnums)
-    return _JaxOp(name, fn).register()
+    return JaxOp(name, fn, keeps_float32=False).register()
 
 
 def register() -> None:

@@ -1,0 +1,31 @@
+package dispatch
+
+import "torchtpu-go/internal/aten"
+
+// Two ops call a function that Python holds, and name it by a number: a segment of a compiled graph, and a JAX export.
+// Their kernels may be thousands of times the size of a rule's, so a limit on the count of kernels would not do. They are
+// dropped with their function instead.
+
+// functionOf returns the number of the function that a call names, or zero if it names none.
+func functionOf(args aten.Args) int {
+	switch {
+	case args.Op.IsGraph():
+		return args.Get("id").Int
+	case args.Op.Name == "torchtpu::exported":
+		return args.Get("number").Int
+	}
+	return 0
+}
+
+// DropFunction frees all that was built from a function that will not be called again.
+func (e *Engine) DropFunction(number int) {
+	aten.DropExported(number)
+	e.locked(func() {
+		e.tiers.lowerings.DeleteFunc(func(l lowering) bool { return l.function == number })
+		for _, f := range e.forms.byKey {
+			if functionOf(f.args) == number {
+				f.lowerings = nil
+			}
+		}
+	})
+}
