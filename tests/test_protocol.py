@@ -28,8 +28,8 @@ def test_the_source_agrees_with_the_core(declared):
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("tpu/shapes.py", '"swap_padding"', '"set_padding"', "no command 'set_padding'"),
-        ("tpu/shapes.py", "padding=outer", "mode=outer", "takes ['padding'], not ['mode']"),
+        ("_blocks.py", '"end_block"', '"leave_block"', "no command 'leave_block'"),
+        ("_blocks.py", "id=block", "number=block", "takes ['id'], not ['number']"),
         ("tpu/shapes.py", "OFF = 1", "OFF = 4", "Padding.OFF is 4, but in Go it is 1"),
         ("tpu/numerics.py", "HIGH = 1", "MEDIUM = 1", "Precision.HIGH is missing"),
         ("tpu/programs.py", "code_bytes:", "code:", "ProgramCost.code_bytes is missing"),
@@ -100,8 +100,8 @@ def test_a_library_from_another_header_is_not_loaded(monkeypatch, tmp_path):
 
 
 def test_the_core_refuses_what_it_does_not_declare():
-    with pytest.raises(RuntimeError, match=r"takes \[dry\], but got \[wet\]"):
-        command("swap_dry", wet=True)
+    with pytest.raises(RuntimeError, match=r"takes \[id\], but got \[wet\]"):
+        command("end_block", wet=True)
     with pytest.raises(RuntimeError, match='unknown field "colour"'):
         command("group_nodes", nodes=[{"colour": 1}], needed=[])
     with pytest.raises(RuntimeError, match="in action"):

@@ -33,18 +33,16 @@ var commands = map[string]command{
 	"stop":     define((*dispatch.Engine).Stop),
 	"end_step": define((*dispatch.Engine).EndStep, "thread"),
 
-	"eager_mode":           define((*dispatch.Engine).EagerMode),
-	"swap_eager_mode":      define((*dispatch.Engine).SwapEagerMode, "eager_mode"),
-	"swap_precision":       define((*dispatch.Engine).SwapPrecision, "precision"),
+	"eager_mode":           define((*dispatch.Engine).EagerModeOf, "thread"),
+	"begin_block":          define((*dispatch.Engine).BeginBlock, "thread", "choices", "private"),
+	"end_block":            define((*dispatch.Engine).EndBlock, "id"),
+	"set_eager_mode":       define((*dispatch.Engine).SetEagerMode, "thread", "eager_mode"),
 	"set_matmul_precision": define((*dispatch.Engine).SetMatMulPrecision, "precision"),
 	"sync_debug_mode":      define((*dispatch.Engine).SyncDebugMode),
 	"set_sync_debug_mode":  define((*dispatch.Engine).SetSyncDebugMode, "mode"),
-	"swap_padding":         define((*dispatch.Engine).SwapPadding, "padding"),
+	"swap_dry":             define(setDry, "dry"),
 	"forget_sizes":         define((*dispatch.Engine).ForgetSizes),
 	"forget_novelty":       define((*dispatch.Engine).ForgetNovelty),
-	"swap_dry":             define((*dispatch.Engine).SwapDry, "dry"),
-	"swap_options":         define((*dispatch.Engine).SwapOptions, "options"),
-	"swap_scope":           define((*dispatch.Engine).SwapScope, "scope"),
 	"mark_region":          define((*dispatch.Engine).MarkRegion, "device", "on"),
 	"mark_graph":           define((*dispatch.Engine).MarkGraph, "device", "on"),
 
@@ -53,14 +51,14 @@ var commands = map[string]command{
 	"reset_stats":   define((*dispatch.Engine).ResetStats),
 	"swap_timeline": define((*dispatch.Engine).SwapTimeline, "on"),
 	"begin_report":  define((*dispatch.Engine).BeginReport),
-	"end_report":    define((*dispatch.Engine).EndReport),
+	"end_report":    define((*dispatch.Engine).EndReport, "id"),
 	"begin_capture": define((*dispatch.Engine).BeginCapture),
-	"end_capture":   define(endCapture),
+	"end_capture":   define(endCapture, "id"),
 
 	"add_exported":    define(aten.AddExported, "number", "exported"),
 	"drop_function":   define((*dispatch.Engine).DropFunction, "number"),
 	"group_nodes":     define(segment.Group, "nodes", "needed"),
-	"set_trace_scope": define((*dispatch.Engine).SetTraceScope, "scope"),
+	"set_trace_scope": define((*dispatch.Engine).SetTraceScope, "trace", "scope"),
 	"load_graph":      define((*dispatch.Engine).LoadGraph, "key"),
 	"store_graph":     define((*dispatch.Engine).StoreGraph, "key", "payload"),
 
@@ -79,6 +77,7 @@ var commands = map[string]command{
 var records = map[string]any{
 	"_messages.Backend":        backend{},
 	"_messages.CacheSummary":   cache.Summary{},
+	"_messages.Choices":        dispatch.Choices{},
 	"_messages.Description":    dispatch.Description{},
 	"_messages.ExitReport":     dispatch.ExitReport{},
 	"_messages.Event":          explain.Event{},
@@ -151,7 +150,10 @@ func start(machine host.Host) (dispatch.Description, error) {
 	return engine.Describe(), nil
 }
 
-func endCapture() ([]plan.Program, error) { return engine.EndCapture().Programs() }
+// setDry begins a block that belongs to no thread and never ends.
+func setDry(e *dispatch.Engine, isDry bool) { e.BeginBlock(0, dispatch.Choices{IsDry: &isDry}, false) }
+
+func endCapture(id int) ([]plan.Program, error) { return engine.EndCapture(id).Programs() }
 
 func compileFor(topology string, programs []plan.Program) (plan.Cost, error) {
 	return engine.CompileFor(topology, programs[0])

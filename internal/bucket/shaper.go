@@ -93,11 +93,8 @@ func (s *Shaper) Forget() {
 // ForgetNovelty ends every streak, so that the next new programs run whole.
 func (s *Shaper) ForgetNovelty() { clear(s.novelty) }
 
-// SwapMode sets the mode, and returns the last one.
-func (s *Shaper) SwapMode(mode Mode) (last Mode) {
-	last, s.mode = s.mode, mode
-	return last
-}
+// SetMode says when the next programs are padded.
+func (s *Shaper) SetMode(mode Mode) { s.mode = mode }
 
 // EndStep marks a point after which other sizes count as a change, and not as a network's next stage.
 func (s *Shaper) EndStep() { s.step++ }

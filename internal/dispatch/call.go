@@ -39,7 +39,7 @@ func (e *Engine) call(request *Request, d *device.Device, reply *Reply) error {
 			_, err = e.attempt(request, d, reply, measured)
 		}
 	}
-	if err == nil && reply.Status == Done && request.Trace == 0 && e.EagerMode() == Blocking {
+	if err == nil && reply.Status == Done && request.Trace == 0 && e.EagerModeOf(request.Thread) == Blocking {
 		err = settle(request, d)
 	}
 	return err
@@ -111,7 +111,7 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 	if reply.Status == Done && request.Trace == 0 {
 		e.runtime.Counters.Ops++
 		d.EndOp(in.op.Kind)
-		if e.EagerMode() != DeferAndFuse {
+		if e.EagerModeOf(request.Thread) != DeferAndFuse {
 			d.Flush()
 		}
 	}

@@ -9,7 +9,6 @@ import (
 	"sync"
 
 	"torchtpu-go/internal/device"
-	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/host"
@@ -62,9 +61,9 @@ func Start(machine host.Host) (*Engine, error) {
 		runtime: runtime, accessor: tensor.NewAccessor(verifies),
 		tiers: newTiers(verifies, fallback == "error"), traces: traceTable{open: map[int]*trace{}},
 		events: newEventTable(), groups: newGroupTable(devices, verifies),
-		observers: observers{history: explain.NewHistory()}, planner: planner{machine: machine},
+		observers: newObservers(), planner: planner{machine: machine},
 	}
-	e.settings.eagerMode.Store(int32(mode))
+	e.startSettings(mode)
 	e.shares.open, e.shares.attached = map[int]*share{}, map[*tensor.Storage]*share{}
 	e.decoder.storages = &e.storages
 	e.graphs.finished = map[int]*replayable{}
@@ -179,6 +178,7 @@ func (e *Engine) recorder(request *Request, d *device.Device) *graph.Recorder {
 	if request.Trace != 0 {
 		return &e.traces.open[request.Trace].Recorder
 	}
+	e.heedSettings(request.Thread, d)
 	if c := e.captureOn(d); c != nil {
 		c.Scope = d.Scope
 		return &c.Recorder

@@ -59,7 +59,7 @@ func TestASettingIsPartOfAForm(t *testing.T) {
 	c := newClient(t)
 	x := c.put(bt.Random(1, 2, 2))
 	for _, precision := range []hlo.Precision{0, 0, 0, hlo.Highest} {
-		c.SwapPrecision(&precision)
+		c.BeginBlock(0, Choices{Precision: &precision}, false)
 		c.call(mmSchema, x, x)
 		if got := c.forms.last.args.Precision; got != precision {
 			t.Errorf("a call at precision %v took the form for %v", precision, got)

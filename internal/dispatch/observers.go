@@ -1,7 +1,6 @@
 package dispatch
 
 import (
-	"slices"
 	"sync/atomic"
 
 	"torchtpu-go/internal/device"
@@ -11,14 +10,20 @@ import (
 
 // observers holds whatever is following the launches: captures, reports of explain(), and a plan's run.
 type observers struct {
-	collectors []*plan.Collector
-	reports    []*explain.Report
+	// These two are known by ids, since those of two threads may end in any order.
+	collectors map[int]*plan.Collector
+	reports    map[int]*explain.Report
+	lastID     int
 	run        *plan.Run
 	history    *explain.History
 	// waited sums the nanoseconds of reported reads, with their compiles, and needs no lock. A fallback's time
 	// leaves out what that has grown by since waitedBefore, when the fallback began.
 	waited       atomic.Int64
 	waitedBefore int64
+}
+
+func newObservers() observers {
+	return observers{collectors: map[int]*plan.Collector{}, reports: map[int]*explain.Report{}, history: explain.NewHistory()}
 }
 
 // observe shows them a launch in the given step. It may return a warning for the user.
@@ -42,40 +47,39 @@ func (o *observers) report(event explain.Event, cost *explain.Cost) {
 	}
 }
 
-// BeginCapture starts to collect the launches of the ops recorded from now on. Captures nest.
-func (e *Engine) BeginCapture() {
+// observing adds an observer of the ops recorded from now on to one of the tables, and returns its id.
+func observing[T any](e *Engine, table map[int]*T) (id int) {
 	e.Flush()
-	e.locked(func() { e.observers.collectors = append(e.observers.collectors, &plan.Collector{}) })
+	e.locked(func() {
+		e.observers.lastID++
+		id = e.observers.lastID
+		table[id] = new(T)
+	})
+	return id
 }
 
-// EndCapture ends the innermost capture.
-func (e *Engine) EndCapture() (collector *plan.Collector) {
+// BeginCapture starts to collect launches. Captures nest.
+func (e *Engine) BeginCapture() (id int) { return observing(e, e.observers.collectors) }
+
+func (e *Engine) EndCapture(id int) (collector *plan.Collector) {
 	e.Flush()
-	e.locked(func() { e.observers.collectors, collector = popped(e.observers.collectors) })
+	e.locked(func() {
+		collector = e.observers.collectors[id]
+		delete(e.observers.collectors, id)
+	})
 	return collector
 }
 
-// BeginReport starts to collect the compiles, reads and fallbacks of the ops recorded from now on.
-func (e *Engine) BeginReport() {
-	e.Flush()
-	e.locked(func() { e.observers.reports = append(e.observers.reports, &explain.Report{}) })
-}
+// BeginReport starts to collect compiles, reads and fallbacks. Reports nest.
+func (e *Engine) BeginReport() (id int) { return observing(e, e.observers.reports) }
 
-// EndReport ends the innermost report.
-func (e *Engine) EndReport() (events []explain.Event) {
+func (e *Engine) EndReport(id int) (events []explain.Event) {
 	// An event's cost is written when its build ends.
 	for !e.AwaitBuilds() {
 	}
 	e.locked(func() {
-		var report *explain.Report
-		e.observers.reports, report = popped(e.observers.reports)
-		events = report.Events()
+		events = e.observers.reports[id].Events()
+		delete(e.observers.reports, id)
 	})
 	return events
-}
-
-func popped[T any](stack []T) (rest []T, top T) {
-	last := len(stack) - 1
-	top = stack[last]
-	return slices.Delete(stack, last, last+1), top
 }

@@ -10,6 +10,8 @@ import (
 // planner weighs programs for TPUs that are not there. Only the thread that asks for a plan uses it.
 type planner struct {
 	machine host.Host
+	// report is the id of the report that follows the script.
+	report int
 	// pending is nil unless a plan is being made.
 	pending *planning
 }
@@ -31,7 +33,7 @@ type PlanStatus struct {
 
 // BeginPlan starts to follow a script.
 func (e *Engine) BeginPlan() {
-	e.BeginReport()
+	e.planner.report = e.BeginReport()
 	e.locked(func() {
 		e.observers.run, e.runtime.KeepsIntegers = plan.NewRun(), true
 		for _, d := range e.runtime.Devices {
@@ -61,7 +63,7 @@ func (e *Engine) noteRoles(d *device.Device, endsStep bool, words *decoder) {
 func (e *Engine) EndPlan(request plan.Request, script plan.Script) {
 	e.Flush()
 	var run *plan.Run
-	events := e.EndReport()
+	events := e.EndReport(e.planner.report)
 	e.locked(func() {
 		run, e.observers.run = e.observers.run, nil
 		for _, d := range e.runtime.Devices {

@@ -2,11 +2,15 @@ package dispatch
 
 import (
 	"cmp"
+	"maps"
+	"slices"
 	"strings"
 	"sync/atomic"
 
 	"torchtpu-go/internal/bucket"
+	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
 )
@@ -23,11 +27,46 @@ const (
 
 // settings are the user's choices for the ops that are recorded next.
 type settings struct {
-	// These two need no lock.
-	eagerMode, syncDebugMode atomic.Int32
-	// precision is nil outside a block that sets it. There, matmuls have what the script has told PyTorch, if anything.
-	precision       *hlo.Precision
+	// These two are read without the lock.
+	blocks        atomic.Pointer[blocks]
+	syncDebugMode atomic.Int32
+	lastBlock     int
+	// Outside a block that sets their precision, matmuls have what the script has told PyTorch, if anything.
 	matMulPrecision hlo.Precision
+}
+
+func (s *settings) of(thread int) *Choices { return s.blocks.Load().of(thread) }
+
+// startSettings puts the defaults in force.
+func (e *Engine) startSettings(mode EagerMode) {
+	padding, isDry := bucket.Auto, false
+	e.settings.blocks.Store(newBlocks(Choices{EagerMode: &mode, Padding: &padding, IsDry: &isDry}, nil))
+	for _, d := range e.runtime.Devices {
+		d.Shaper = shaperByThread{e, d}
+	}
+}
+
+// shaperByThread pads each program as the thread that recorded it has chosen.
+type shaperByThread struct {
+	engine *Engine
+	device *device.Device
+}
+
+func (s shaperByThread) Shape(p *graph.Program, inputs []*graph.Value) graph.Shape {
+	shaper := s.engine.runtime.Shaper
+	shaper.SetMode(*s.engine.settings.of(s.device.CutThread()).Padding)
+	return shaper.Shape(p, inputs)
+}
+
+// heedSettings gives a device the scope and the options of the thread that records next. It needs the lock.
+func (e *Engine) heedSettings(thread int, d *device.Device) {
+	chosen := e.settings.of(thread)
+	d.Scope = chosen.Scope
+	// Options are read at a cut, so all pending work must have the same.
+	if len(d.Options)+len(chosen.Options) > 0 && !maps.Equal(d.Options, chosen.Options) {
+		d.FlushAll()
+		d.Options = chosen.Options
+	}
 }
 
 // precisionFor returns the precision of an op's matmuls and convolutions. Those that are only a means to some other
@@ -38,11 +77,11 @@ func (e *Engine) precisionFor(request *Request, o *op) hlo.Precision {
 		t := e.traces.open[request.Trace]
 		isMeans = isMeans || !t.op.IsGraph() && t.op.Caller == nil
 	}
-	switch {
+	switch chosen := e.settings.of(request.Thread).Precision; {
 	case isMeans:
 		return hlo.Highest
-	case e.settings.precision != nil:
-		return *e.settings.precision
+	case chosen != nil:
+		return *chosen
 	case e.settings.matMulPrecision == hlo.Default || strings.Contains(o.Name, "convolution"):
 		return hlo.Default
 	}
@@ -62,7 +101,11 @@ func eagerModeOf(machine host.Host) (EagerMode, error) {
 	return DeferAndFuse, err
 }
 
-func (e *Engine) EagerMode() EagerMode { return EagerMode(e.settings.eagerMode.Load()) }
+// EagerModeOf returns the mode of a thread.
+func (e *Engine) EagerModeOf(thread int) EagerMode { return *e.settings.of(thread).EagerMode }
+
+// EagerMode returns the mode of the threads that have no block.
+func (e *Engine) EagerMode() EagerMode { return *e.settings.blocks.Load().ofOthers.EagerMode }
 
 // The values of the mode that torch.cuda.set_sync_debug_mode sets. Zero lets a script wait in silence.
 const (
@@ -86,27 +129,52 @@ func (e *Engine) noteWait(reply *Reply, what string) error {
 	return nil
 }
 
-// The methods below change a setting for the ops recorded from now on, and return its last value.
-
-func (e *Engine) SwapEagerMode(mode EagerMode) EagerMode {
-	e.Flush()
-	return EagerMode(e.settings.eagerMode.Swap(int32(mode)))
+// BeginBlock puts some choices in force, and returns the id with which to end them.
+func (e *Engine) BeginBlock(thread int, choices Choices, isPrivate bool) int {
+	e.lock.Lock()
+	defer e.lock.Unlock()
+	e.settings.lastBlock++
+	b := block{choices, e.settings.lastBlock, thread, isPrivate}
+	e.changeSettings(b, e.settings.blocks.Load().with(b))
+	return b.id
 }
 
-func (e *Engine) SwapPrecision(precision *hlo.Precision) (last *hlo.Precision) {
-	e.locked(func() { last, e.settings.precision = e.settings.precision, precision })
-	return last
+func (e *Engine) EndBlock(id int) {
+	e.lock.Lock()
+	defer e.lock.Unlock()
+	now := e.settings.blocks.Load()
+	e.changeSettings(now.open[slices.IndexFunc(now.open, func(b block) bool { return b.id == id })], now.without(id))
+}
+
+// SetEagerMode is an assignment to torch.tpu.eager_mode.
+func (e *Engine) SetEagerMode(thread int, mode EagerMode) {
+	e.lock.Lock()
+	defer e.lock.Unlock()
+	e.changeSettings(block{Choices: Choices{EagerMode: &mode}, thread: thread}, e.settings.blocks.Load().withEagerMode(thread, mode))
+}
+
+// changeSettings needs the lock. A precision or a scope goes into an op as it is recorded. The other settings are
+// read at a cut, so the work that was recorded under their last values is launched first.
+func (e *Engine) changeSettings(cause block, next *blocks) {
+	cuts := cause.EagerMode != nil || cause.Padding != nil || cause.IsDry != nil || cause.Options != nil
+	for _, d := range e.runtime.Devices {
+		if cuts && cause.isPrivate {
+			d.Enter(graph.Caller{Thread: cause.thread})
+			d.Flush()
+		} else if cuts {
+			d.FlushAll()
+		}
+	}
+	e.settings.blocks.Store(next)
+	e.runtime.IsDry = *next.ofOthers.IsDry
+	for _, d := range e.runtime.Devices {
+		e.heedSettings(cause.thread, d)
+	}
 }
 
 // SetMatMulPrecision follows torch.set_float32_matmul_precision.
 func (e *Engine) SetMatMulPrecision(precision hlo.Precision) {
 	e.locked(func() { e.settings.matMulPrecision = precision })
-}
-
-func (e *Engine) SwapPadding(mode bucket.Mode) (last bucket.Mode) {
-	e.Flush()
-	e.locked(func() { last = e.runtime.Shaper.SwapMode(mode) })
-	return last
 }
 
 // ForgetSizes lets programs start at their exact sizes again, so that one test does not pad those of another.
@@ -118,40 +186,7 @@ func (e *Engine) ForgetSizes() {
 // ForgetNovelty is for checks that make new programs on purpose. Taken for restless work, they would test no fusion.
 func (e *Engine) ForgetNovelty() { e.locked(e.runtime.Shaper.ForgetNovelty) }
 
-func (e *Engine) SwapDry(isDry bool) (wasDry bool) {
-	e.Flush()
-	e.locked(func() { wasDry, e.runtime.IsDry = e.runtime.IsDry, isDry })
-	return wasDry
-}
-
-// SwapOptions sets XLA's options by name.
-func (e *Engine) SwapOptions(options map[string]string) (last map[string]string) {
-	e.Flush()
-	e.locked(func() {
-		for _, d := range e.runtime.Devices {
-			last, d.Options = d.Options, options
-		}
-	})
-	return last
-}
-
-// SwapScope sets the path, such as "encoder/layer", that goes before the names of ops in programs.
-func (e *Engine) SwapScope(scope string) (last string) {
-	e.locked(func() {
-		for _, d := range e.runtime.Devices {
-			last, d.Scope = d.Scope, scope
-		}
-	})
-	return last
-}
-
-// SetTraceScope is SwapScope for the graphs being traced. A graph's scopes go within that of its call.
-func (e *Engine) SetTraceScope(scope string) {
-	e.locked(func() {
-		for _, t := range e.traces.open {
-			if t.op.IsGraph() {
-				t.Scope = scope
-			}
-		}
-	})
+// SetTraceScope names the ops that a graph's trace records next. A graph's scopes go within that of its call.
+func (e *Engine) SetTraceScope(trace int, scope string) {
+	e.locked(func() { e.traces.open[trace].Scope = scope })
 }

@@ -56,6 +56,8 @@ type Cost struct {
 type weighed struct {
 	cost.Program
 	cycles int
+	// sharesSaved holds the part of its time that each lowering of precision would save.
+	sharesSaved map[lowering]float64
 	// err is the compiler's refusal, and isTooLarge says that it was for lack of memory.
 	err        error
 	isTooLarge bool

@@ -111,6 +111,7 @@ func (r *Run) weigh(e Estimator, slice tpus.Slice, script Script, progress *Prog
 		}
 		main, _ := stablehlo.Read(program.StableHLO)
 		costs[i], findings[i] = modelled(main, slice), target.CheckForTPU(main, program.TuplesArguments)
+		costs[i].sharesSaved = sharesSaved(main, slice, costs[i].Seconds.Total())
 		if e.name == byLibtpu {
 			topology := slice.Slices()[0].Topology()
 			if p.Devices() != nil {

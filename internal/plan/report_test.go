@@ -227,3 +227,12 @@ func TestADistributedRunAnswersOnlyForSlicesOfItsSize(t *testing.T) {
 		}
 	}
 }
+
+func TestALowerPrecisionSavesNoMoreOfAStepThanTheHostLeaves(t *testing.T) {
+	w, c := onV5e(t), taking(cost.Seconds{Compute: 8})
+	c.sharesSaved = map[lowering]float64{{false, hlo.Highest, hlo.High}: 0.25, {false, hlo.Highest, hlo.Default}: 0.5}
+	w.HostSeconds = []float64{9, 5}
+	w.add(c, "mm", 1)
+	requireEqual(t, w.report(byModel, 0, nil).LowerPrecisions,
+		Saving{`torch.set_float32_matmul_precision("high")`, 2, 0.25, 6}, Saving{`torch.set_float32_matmul_precision("medium")`, 4, 0.5, 5})
+}

@@ -125,6 +125,11 @@ func (r *Report) timeSections() []section {
 			ranged(duration, r.StepSeconds, r.StepRange), r.Period(), r.Bound(), percent(r.ShareOfPeak)), nil},
 		{"", kinds, r.SlowestLines},
 	}
+	title := "Precision"
+	for _, s := range r.LowerPrecisions {
+		text := fmt.Sprintf("%s would save the device %s (%s), and leave %s", s.Setting, duration(s.Seconds), percent(s.Share), duration(s.StepSeconds))
+		sections, title = append(sections, section{title, text, nil}), ""
+	}
 	if r.Price > 0 {
 		unit := map[bool]string{true: "steps", false: "runs"}[r.Steps > 0]
 		sections = append(sections, section{"Cost", fmt.Sprintf("%s for 1,000 %s, at %s an hour", ranged(dollars, r.Dollars, r.DollarsRange), unit, dollars(r.Price)), nil})

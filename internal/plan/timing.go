@@ -21,6 +21,8 @@ type StepTime struct {
 	ByKind      TimeByKind `json:"seconds_by_kind"`
 	FLOPs       float64    `json:"flops_per_step"`
 	ShareOfPeak float64    `json:"share_of_peak_flops"`
+	// LowerPrecisions is empty if float32 matmuls and convolutions cost the step next to nothing.
+	LowerPrecisions list[Saving] `json:"lower_precisions"`
 	// These are left out unless the slice was given a price.
 	Price        float64    `json:"dollars_per_hour,omitzero"`
 	Dollars      float64    `json:"dollars_per_1000_steps,omitzero"`
@@ -76,6 +78,7 @@ func (w weighing) addTime(report *Report, price float64) {
 	onDevice := t.ByKind.Total()
 	t.ByKind.Host = w.hostSeconds()
 	t.StepSeconds, t.BoundBy = max(onDevice, t.ByKind.Host), t.ByKind.bound()
+	t.LowerPrecisions = w.savings(t.ByKind)
 	// No step is faster than its matmuls at the chip's nominal speed.
 	floor := min(t.FLOPs/w.slice.FLOPs, t.StepSeconds)
 	t.StepRange = [2]float64{max(t.StepSeconds/timeMargin, floor), t.StepSeconds * timeMargin}

@@ -30,6 +30,15 @@ class Host(TypedDict):
     default_cache: str
 
 
+class Choices(TypedDict, total=False):
+    eager_mode: int
+    precision: int
+    padding: int
+    dry: bool
+    options: dict[str, str]
+    scope: str
+
+
 class Backend(TypedDict):
     name: str
     reason: str

@@ -3,9 +3,10 @@
 import contextlib
 import inspect
 import pkgutil
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ class Patch:
     """What happens if the patch is skipped."""
     only_with: str | None
     """If this does not exist, there is nothing to patch and nothing is lost."""
+    _turn: Any = field(default_factory=threading.RLock)
 
     def _is_needed(self) -> bool:
         return self.only_with is None or _exists(self.only_with)
@@ -77,13 +79,14 @@ class Patch:
 
     @contextlib.contextmanager
     def applied(self, *arguments: object) -> Iterator[bool]:
-        """Patch within a block, which is told whether that was done."""
-        saved = self._swap(arguments)
-        try:
-            yield bool(saved)
-        finally:
-            for owner, name, value in saved:
-                setattr(owner, name, value)
+        """Patch within a block, which is told whether that was done. Threads take turns."""
+        with self._turn:
+            saved = self._swap(arguments)
+            try:
+                yield bool(saved)
+            finally:
+                for owner, name, value in saved:
+                    setattr(owner, name, value)
 
     def _swap(self, arguments: tuple[object, ...]) -> list[tuple[Any, str, Any]]:
         if not self._is_needed() or self.problem():

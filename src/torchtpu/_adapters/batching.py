@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from torchtpu._blocks import choosing
 from torchtpu._patching import patch
 from torchtpu.tpu import memory
-from torchtpu.tpu.shapes import Padding, padding
+from torchtpu.tpu.shapes import Padding
 
 _Function = Callable[..., Any]
 _PACKAGE = "transformers.generation.continuous_batching"
@@ -143,7 +144,8 @@ def _pad(
         if not _is_ours(runner.cache.device):
             return compute(runner, *rest)
         # The sizes are buckets already. A step ends with a read, so no work outlasts this block.
-        with padding(Padding.OFF):
+        # It runs on the server's own thread, and the script's threads keep their padding.
+        with choosing({"padding": Padding.OFF.value}, private=True):
             return compute(runner, *rest)
 
     @functools.wraps(warm_up)

@@ -17,6 +17,7 @@ from torchtpu._compile.graph import Graph, Modifier, Node, Operator, Ref, refs_i
 from torchtpu._functions import number_for
 from torchtpu._messages import NodeFacts, Part
 from torchtpu._runtime import command
+from torchtpu._shim import shim
 
 # The values of a graph's inputs and nodes, by position.
 Values = dict[int, Any]
@@ -131,7 +132,8 @@ class _Segment:
         scope = ""
         for node, action in zip(self.nodes.values(), self.actions, strict=True):
             if node.scope != scope:
-                command("set_trace_scope", scope=(scope := node.scope))
+                scope = node.scope
+                command("set_trace_scope", trace=shim().torchtpu_offered_trace(), scope=scope)
             try:
                 action(values)
             except Exception as error:

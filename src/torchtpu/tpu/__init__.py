@@ -28,7 +28,7 @@ from torchtpu.tpu.devices import (
     set_sync_debug_mode,
     synchronize,
 )
-from torchtpu.tpu.eager import EagerMode, get_eager_mode, set_eager_mode, swap_eager_mode
+from torchtpu.tpu.eager import EagerMode, assign_eager_mode, get_eager_mode, set_eager_mode
 from torchtpu.tpu.graphed import make_graphed_callables
 from torchtpu.tpu.graphs import TPUGraph, graph, graph_pool_handle, is_current_stream_capturing
 from torchtpu.tpu.memory import (
@@ -177,7 +177,7 @@ class _Module(types.ModuleType):
 
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode) -> None:
-        swap_eager_mode(mode)
+        assign_eager_mode(mode)
 
 
 sys.modules[__name__].__class__ = _Module

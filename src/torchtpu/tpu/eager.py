@@ -4,7 +4,9 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
+from torchtpu._blocks import choosing
 from torchtpu._runtime import command
+from torchtpu._shim import shim
 
 
 class EagerMode(enum.Enum):
@@ -16,18 +18,15 @@ class EagerMode(enum.Enum):
 
 
 def get_eager_mode() -> EagerMode:
-    return EagerMode(command("eager_mode"))
+    return EagerMode(command("eager_mode", thread=shim().torchtpu_thread()))
 
 
-def swap_eager_mode(mode: EagerMode) -> EagerMode:
-    return EagerMode(command("swap_eager_mode", eager_mode=EagerMode(mode).value))
+def assign_eager_mode(mode: EagerMode) -> None:
+    command("set_eager_mode", thread=shim().torchtpu_thread(), eager_mode=EagerMode(mode).value)
 
 
 @contextlib.contextmanager
 def set_eager_mode(mode: EagerMode) -> Iterator[None]:
-    """Set the mode of a block, for all threads."""
-    outer = swap_eager_mode(mode)
-    try:
+    """Set the mode of a block."""
+    with choosing({"eager_mode": EagerMode(mode).value}):
         yield
-    finally:
-        swap_eager_mode(outer)

@@ -4,7 +4,7 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
-from torchtpu._runtime import command
+from torchtpu._blocks import choosing
 
 
 class Precision(enum.Enum):
@@ -17,9 +17,6 @@ class Precision(enum.Enum):
 
 @contextlib.contextmanager
 def precision(level: Precision) -> Iterator[None]:
-    """Set the precision of the products and convolutions in a block, for all threads."""
-    outer = command("swap_precision", precision=Precision(level).value)
-    try:
+    """Set the precision of a block's matmuls and convolutions, whatever PyTorch's settings say."""
+    with choosing({"precision": Precision(level).value}):
         yield
-    finally:
-        command("swap_precision", precision=outer)

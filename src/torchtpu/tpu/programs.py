@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from torchtpu._blocks import choosing
 from torchtpu._runtime import command
 
 
@@ -69,11 +70,11 @@ class Program:
 def capture_programs() -> Iterator[list[Program]]:
     """Collect the distinct programs that a block's ops make. The list is filled when it ends."""
     programs: list[Program] = []
-    command("begin_capture")
+    capture = command("begin_capture")
     try:
         yield programs
     finally:
-        programs.extend(Program(**program) for program in command("end_capture"))
+        programs.extend(Program(**program) for program in command("end_capture", id=capture))
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,5 @@ def dry_run() -> Iterator[None]:
 
     What it computes or updates has no values: a read gives zeros in the block, and raises after.
     """
-    outer = command("swap_dry", dry=True)
-    try:
+    with choosing({"dry": True}):
         yield
-    finally:
-        command("swap_dry", dry=outer)

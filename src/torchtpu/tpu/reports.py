@@ -45,11 +45,11 @@ def _entry_of(event: Event) -> ReportEntry:
 def explain() -> Iterator[Report]:
     """Collect a block's compiles, host reads and fallbacks. The report is filled when it ends."""
     report = Report()
-    command("begin_report")
+    number = command("begin_report")
     try:
         with _sites.watching():
             yield report
         for device in range(device_count()):
             synchronize(device)
     finally:
-        report.entries.extend(map(_entry_of, command("end_report")))
+        report.entries.extend(map(_entry_of, command("end_report", id=number)))

@@ -4,7 +4,7 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
-from torchtpu._runtime import command
+from torchtpu._blocks import choosing
 
 
 class Padding(enum.Enum):
@@ -18,9 +18,6 @@ class Padding(enum.Enum):
 
 @contextlib.contextmanager
 def padding(mode: Padding) -> Iterator[None]:
-    """Set when the programs of a block are padded, for all threads."""
-    outer = command("swap_padding", padding=Padding(mode).value)
-    try:
+    """Set when the programs of a block are padded."""
+    with choosing({"padding": Padding(mode).value}):
         yield
-    finally:
-        command("swap_padding", padding=outer)
