@@ -111,6 +111,14 @@ func (d DType) Real() DType {
 	return d
 }
 
+// Double returns Complex128 for a complex type, and Float64 for any other.
+func (d DType) Double() DType {
+	if d.IsComplex() {
+		return Complex128
+	}
+	return Float64
+}
+
 // Complex returns the narrowest complex type that holds d.
 func (d DType) Complex() DType {
 	if d.Real() == Float64 {

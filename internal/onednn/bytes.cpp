@@ -6,13 +6,10 @@
 
 #include "library.h"
 #include "onednn.h"
+#include "processors.h"
 
-// The loader picks the version of such a function that suits the processor.
 #ifdef __x86_64__
 #include <immintrin.h>
-#define FOR_EACH_PROCESSOR __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
-#else
-#define FOR_EACH_PROCESSOR
 #endif
 
 namespace onednn {

@@ -13,6 +13,7 @@
 #include "grouped.h"
 #include "library.h"
 #include "onednn.h"
+#include "sums.h"
 
 namespace onednn {
 namespace {
@@ -118,13 +119,21 @@ struct Work {
 };
 
 Work work_of(const ffi::Frame& frame) {
-  static auto& ones = *new std::vector<float>(ONEDNN_MOST_ONES, 1);
   const ffi::Buffers& operands = frame.arguments;
-  const std::array data{
-      operands.items[0]->data,
-      operands.count > 1 ? operands.items[1]->data : reinterpret_cast<char*>(ones.data()),
-      frame.results.items[0]->data};
   const int64_t operation = attribute(frame, "operation")[0];
+  if (operation == ONEDNN_SUMS) {
+    const Ints sizes = attribute(frame, "sizes");
+    const Sums sums{sizes[0],
+                    sizes[1],
+                    sizes[2],
+                    sizes[3],
+                    attribute(frame, "threads")[0],
+                    reinterpret_cast<float*>(operands.items[0]->data),
+                    reinterpret_cast<float*>(frame.results.items[0]->data)};
+    return {sums.tiles, sums.tiles, [=](int64_t tile) { sums.run(tile); }};
+  }
+  const std::array data{operands.items[0]->data, operands.items[1]->data,
+                        frame.results.items[0]->data};
   if (operation == ONEDNN_BYTE_WEIGHTS || operation == ONEDNN_NIBBLE_WEIGHTS) {
     const Ints sizes = attribute(frame, "sizes");
     ByteWeights product{sizes[0],

@@ -34,9 +34,6 @@ const (
 	SpacedColumns Layout = C.ONEDNN_SPACED_COLUMNS
 )
 
-// MostOnes is the length of the vector of ones that stands for an absent right operand.
-const MostOnes = C.ONEDNN_MOST_ONES
-
 // Task is one operation that is repeated over a grid of tiles.
 type Task struct {
 	Operation           Operation

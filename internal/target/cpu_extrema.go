@@ -6,7 +6,7 @@ import (
 	"torchtpu-go/internal/hlo"
 )
 
-// XLA's CPU compiler finds the maximum of a row of floats one element at a time, with a branch for each. Across rows it
+// XLA's CPU compiler finds the maximum of a row one element at a time, with a branch for each. Across rows it
 // uses vectors, and is over ten times as fast. So a row is first folded into a few lanes, as if it were many rows.
 var findExtremaInLanes = Pass{"find extrema in lanes", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(inLanes) }}
 
@@ -23,7 +23,7 @@ func inLanes(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	}
 	x, identity, dims := operands[0], operands[1], in.Dimensions()
 	last := x.Rank() - 1
-	if !x.DType().IsFloat() || !slices.Contains(dims, last) || x.Dim(last) < 2*lanes || x.Type().Elements() < minLaneElements {
+	if x.DType() == hlo.Bool || !slices.Contains(dims, last) || x.Dim(last) < 2*lanes || x.Type().Elements() < minLaneElements {
 		return nil
 	}
 	folds := ceilDiv(x.Dim(last), lanes)

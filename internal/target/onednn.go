@@ -36,7 +36,7 @@ func (t Target) WithOneDNN(library onednn.Library, threads int) Target {
 	}
 	t.Kernels[hlo.GroupedMatMulName], t.Kernels[hlo.GroupedSumsName] = k.grouped, k.grouped
 	t.Kernels[hlo.NibbleMatMulName] = k.nibbleWeights
-	return t.withPassAfterInlining(Pass{"sum in oneDNN", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(k.sum) }})
+	return t.withPassAfterInlining(Pass{"sum in the handler", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(k.sum) }})
 }
 
 // libraryKernels builds the tasks for oneDNN. A kernel declines by returning the zero Value.

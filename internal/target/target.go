@@ -59,23 +59,23 @@ var (
 			"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": true,
 			"xla_cpu_use_fusion_emitters": false, "xla_cpu_parallel_codegen_split_count": 1,
 		},
-		Passes: []Pass{chooseKernels, inlineComposites, findExtremaInLanes, pinBFloat16Operands, moveNarrowFloatsAsBits, addFences},
+		Passes: []Pass{splitLongContractions, chooseKernels, inlineComposites, widenLongSums, findExtremaInLanes, pinBFloat16Operands, moveNarrowFloatsAsBits, addFences},
 		Kernels: map[string]hlo.Rewrite{
 			hlo.MatMulName: cpuMatMul, hlo.MaxPositionsName: cpuMaxPositions, hlo.MaxGradientName: cpuMaxGradient,
 		},
 	}
 	TPU = Target{
-		Flags: plain.Flags, Passes: []Pass{chooseKernels, inlineComposites, takeFormsOfTPU, addFences},
+		Flags: plain.Flags, Passes: []Pass{splitLongContractions, chooseKernels, inlineComposites, takeFormsOfTPU, addFences},
 		Kernels: map[string]hlo.Rewrite{
 			hlo.MatMulName: narrowMatMul, hlo.GroupedMatMulName: raggedDot, hlo.GroupedSumsName: raggedDot,
-			hlo.MaxGradientName: selectAndScatter, hlo.ExportedName: exportedForTPU,
+			hlo.MaxGradientName: selectAndScatter, hlo.ExportedName: exportedForTPU, hlo.UnflushedName: onNumbers,
 		},
 		MostArguments: mostTPUArguments, PinsStarts: true, InFlight: plain.InFlight,
 	}
 	CUDA = plain
 
 	// JAX lets as many launches be in flight.
-	plain = Target{InFlight: 32, Flags: map[string]any{excessPrecision: false}, Passes: []Pass{chooseKernels, inlineComposites, addFences}}
+	plain = Target{InFlight: 32, Flags: map[string]any{excessPrecision: false}, Passes: []Pass{splitLongContractions, chooseKernels, inlineComposites, addFences}}
 )
 
 // Of returns the target for a platform, as its plugin names it. An unknown one gets portable programs.

@@ -42,3 +42,6 @@ func exportedForTPU(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	}
 	return b.Linked(module, in.Results(), operands...)
 }
+
+// onNumbers takes the way that needs no bits of a float64.
+func onNumbers(_ hlo.Instr, ways []hlo.Value) []hlo.Value { return ways[:1] }
