@@ -5,6 +5,7 @@ later ops amplify it is not, so we find that out by running the whole program in
 """
 
 import math
+import os
 import random
 from collections.abc import Callable
 from typing import Any
@@ -38,9 +39,14 @@ ACCUMULATIONS = _ops("""
 """)
 # These choose among values that compare equal, as 0, -0 and a flushed denormal do.
 CHOICES = _ops("maximum minimum fmax fmin max min amax amin clamp clamp_min clamp_max relu topk")
-# In a 16-bit dtype, these may take a number or an operand of another dtype as a float32, and round
-# only the result. The CPU does so for mul and div, and CUDA for all of them.
-WIDENED = _ops("add sub rsub mul div floor_divide remainder fmod pow")
+# In a 16-bit dtype, the CPU takes a lone factor or divisor as a float32. Whether it sees one as
+# such depends on its strides and on the overload, so these may round it first or not.
+WIDENED = _ops("mul div floor_divide")
+# These only compare or choose, and so see the denormals of operands that need no conversion.
+COMPARISONS = _ops("""
+    eq ne lt le gt ge maximum minimum fmax fmin max min amax amin argmax argmin clamp clamp_min
+    clamp_max relu topk sort any all logical_and logical_or logical_xor logical_not
+""")
 
 # A sum that takes its terms in turn rounds once for each, and the errors add up as a random walk.
 LONG_SUMS = _ops("sum mean var")
@@ -104,6 +110,16 @@ def _flushed(x: torch.Tensor) -> torch.Tensor:
     if x.dtype == torch.float16 or not x.is_floating_point():
         return x.clone()
     return torch.where(x.abs() < torch.finfo(x.dtype).tiny, x * 0, x)
+
+
+def _sees_denormals(name: str, arguments: Any) -> bool:
+    dtypes = {x.dtype for x in _tensors(arguments) if x.is_floating_point()}
+    # A TPU's float64 has no denormals, and nor have its forms.
+    exact = [{torch.float32}, {torch.bfloat16}]
+    if os.environ.get("TORCH_TPU_FORMS", "").strip().lower() != "tpu":
+        exact.append({torch.float64})
+    numbers = [x for x in tree_leaves(arguments) if isinstance(x, float)]
+    return name in COMPARISONS and dtypes in exact and not any(0 < abs(x) < 1e-37 for x in numbers)
 
 
 def _check_cast(source: torch.Tensor, dtype: torch.dtype) -> None:
@@ -210,7 +226,7 @@ class Latitude(Defined):
             name in MOVES and not accumulates and not converts
         ):
             return
-        flushes = self.choices.random() < self.flush_rate
+        flushes = self.choices.random() < self.flush_rate and not _sees_denormals(name, before)
         operands = _map_floats(_flushed if flushes else torch.clone, before)
         if accumulates:
             operands = _map_floats(self.nudged, operands)

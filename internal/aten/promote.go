@@ -13,6 +13,14 @@ type Promotion struct {
 	ToFloat bool
 	// Exact keeps narrow floats narrow, for ops that compare or choose and so never round.
 	Exact bool
+	// WideScalar leaves a last operand that has no dimensions unrounded, as PyTorch does with a factor or a divisor.
+	WideScalar bool
+}
+
+// WithWideScalar returns the promotion with WideScalar set.
+func (p Promotion) WithWideScalar() Promotion {
+	p.WideScalar = true
+	return p
 }
 
 func anyDType(hlo.DType) bool { return true }
@@ -41,7 +49,7 @@ var (
 )
 
 // Promote returns the arguments at the given positions in the dtype that a pointwise op computes
-// in. The result is rounded back to their common dtype, and follows their strides.
+// in, after rounding to their common dtype. The result is rounded back to that, and follows their strides.
 func (c *Call) Promote(p Promotion, positions ...int) []hlo.Value {
 	args := make([]*Arg, len(positions))
 	for i, position := range positions {
@@ -59,8 +67,7 @@ func (c *Call) Promote(p Promotion, positions ...int) []hlo.Value {
 	}
 	values := make([]hlo.Value, len(positions))
 	for i, position := range positions {
-		// A scalar keeps the precision of the computation. Other operands are rounded to the common dtype.
-		if len(args[i].View.Sizes) == 0 {
+		if p.WideScalar && i == len(positions)-1 && len(args[i].View.Sizes) == 0 {
 			values[i] = c.ConvertedAt(position, compute)
 		} else {
 			values[i] = c.ConvertedAt(position, common).Convert(compute)

@@ -141,18 +141,15 @@ func padWindow(p *padder, in *instr, operands []Value) []Value {
 	})
 }
 
-// Scan returns the running combination along dim.
-func Scan(operands, identities []Value, dim int, combine Combiner) []Value {
-	x := operands[0]
+// Scan returns the running combination along dim. It takes just one array, since XLA's CPU compiler dies of a long scan of several.
+func (x Value) Scan(dim int, identity Operand, combine func(Value, Operand) Value) Value {
 	if x.Dim(dim) <= 1 {
-		return operands
+		return x
 	}
-	requireReducible(operands, identities)
-	in := instr{prim: scanOp, ints: [][]int{{dim}}, regions: x.b.combiner(operands, combine)}
-	return x.b.emitMany(in, typesOf(operands, x.Dims()), slices.Concat(operands, identities)...)
+	operands := []Value{x, x.Const(identity)}
+	requireReducible(operands[:1], operands[1:])
+	return x.b.emit(instr{prim: scanOp, typ: x.Type(), ints: [][]int{{dim}}, regions: x.b.combiner(operands[:1], Binary(combine))}, operands...)
 }
 
 // CumSum returns the running sum along dim.
-func (x Value) CumSum(dim int) Value {
-	return Scan([]Value{x}, []Value{x.Const(0)}, dim, Binary(Value.Add))[0]
-}
+func (x Value) CumSum(dim int) Value { return x.Scan(dim, 0, Value.Add) }

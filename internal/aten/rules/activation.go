@@ -10,7 +10,14 @@ import (
 // The smooth activations. The piecewise ones are in rectifier.go.
 func init() {
 	aten.Unary("sigmoid", aten.ToFloat, hlo.Value.Logistic)
-	aten.Binary("sigmoid_backward", aten.OnInexact, func(grad, y hlo.Value) hlo.Value { return grad.Mul(y.Neg().Add(1).Mul(y).Conj()) })
+	aten.Pointwise("sigmoid_backward", 2, aten.OnInexact, func(c *aten.Call, x []hlo.Value) hlo.Value {
+		grad, y := x[0], x[1]
+		if c.NarrowDType == hlo.Float16 {
+			// PyTorch widens only bfloat16 here.
+			return c.Rounded(grad.Mul(c.Rounded(y.Neg().Add(1)))).Mul(y)
+		}
+		return grad.Mul(y.Neg().Add(1).Mul(y).Conj())
+	})
 	aten.Binary("tanh_backward", aten.OnInexact, func(grad, y hlo.Value) hlo.Value { return grad.Mul(y.Square().Neg().Add(1).Conj()) })
 	aten.Unary("silu", aten.OnInexact, func(x hlo.Value) hlo.Value { return x.Mul(x.Logistic()) })
 	aten.Binary("silu_backward", aten.OnInexact, func(grad, x hlo.Value) hlo.Value {
@@ -28,6 +35,10 @@ func init() {
 	})
 
 	aten.Unary("mish", aten.OnFloats, func(x hlo.Value) hlo.Value { return x.Mul(x.Exp().Log1p().Tanh()) })
+	gradientOp("mish_backward", func(_ *aten.Call, grad, x hlo.Value) hlo.Value {
+		gate := x.Exp().Log1p().Tanh()
+		return grad.Mul(gate.Add(x.Mul(x.Logistic()).Mul(gate.Square().Neg().Add(1))))
+	})
 	aten.Pointwise("softplus", 1, aten.OnFloats, func(c *aten.Call, x []hlo.Value) hlo.Value {
 		beta := c.Scalar("beta", x[0].DType())
 		steep := x[0].Mul(beta)
@@ -44,7 +55,9 @@ func init() {
 	})
 	aten.Register("log_sigmoid_backward", func(c *aten.Call) hlo.Value {
 		x := c.Promote(aten.OnFloats, 1, 0)
-		return x[1].Mul(x[0].Neg().Logistic())
+		// PyTorch takes this from the buffer that the forward op saved, and so rounded.
+		decay := c.Rounded(x[0].Abs().Neg().Exp())
+		return x[1].Mul(x[0].Lt(0).Select(1, decay).Div(decay.Add(1)))
 	})
 	aten.Pointwise("logit", 1, aten.ToRealFloat, func(c *aten.Call, x []hlo.Value) hlo.Value {
 		low, high := logitBounds(c)
@@ -53,7 +66,7 @@ func init() {
 	})
 	gradientOp("logit_backward", func(c *aten.Call, grad, x hlo.Value) hlo.Value {
 		low, high := logitBounds(c)
-		slope := x.Lt(0).Or(x.Gt(1)).Select(math.NaN(), grad.Div(x.Mul(x.Const(1).Sub(x))))
+		slope := x.Lt(0).Or(x.Gt(1)).Select(math.NaN(), grad.Div(c.Rounded(x.Mul(c.Rounded(x.Const(1).Sub(x))))))
 		return x.Lt(low).Or(x.Gt(high)).Select(0, slope)
 	})
 
@@ -82,7 +95,7 @@ func init() {
 	})
 	aten.Register("glu_backward", func(c *aten.Call) hlo.Value {
 		value, gate, dim := gluHalves(c)
-		open := gate.Logistic()
+		open := c.Rounded(gate.Logistic())
 		grad := c.RealOpMath("grad_output").BroadcastTo(value.Dims()).Mul(open)
 		return hlo.Concat(dim, grad, grad.Mul(value).Mul(open.Neg().Add(1)))
 	})

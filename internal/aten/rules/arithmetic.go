@@ -22,7 +22,7 @@ func init() {
 		x := c.Promote(aten.OnNumbers, 1, 0)
 		return subtract(c, x[0], x[1])
 	}).Branching(isUnscaled(2))
-	aten.Binary("mul", aten.OnAll, hlo.Value.Mul)
+	aten.Binary("mul", aten.OnAll.WithWideScalar(), hlo.Value.Mul)
 	aten.Unary("neg", aten.OnNumbers, hlo.Value.Neg)
 	aten.Unary("abs", aten.OnNumbers, hlo.Value.Abs)
 	aten.Unary("reciprocal", aten.ToFloat, reciprocal)
@@ -30,17 +30,21 @@ func init() {
 	aten.Register("div", func(c *aten.Call) hlo.Value {
 		mode := c.String("rounding_mode")
 		if !c.Has("rounding_mode") {
-			x := c.Promote(aten.ToFloat, 0, 1)
+			x := c.Promote(aten.ToFloat.WithWideScalar(), 0, 1)
 			return x[0].Div(x[1])
 		}
 		c.Require(mode == "floor" || mode == "trunc", "rounding_mode cannot be %q", mode)
-		x := c.Promote(aten.OnReals, 0, 1)
+		x := c.Promote(aten.OnReals.WithWideScalar(), 0, 1)
 		if mode == "floor" {
 			return floorDivide(x[0], divisor(c, x[1]))
 		}
-		return truncate(c.Narrowed(x[0].Div(divisor(c, x[1]))))
+		quotient := x[0].Div(divisor(c, x[1]))
+		if x[1].Rank() > 0 {
+			quotient = c.Narrowed(quotient)
+		}
+		return truncate(quotient)
 	}).Foreach()
-	aten.Pointwise("floor_divide", 2, aten.OnReals, func(c *aten.Call, x []hlo.Value) hlo.Value { return floorDivide(x[0], divisor(c, x[1])) })
+	aten.Pointwise("floor_divide", 2, aten.OnReals.WithWideScalar(), func(c *aten.Call, x []hlo.Value) hlo.Value { return floorDivide(x[0], divisor(c, x[1])) })
 	aten.Pointwise("fmod", 2, aten.OnReals, func(c *aten.Call, x []hlo.Value) hlo.Value { return x[0].Rem(divisor(c, x[1])) })
 	aten.Pointwise("remainder", 2, aten.OnReals, func(c *aten.Call, x []hlo.Value) hlo.Value {
 		rest := x[0].Rem(divisor(c, x[1]))
@@ -69,13 +73,14 @@ func init() {
 		c.Require(c.View("tensor1").DType.IsInexact() || c.View("tensor2").DType.IsInexact(), "it does not divide integers")
 		return x[0].Add(scaled(c, x[1], 3).Div(x[2]))
 	}).Branching(isUnscaled(3))
-	aten.Pointwise("lerp", 3, aten.OnInexact, func(c *aten.Call, x []hlo.Value) hlo.Value {
+	aten.Register("lerp", func(c *aten.Call) hlo.Value {
+		x := c.Promote(aten.Promotion{Accepts: aten.OnInexact.Accepts, WideScalar: c.ArgAt(2).View.DType == hlo.Invalid}, 0, 1, 2)
 		weight := &c.ArgAt(2).View
 		c.Require(c.ArgAt(0).DType() == c.ArgAt(1).DType() && (len(weight.Sizes) == 0 || weight.DType == c.ArgAt(0).DType()),
 			"its operands must have one dtype")
 		c.Require(c.ArgAt(0).DType().IsComplex() || aten.NotComplex(c.ArgAt(2).DType()), "weight cannot be complex")
 		return between(x[0], x[1], x[2])
-	})
+	}).Foreach()
 }
 
 // between interpolates from the nearer end, which makes weights 0 and 1 exact.
@@ -101,6 +106,8 @@ func scaled(c *aten.Call, x hlo.Value, position int) hlo.Value {
 	if position == 2 {
 		c.Require(aten.Category(factor) <= max(aten.Category(x.DType()), aten.Category(hlo.Int64)) && (factor != hlo.Bool || x.DType() == hlo.Bool),
 			"alpha cannot be %v for %v tensors", factor, x.DType())
+		// PyTorch rounds alpha to the tensors' dtype, but not the value of addcmul and addcdiv.
+		return x.Mul(aten.Widened(c.ScalarAt(position, c.NarrowDType)))
 	}
 	return x.Mul(c.ScalarAt(position, x.DType()))
 }

@@ -16,6 +16,14 @@ func init() {
 		dims := batchOf(differences, rowsOf(differences))
 		return distanceGradient(c, differences, c.OpMath("grad_output").Reshape(dims...), c.OpMath("cdist").Reshape(dims...))
 	}).Fixed("p")
+	aten.Register("_euclidean_dist", func(c *aten.Call) hlo.Value {
+		x, y := broadcastBatches(c.RealOpMath("x1"), c.RealOpMath("x2"))
+		rows, last := rowDim(x), columnDim(x)
+		scale := squaringScale(x.Abs().Amax(rows, last).Max(y.Abs().Amax(rows, last))).Unsqueeze(rows, last)
+		x, y = x.Mul(scale), y.Mul(scale)
+		squares := x.Square().Sum(last).Unsqueeze(last).Add(y.Square().Sum(last).Unsqueeze(rows))
+		return squares.Sub(x.MatMul(y.MoveDim(last, rows)).Mul(2)).Max(0).Sqrt().Div(scale)
+	})
 
 	aten.Register("_pdist_forward", func(c *aten.Call) hlo.Value {
 		c.Require(len(c.View("self").Sizes) == 2 && c.View("self").IsContiguous(), "self must be a contiguous matrix")
@@ -56,14 +64,10 @@ func distances(c *aten.Call, differences hlo.Value) hlo.Value {
 	switch p := c.Float("p"); {
 	case p == 0:
 		return gaps.Ceil().Min(1).Sum(last)
-	case p == 1:
-		return gaps.Sum(last)
-	case p == 2:
-		return gaps.Square().Sum(last).Sqrt()
 	case math.IsInf(p, 1):
 		return gaps.Amax(last).Max(0)
 	default:
-		return gaps.Pow(p).Sum(last).Pow(1 / p)
+		return reduction{x: gaps, dims: []int{last}}.norm(p)
 	}
 }
 

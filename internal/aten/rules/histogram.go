@@ -42,8 +42,9 @@ func init() {
 		if c.Branch() == 1 && !x.IsEmpty() {
 			low, high = dataRange(c, x)
 		}
-		low, high = nonEmptyRange(low, high, 1)
-		bin := x.Sub(low).Mul(bins).Div(high.Sub(low)).Convert(hlo.Int32).Min(bins - 1)
+		isPoint := low.Eq(high)
+		low, high = isPoint.Select(stepAway(low, -1), low), isPoint.Select(stepAway(high, 1), high)
+		bin := evenBin(x, low, high, bins).Min(bins - 1)
 		return tally([]int{bins}, []hlo.Value{x.Ge(low).And(x.Le(high)).Select(bin, -1)}, hlo.Value{}).Convert(dtype)
 	}).Branching(func(a aten.Args) int { return aten.BoolArg(a.Get("min").AsFloat() == a.Get("max").AsFloat()).Int })
 
@@ -92,10 +93,18 @@ func dataRange(c *aten.Call, x hlo.Value) (low, high hlo.Value) {
 	return x.Amin(0), x.Amax(0)
 }
 
-// nonEmptyRange widens a range of one number by margin, or by as much as it takes to change the number.
-func nonEmptyRange(low, high hlo.Value, margin float64) (hlo.Value, hlo.Value) {
-	extra := low.Eq(high).Select(low.Abs().Mul(machineEpsilon(low.DType())).Max(margin), 0)
-	return low.Sub(extra), high.Add(extra)
+// stepAway adds 1 or -1 to x. Where that would not change it, it gives the next float in that direction.
+func stepAway(x hlo.Value, step int) hlo.Value {
+	if !x.DType().IsFloat() {
+		return x.Add(step)
+	}
+	bits := floatBits(x)
+	return x.Add(step).Eq(x).Select(bits.Add(bits.Lt(0).Select(bits.Const(-step), step)).Bitcast(x.DType()), x.Add(step))
+}
+
+// evenBin finds by division which of some equal bins holds x. A range of one number has only the first.
+func evenBin(x, low, high hlo.Value, bins hlo.Operand) hlo.Value {
+	return low.Eq(high).Select(0, x.Sub(low).Mul(bins).Div(high.Sub(low)).Convert(hlo.Int32))
 }
 
 // pointsOf returns self as a matrix with one point in each row.
@@ -121,8 +130,8 @@ func evenEdges(c *aten.Call, points hlo.Value, bins []int) (edges []hlo.Value) {
 		} else if !points.IsEmpty() {
 			low, high = dataRange(c, points.At(1, d))
 		}
-		low, high = nonEmptyRange(low, high, 0.5)
-		edges = append(edges, evenlySpaced(c, low, high, count+1))
+		margin := low.Eq(high).Select(low.Const(0.5), 0)
+		edges = append(edges, evenlySpaced(c, low.Sub(margin), high.Add(margin), count+1))
 	}
 	return edges
 }
@@ -133,15 +142,21 @@ func histogram(c *aten.Call, points hlo.Value, edges []hlo.Value) hlo.Value {
 	c.Require(dtype.IsFloat() && len(edges) == points.Dim(1), "it needs floats, and edges for each coordinate")
 	if weights.Exists() {
 		c.Require(weights.DType() == dtype, "weight and self differ in dtype")
-		weights = weights.Reshape(points.Dim(0))
+		// PyTorch keeps a sum for each thread, so one running sum of float32 would lose several times as much.
+		weights = weights.Reshape(points.Dim(0)).Convert(hlo.Float64)
 	}
 	sizes, bins := make([]int, len(edges)), make([]hlo.Value, len(edges))
 	for d, edge := range edges {
 		c.Require(edge.Rank() == 1 && edge.Dim(0) > 1 && edge.DType() == dtype, "bins must be a vector of edges in self's dtype")
 		x := points.At(1, d)
 		sizes[d] = edge.Dim(0) - 1
-		bin := bisect(edge, x, true).Min(edge.Size(0).Sub(1).Convert(hlo.Int32)).Sub(1)
-		bins[d] = x.Ge(edge.At(0, 0)).And(x.Le(edge.At(0, sizes[d]))).Select(bin, -1)
+		low, high, count := edge.At(0, 0), edge.At(0, sizes[d]), edge.Size(0).Sub(1)
+		bin := bisect(edge, x, true).Sub(1)
+		if len(c.Ints("bins")) > 0 || c.Arg("bins").Kind == aten.Int {
+			// PyTorch searches only next to the quotient, which shows where edges have been rounded to one number.
+			bin = bin.Min(evenBin(x, low, high, count.Convert(dtype)).Add(1))
+		}
+		bins[d] = isAtLeast(x, low).And(isAtMost(x, high)).Select(bin.Min(count.Convert(hlo.Int32).Sub(1)), -1)
 	}
 	counts := tally(sizes, bins, weights).Convert(dtype)
 	if c.Bool("density") {

@@ -10,12 +10,12 @@ import (
 )
 
 func init() {
-	aten.Binary("eq", aten.ExactAll, hlo.Value.Eq)
-	aten.Binary("ne", aten.ExactAll, hlo.Value.Ne)
-	aten.Binary("lt", aten.ExactReal, hlo.Value.Lt)
-	aten.Binary("le", aten.ExactReal, hlo.Value.Le)
-	aten.Binary("gt", aten.ExactReal, hlo.Value.Gt)
-	aten.Binary("ge", aten.ExactReal, hlo.Value.Ge)
+	aten.Binary("eq", aten.ExactAll, isEqual)
+	aten.Binary("ne", aten.ExactAll, isUnequal)
+	aten.Binary("lt", aten.ExactReal, isLess)
+	aten.Binary("le", aten.ExactReal, isAtMost)
+	aten.Binary("gt", aten.ExactReal, isGreater)
+	aten.Binary("ge", aten.ExactReal, isAtLeast)
 	aten.Unary("isnan", aten.ExactAll, hlo.Value.IsNaN)
 	aten.Unary("isinf", aten.ExactAll, infinite)
 	predicate("isposinf", func(x hlo.Value) hlo.Value { return infinite(x).And(x.Gt(0)) })
@@ -32,7 +32,7 @@ func init() {
 	aten.Pointwise("heaviside", 2, aten.ExactReal, func(c *aten.Call, x []hlo.Value) hlo.Value {
 		dtype := c.View("self").DType
 		c.Require(c.View("values").DType == dtype && c.DType(dtype) == dtype, "its tensors must have one dtype")
-		return x[0].Eq(0).Select(x[1], x[0].Gt(0).Convert(dtype))
+		return x[0].IsNonZero().Select(isGreater(x[0], 0).Convert(dtype), x[1])
 	})
 
 	aten.Unary("bitwise_not", aten.OnBits, hlo.Value.Not)
@@ -42,15 +42,15 @@ func init() {
 	aten.Binary("bitwise_left_shift __lshift__ __ilshift__", aten.OnIntegers, hlo.Value.ShiftLeft)
 	aten.Binary("bitwise_right_shift __rshift__ __irshift__", aten.OnIntegers, hlo.Value.ShiftRight)
 
-	aten.Unary("logical_not", aten.ExactAll, func(x hlo.Value) hlo.Value { return x.Eq(0) })
-	aten.Binary("logical_and", aten.ExactAll, func(x, y hlo.Value) hlo.Value { return x.Ne(0).And(y.Ne(0)) })
-	aten.Binary("logical_or", aten.ExactAll, func(x, y hlo.Value) hlo.Value { return x.Ne(0).Or(y.Ne(0)) })
-	aten.Binary("logical_xor", aten.ExactAll, func(x, y hlo.Value) hlo.Value { return x.Ne(0).Xor(y.Ne(0)) })
+	aten.Unary("logical_not", aten.ExactAll, func(x hlo.Value) hlo.Value { return x.IsNonZero().Not() })
+	aten.Binary("logical_and", aten.ExactAll, func(x, y hlo.Value) hlo.Value { return x.IsNonZero().And(y.IsNonZero()) })
+	aten.Binary("logical_or", aten.ExactAll, func(x, y hlo.Value) hlo.Value { return x.IsNonZero().Or(y.IsNonZero()) })
+	aten.Binary("logical_xor", aten.ExactAll, func(x, y hlo.Value) hlo.Value { return x.IsNonZero().Xor(y.IsNonZero()) })
 
-	aten.Binary("maximum", aten.ExactReal, hlo.Value.Max)
-	aten.Binary("minimum", aten.ExactReal, hlo.Value.Min)
-	aten.Binary("fmax", aten.ExactReal, skippingNaN(hlo.Value.Max))
-	aten.Binary("fmin", aten.ExactReal, skippingNaN(hlo.Value.Min))
+	aten.Binary("maximum", aten.ExactReal, atLeast)
+	aten.Binary("minimum", aten.ExactReal, atMost)
+	aten.Binary("fmax", aten.ExactReal, func(x, y hlo.Value) hlo.Value { return isLess(x, y).Or(x.IsNaN()).Select(y, x) })
+	aten.Binary("fmin", aten.ExactReal, func(x, y hlo.Value) hlo.Value { return isGreater(x, y).Or(x.IsNaN()).Select(y, x) })
 	aten.Pointwise("clamp_min", 2, aten.ExactReal, func(c *aten.Call, x []hlo.Value) hlo.Value { return atLeast(x[0], clampBound(c, 1, x[0].DType(), -1)) })
 	aten.Pointwise("clamp_max", 2, aten.ExactReal, func(c *aten.Call, x []hlo.Value) hlo.Value { return atMost(x[0], clampBound(c, 1, x[0].DType(), 1)) })
 	aten.Register("clamp", func(c *aten.Call) hlo.Value {
@@ -93,7 +93,7 @@ func init() {
 		c.Require(aten.NotBool(c.ArgAt(0).DType()) && aten.NotBool(c.ArgAt(1).DType()), "it takes no bools")
 		x := c.Promote(aten.ExactReal, 0, 1)
 		c.Unfollow()
-		found := x[0].Unsqueeze(x[0].Rank()).Eq(x[1].Flatten()).Any(x[0].Rank())
+		found := isEqual(x[0].Unsqueeze(x[0].Rank()), x[1].Flatten()).Any(x[0].Rank())
 		if c.Bool("invert") {
 			return found.Not()
 		}
@@ -107,7 +107,7 @@ func init() {
 		if !x[0].Type().Equal(x[1].Type()) {
 			return hlo.Value{}
 		}
-		return x[0].Eq(x[1]).All(x[0].AllDims()...)
+		return isEqual(x[0], x[1]).All(x[0].AllDims()...)
 	})
 }
 
@@ -125,10 +125,6 @@ func clampBound(c *aten.Call, position int, dtype hlo.DType, side int) hlo.Value
 	c.EachCall("a bound is outside the dtype", func(a aten.Args) bool { return cmp.Compare(a.At(position).AsInt(), saturated(a)) != -side })
 	return c.Derive(dtype, func(a aten.Args) aten.Arg { return aten.IntArg(saturated(a)) })
 }
-
-// atLeast and atMost are Max and Min, but leave the sign of a zero that equals the bound.
-func atLeast(x, bound hlo.Value) hlo.Value { return x.Lt(bound).Or(bound.IsNaN()).Select(bound, x) }
-func atMost(x, bound hlo.Value) hlo.Value  { return x.Gt(bound).Or(bound.IsNaN()).Select(bound, x) }
 
 // predicate registers a test of real numbers whose out= must be bool.
 func predicate(name string, test func(hlo.Value) hlo.Value) {
@@ -161,10 +157,6 @@ func madeFinite(c *aten.Call, x hlo.Value) hlo.Value {
 	largest := x.DType().LargestFloat()
 	bounded := infinite(x).Select(x.Gt(0).Select(given("posinf", largest), given("neginf", -largest)), x)
 	return x.IsNaN().Select(given("nan", 0), bounded)
-}
-
-func skippingNaN(choose func(hlo.Value, hlo.Operand) hlo.Value) func(x, y hlo.Value) hlo.Value {
-	return func(x, y hlo.Value) hlo.Value { return x.IsNaN().Select(y, y.IsNaN().Select(x, choose(x, y))) }
 }
 
 // failIfOverflows checks a tensor that stands for a number, as Call.Scalar checks a number.

@@ -48,7 +48,12 @@ func init() {
 	})
 	aten.Register("mse_loss_backward", func(c *aten.Call) hlo.Value {
 		grad, x, target := lossOperands(c)
-		return lossGradient(c, grad, x.Sub(target).Mul(2))
+		x = hlo.Broadcast(x, target)[0]
+		factor := x.Const(2)
+		if c.Int("reduction") == reduceMean {
+			factor = c.Rounded(factor.Div(x.Size(x.AllDims()...).Convert(x.DType())))
+		}
+		return c.Rounded(c.Rounded(x.Sub(target)).Mul(factor)).Mul(grad)
 	})
 
 	aten.Register("smooth_l1_loss", func(c *aten.Call) hlo.Value {
@@ -68,8 +73,8 @@ func init() {
 	})
 	aten.Register("huber_loss_backward", func(c *aten.Call) hlo.Value {
 		grad, x, target := lossOperands(c)
-		delta := c.Scalar("delta", x.DType())
-		return lossGradient(c, grad, x.Sub(target).Max(delta.Neg()).Min(delta))
+		delta := aten.Widened(c.Converted("delta", c.NarrowDType))
+		return lossGradient(c, grad, c.Rounded(x.Sub(target)).Max(delta.Neg()).Min(delta))
 	})
 
 	aten.Register("binary_cross_entropy", func(c *aten.Call) hlo.Value {

@@ -10,10 +10,9 @@ import (
 func init() {
 	aten.RegisterN("native_layer_norm", func(c *aten.Call) []hlo.Value {
 		n := layerNorm(c)
-		mean, variance := n.moments()
-		rstd := variance.Add(c.Scalar("eps", variance.DType())).Rsqrt()
+		mean, rstd := n.standardising()
 		return []hlo.Value{n.affine(n.x.Sub(mean).Mul(rstd)), mean.Convert(n.stateDType), rstd.Convert(n.stateDType)}
-	})
+	}).Branching(lacksEpsilon)
 	aten.RegisterN("native_layer_norm_backward", func(c *aten.Call) []hlo.Value {
 		n := layerNorm(c)
 		return n.gradients(n.statistic("mean"), n.statistic("rstd"), true)
@@ -21,22 +20,22 @@ func init() {
 
 	aten.RegisterN("native_group_norm", func(c *aten.Call) []hlo.Value {
 		n := groupNorm(c)
-		mean, variance := n.moments()
-		rstd := variance.Add(c.Scalar("eps", variance.DType())).Rsqrt()
+		mean, rstd := n.standardising()
 		y := n.affine(n.x.Sub(mean).Mul(rstd)).Reshape(c.View("input").Sizes...)
 		return []hlo.Value{y, mean.Squeeze(n.over...).Convert(n.stateDType), rstd.Squeeze(n.over...).Convert(n.stateDType)}
-	}).Varying("N", "HxW")
+	}).Varying("N", "HxW").Branching(lacksEpsilon)
 	aten.RegisterN("native_group_norm_backward", func(c *aten.Call) []hlo.Value {
 		n := groupNorm(c)
 		return n.gradients(n.statistic("mean"), n.statistic("rstd"), true)
 	}).Varying("N", "HxW")
 
-	aten.RegisterN("native_batch_norm _native_batch_norm_legit", func(c *aten.Call) []hlo.Value { return batchNorm(c).batchForward(c.Bool("training")) })
+	aten.RegisterN("native_batch_norm _native_batch_norm_legit", func(c *aten.Call) []hlo.Value { return batchNorm(c).batchForward(c.Bool("training")) }).
+		Branching(lacksEpsilon)
 	for name, training := range map[string]bool{"_batch_norm_with_update": true, "_batch_norm_no_update": false} {
 		// The last result is scratch space for cuDNN.
 		aten.RegisterN(name, func(c *aten.Call) []hlo.Value {
 			return append(batchNorm(c).batchForward(training), c.Zeros(hlo.Uint8, 0))
-		})
+		}).Branching(lacksEpsilon)
 	}
 	aten.RegisterN("native_batch_norm_backward", func(c *aten.Call) []hlo.Value { return batchNorm(c).batchBackward(c.Bool("train"), "save_invstd") })
 	aten.RegisterN("batch_norm_backward", func(c *aten.Call) []hlo.Value { return batchNorm(c).batchBackward(c.Bool("update"), "save_var") })
@@ -49,7 +48,7 @@ func init() {
 	aten.RegisterN("_weight_norm_interface", func(c *aten.Call) []hlo.Value {
 		v, g := c.RealOpMath("v"), c.RealOpMath("g")
 		over := hlo.Others(v.Rank(), c.Dim("dim", v.Rank()))
-		norms := v.Square().Sum(over...).Sqrt().Unsqueeze(over...)
+		norms := reduction{v.Abs(), over, true}.norm(2)
 		return []hlo.Value{c.Narrowed(v.Mul(g.Reshape(norms.Dims()...).Div(norms))), norms.Reshape(g.Dims()...)}
 	})
 	aten.RegisterN("_weight_norm_interface_backward", func(c *aten.Call) []hlo.Value {
@@ -118,7 +117,7 @@ func (n normalization) batchForward(training bool) []hlo.Value {
 		return []hlo.Value{n.batchOutput(n.runningStatistics()), unused, unused}
 	}
 	mean, variance := n.trackedMoments()
-	rstd := n.stored(variance.Add(n.c.Scalar("eps", variance.DType())).Rsqrt())
+	rstd := n.stored(n.reciprocalDeviation(variance))
 	return []hlo.Value{n.batchOutput(mean, rstd), mean.Flatten().Convert(n.stateDType), rstd.Flatten().Convert(n.stateDType)}
 }
 
@@ -177,6 +176,24 @@ func (n normalization) mean(x hlo.Value) hlo.Value { return x.Mean(n.over...).Un
 func (n normalization) moments() (mean, variance hlo.Value) {
 	mean = n.mean(n.x)
 	return mean, n.mean(n.x.Sub(mean).Square())
+}
+
+// lacksEpsilon marks the calls whose eps is too small to hide the squares that vanish.
+func lacksEpsilon(a aten.Args) int { return aten.BoolArg(a.Get("eps").AsFloat() < 0x1p-100).Int }
+
+func (n normalization) standardising() (mean, rstd hlo.Value) {
+	mean, variance := n.moments()
+	return mean, n.reciprocalDeviation(variance)
+}
+
+// reciprocalDeviation is 1 / sqrt(variance + eps). The rule must branch on lacksEpsilon.
+func (n normalization) reciprocalDeviation(variance hlo.Value) hlo.Value {
+	eps := n.c.Scalar("eps", variance.DType())
+	if n.c.Branch() == 0 {
+		return variance.Add(eps).Rsqrt()
+	}
+	s := reduction{n.x, n.over, true}.spread(0)
+	return s.scaledVariance.Add(eps.Mul(s.scale).Mul(s.scale)).Rsqrt().Mul(s.scale)
 }
 
 // parameter returns an argument that lies along n.along, shaped to broadcast against x.

@@ -8,13 +8,13 @@ import (
 )
 
 func init() {
-	aten.Unary("relu", aten.OnReals, func(x hlo.Value) hlo.Value { return atLeast(x, x.Const(0)) })
+	aten.Unary("relu", aten.Promotion{Accepts: func(d hlo.DType) bool { return aten.OnReals.Accepts(d) && !d.IsFloat8() }, Exact: true}, func(x hlo.Value) hlo.Value { return atLeast(x, x.Const(0)) })
 	aten.Register("threshold_backward", func(c *aten.Call) hlo.Value {
 		x := c.Promote(aten.OnReals, 1, 0)
-		return x[0].Le(c.Scalar("threshold", x[0].DType())).Select(0, x[1])
+		return isAtMost(x[0], c.Scalar("threshold", x[0].DType())).Select(0, x[1])
 	})
 	aten.Pointwise("threshold", 1, aten.OnReals, func(c *aten.Call, x []hlo.Value) hlo.Value {
-		return x[0].Le(c.Scalar("threshold", x[0].DType())).Select(c.Scalar("value", x[0].DType()), x[0])
+		return isAtMost(x[0], c.Scalar("threshold", x[0].DType())).Select(c.Scalar("value", x[0].DType()), x[0])
 	})
 
 	aten.Pointwise("leaky_relu", 1, aten.OnFloats, func(c *aten.Call, x []hlo.Value) hlo.Value {
@@ -62,7 +62,7 @@ func init() {
 		return atMost(atLeast(x, c.Scalar("min_val", x.DType())), c.Scalar("max_val", x.DType()))
 	})
 	gradientOp("hardtanh_backward", func(c *aten.Call, grad, x hlo.Value) hlo.Value {
-		return x.Le(c.Scalar("min_val", x.DType())).Or(x.Ge(c.Scalar("max_val", x.DType()))).Select(0, grad)
+		return isAtMost(x, c.Scalar("min_val", x.DType())).Or(isAtLeast(x, c.Scalar("max_val", x.DType()))).Select(0, grad)
 	})
 	aten.Unary("hardsigmoid", aten.OnFloats, hardSigmoid)
 	gradientOp("hardsigmoid_backward", func(_ *aten.Call, grad, x hlo.Value) hlo.Value { return x.Abs().Lt(3).Select(grad.Div(6), 0) })
@@ -71,14 +71,14 @@ func init() {
 		return x.Le(-3).Select(0, x.Lt(3).Select(grad.Mul(x.Div(3).Add(0.5)), grad))
 	})
 
-	aten.Pointwise("hardshrink", 1, aten.OnFloats, func(c *aten.Call, x []hlo.Value) hlo.Value { return x[0].Abs().Le(shrinkage(c)).Select(0, x[0]) })
+	aten.Pointwise("hardshrink", 1, aten.OnFloats, func(c *aten.Call, x []hlo.Value) hlo.Value { return isAtMost(x[0].Abs(), shrinkage(c)).Select(0, x[0]) })
 	aten.Pointwise("softshrink", 1, aten.OnFloats, func(c *aten.Call, x []hlo.Value) hlo.Value {
 		notNegative(c, "lambd")
 		lambda := shrinkage(c)
 		return x[0].Abs().Le(lambda).Select(0, x[0].Sub(x[0].Sign().Mul(lambda)))
 	})
 	gradientOp("hardshrink_backward softshrink_backward", func(c *aten.Call, grad, x hlo.Value) hlo.Value {
-		return x.Abs().Le(shrinkage(c)).Select(0, grad)
+		return isAtMost(x.Abs(), shrinkage(c)).Select(0, grad)
 	})
 }
 

@@ -3,6 +3,7 @@ package rules
 import (
 	"math"
 	"slices"
+	"sync"
 
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/fault"
@@ -54,8 +55,8 @@ func init() {
 	aten.RegisterN("mode", func(c *aten.Call) []hlo.Value {
 		return orderStatistic(c, func(values hlo.Value, dim int) hlo.Value {
 			position := values.Iota(dim)
-			opens := values.Ne(rolled(values, dim, 1))
-			length := position.Sub(running(opens.Select(position, 0), dim, 0, hlo.Value.Max))
+			opens := isUnequal(values, rolled(values, dim, 1))
+			length := position.Sub(opens.Select(position, 0).Scan(dim, 0, hlo.Value.Max))
 			return reduction{x: length, dims: []int{dim}}.firstPosition(length.Amax(dim)).Convert(hlo.Int32)
 		})
 	})
@@ -73,14 +74,25 @@ func init() {
 
 // sorted is a stable sort in which NaN is greater than any number.
 func sorted(x hlo.Value, dim int, descending bool) (values, indices hlo.Value) {
-	results := hlo.Sort([]hlo.Value{x, x.Iota(dim)}, dim, func(left, right []hlo.Value) hlo.Value {
-		low, high := left[0], right[0]
-		if descending {
-			low, high = high, low
-		}
-		return low.Lt(high).Or(high.IsNaN().And(low.IsNaN().Not()))
+	// The first array holds the keys.
+	sort := func(arrays ...hlo.Value) []hlo.Value {
+		return hlo.Sort(append(arrays, x.Iota(dim)), dim, func(left, right []hlo.Value) hlo.Value {
+			low, high := left[0], right[0]
+			if descending {
+				low, high = high, low
+			}
+			return low.Lt(high).Or(high.IsNaN().And(low.IsNaN().Not()))
+		})
+	}
+	plain := sync.OnceValue(func() []hlo.Value { return sort(x) })
+	onBits := sync.OnceValue(func() []hlo.Value {
+		results := sort(x.IsNaN().Select(^signMask(x), rankOf(x)), floatBits(x))
+		return []hlo.Value{results[1].Bitcast(x.DType()), results[2]}
 	})
-	return results[0], results[1].Convert(hlo.Int64)
+	result := func(i int) hlo.Value {
+		return hlo.Unflushed(x.DType(), func() hlo.Value { return plain()[i] }, func() hlo.Value { return onBits()[i] })
+	}
+	return result(0), result(1).Convert(hlo.Int64)
 }
 
 // orderStatistic sorts self along dim, and returns the value and the index at the Int32 rank that
@@ -140,9 +152,9 @@ func insertionPoints(c *aten.Call, name string, right bool) hlo.Value {
 // bisect returns where each x belongs in a sorted vector, or in its own row of several: before its
 // equals, or with right after them. It probes as the CPU does, so even NaN gives the same answer.
 func bisect(sequences, x hlo.Value, right bool) hlo.Value {
-	last, below := sequences.Rank()-1, hlo.Value.Le
+	last, below := sequences.Rank()-1, isAtMost
 	if right {
-		below = hlo.Value.Lt
+		below = isLess
 	}
 	low := x.Builder().Zeros(indexType(sequences.Dim(last)), x.Dims()...)
 	if sequences.IsEmpty() || x.IsEmpty() {

@@ -72,7 +72,7 @@ func runsOf(c *aten.Call, sorts bool) (r runs) {
 		r.origins = lexicographicOrder(r.items.Reshape(count, width))
 		r.items = r.items.Gather([]int{0}, r.origins)
 	}
-	differs := r.items.Ne(rolled(r.items, 0, 1)).Any(hlo.Range(1, r.items.Rank())...)
+	differs := isUnequal(r.items, rolled(r.items, 0, 1)).Any(hlo.Range(1, r.items.Rank())...)
 	r.opens = differs.Or(differs.Iota(0).Eq(0))
 	return r
 }
