@@ -66,13 +66,14 @@ void push_results(const Call& call, Exchange& exchange) {
 
 void resize_out(const Call& call, Exchange& exchange) {
   const at::Tensor& out = call.arguments()[exchange.next()].toTensor();
+  const bool is_quiet = exchange.next() != 0;
   const auto sizes = exchange.next_ints();
-  at::native::resize_output_check(out, sizes);
+  if (!is_quiet) at::native::resize_output_check(out, sizes);
   restride(out, sizes, exchange.next_ints());
 }
 
 void reject(const Call& call, Exchange& exchange) {
-  raise_as_cpu_would(call, /*with_data=*/exchange.next() != 0);
+  probe_cpu(call, {.has_data = exchange.next() != 0});
   const bool panicked = exchange.next() != 0;
   const std::string reason = exchange.next_text();
   TORCH_CHECK(!panicked, "internal error in torchtpu, please report it: the rule for ",
@@ -126,7 +127,7 @@ void run_op(const c10::OperatorHandle& op, Stack* stack) {
         resize_out(call, exchange);
         break;
       case TT_NEEDS_PROBE:
-        raise_as_cpu_would(call, /*with_data=*/false);
+        probe_cpu(call, {.longest = exchange.next()});
         probed = true;
         break;
       case TT_NEEDS_TRACE:

@@ -6,8 +6,10 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
+#include <c10/util/FunctionRef.h>
 #include <torch/library.h>
 
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -122,6 +124,36 @@ void resize_storage(const c10::Storage& storage, size_t bytes);
 at::Tensor tensor_on(c10::Storage storage, at::ScalarType dtype, c10::IntArrayRef sizes,
                      c10::IntArrayRef strides, int64_t offset = 0);
 void restride(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides);
+// A tensor with the layout of another, on a different storage.
+at::Tensor moved_to(c10::Storage storage, const at::Tensor& tensor);
+
+// parts.cpp
+
+// Whether a tensor is strided itself, and not sparse or nested, which are made of strided parts.
+inline bool is_whole(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested();
+}
+using PartFunction = c10::function_ref<at::Tensor(const at::Tensor&)>;
+// Returns a tensor like the given one, made of what a function gives for each of its parts.
+at::Tensor map_parts(const at::Tensor& tensor, PartFunction function);
+// Makes a sparse tensor share the parts of another, and take its size.
+void adopt_parts(const at::Tensor& sparse, const at::Tensor& from);
+// Has the CPU kernel serve each op that has one for a layout, unless the library serves it already.
+void fall_back_by_name(torch::Library& library, c10::DispatchKey on_cpu, c10::DispatchKey ours);
+void fall_back_on_parts(const c10::OperatorHandle& op, Stack* stack);
+
+template <c10::DispatchKey key>
+void as_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(key), stack);
+}
+
+// Registers the CPU's kernels for ops that reach the parts only through the dispatcher.
+template <c10::DispatchKey key>
+void borrow(torch::Library& library, c10::ArrayRef<const char*> names) {
+  for (const char* name : names) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&as_on_cpu<key>>());
+  }
+}
 
 // generator.cpp
 
@@ -159,7 +191,16 @@ struct Call : OpFacts {
 
 void run_op(const c10::OperatorHandle& op, Stack* stack);
 void trace_decomposition(const Call& call);
-void raise_as_cpu_would(const Call& call, bool with_data);
+// What the CPU kernel is given in place of each tensor of ours.
+struct StandIn {
+  static constexpr int64_t kTrueSizes = std::numeric_limits<int64_t>::max();
+  // A copy, or else zeros.
+  bool has_data = false;
+  // Zeros may be cut to this size in each dimension.
+  int64_t longest = kTrueSizes;
+};
+// Runs the CPU kernel only for its errors and warnings.
+void probe_cpu(const Call& call, StandIn stand_in);
 void fall_back(const Call& call, const std::string& reason);
 
 }  // namespace torchtpu

@@ -35,34 +35,6 @@ constexpr const char* kForCoordinates[] = {"_coalesced_",
 constexpr const char* kForCompressed[] = {"ccol_indices", "col_indices", "crow_indices", "resize_",
                                           "row_indices"};
 
-template <c10::DispatchKey key>
-void as_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(key), stack);
-}
-
-template <c10::DispatchKey key>
-void borrow(torch::Library& library, c10::ArrayRef<const char*> names) {
-  for (const char* name : names) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&as_on_cpu<key>>());
-  }
-}
-
-void fall_back_sparse(const c10::OperatorHandle& op, Stack* stack) {
-  fall_back(Call(op, stack), "it got a sparse tensor");
-}
-
-// By name, since the composite kernels that are written for dense tensors outrank a fallback.
-void fall_back_by_name(torch::Library& library, c10::DispatchKey on_cpu, c10::DispatchKey ours) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  for (const auto& name : dispatcher.getAllOpNames()) {
-    const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (op && op->hasKernelForDispatchKey(on_cpu) && !op->hasKernelForDispatchKey(ours)) {
-      library.impl(c10::toString(name).c_str(),
-                   torch::CppFunction::makeFromBoxedFunction<&fall_back_sparse>());
-    }
-  }
-}
-
 c10::List<std::optional<at::Tensor>> subscript_of(const at::Tensor& sparse) {
   c10::List<std::optional<at::Tensor>> indices;
   for (const auto& index : sparse._indices().unbind()) indices.push_back(index);
@@ -82,7 +54,7 @@ bool has_coordinates(const at::Tensor& tensor) {
 
 void coalesce(const c10::OperatorHandle& op, Stack* stack) {
   const at::Tensor self = stack->back().toTensor();
-  if (!has_coordinates(self)) return fall_back_sparse(op, stack);
+  if (!has_coordinates(self)) return fall_back_on_parts(op, stack);
   const auto [indices, places, counts] = at::unique_dim(self._indices(), 1, true, true);
   auto sizes = self._values().sizes().vec();
   sizes[0] = indices.size(1);
@@ -94,7 +66,7 @@ void sparse_mask(const c10::OperatorHandle& op, Stack* stack) {
   const at::Tensor self = torch::jit::peek(*stack, 0, 2).toTensor(),
                    mask = stack->back().toTensor();
   if (self.layout() != at::kStrided || !has_coordinates(mask) || self.sizes() != mask.sizes()) {
-    return fall_back_sparse(op, stack);
+    return fall_back_on_parts(op, stack);
   }
   stack->pop_back();
   stack->back() = sparse_like(mask, mask._indices().clone(), self.index(subscript_of(mask)),
@@ -109,6 +81,8 @@ at::Tensor& add_in_place(at::Tensor& self, const at::Tensor& other, const at::Sc
               " and ", other.sizes());
   TORCH_CHECK(at::canCast(other.scalar_type(), self.scalar_type()), "Can't convert result type ",
               other.scalar_type(), " to output ", self.scalar_type());
+  // The parts then stay the same tensors, as they do on the CPU.
+  if (other._nnz() == 0) return self;
   const auto values = other._values().mul(alpha).to(self.scalar_type());
   if (self.is_sparse()) {
     const auto joined = self._nnz() == 0

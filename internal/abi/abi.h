@@ -58,9 +58,13 @@ enum {
 // How a request was answered, with the words of the reply.
 enum {
   TT_DONE,
-  TT_FAILED,           // error kind, text
-  TT_NEEDS_RESIZE,     // argument, sizes, strides: resize that out= tensor, and call again
-  TT_NEEDS_PROBE,      // let the CPU kernel raise if it would, and call again with `probed` set
+  TT_FAILED,  // error kind, text
+  // An argument, whether to leave out the warning, sizes, strides: resize that out= tensor, and
+  // call again.
+  TT_NEEDS_RESIZE,
+  // The longest that a dimension of its zeros need be: let the CPU kernel raise or warn if it
+  // would, and call again with `probed` set.
+  TT_NEEDS_PROBE,
   TT_NEEDS_TRACE,      // trace the op's decomposition, and call again with `traced` set
   TT_NEEDS_COMPOSITE,  // run PyTorch's own composite kernel
   TT_NEEDS_CPU,        // the reason's text: fall back

@@ -25,6 +25,7 @@ type Op struct {
 	// Foreach says that Rule serves one position of the op's lists at a time.
 	Foreach bool
 	Kind    graph.OpKind
+	Caution Caution
 	// destinations are the parameters that take the results: the out= ones, or an in-place op's first.
 	destinations []int
 }
@@ -77,6 +78,7 @@ func ParseOp(schema string) (*Op, error) {
 		op.destinations = []int{0}
 	}
 	op.bindRule()
+	op.Caution = cautions[op.Family()]
 	return op, nil
 }
 

@@ -177,7 +177,7 @@ func (in *invocation) needsResize(template *aten.Template, args aten.Args) bool 
 	for i := range template.Outputs {
 		if output := &template.Outputs[i]; output.Into != nil && !slices.Equal(args.In(*output.Into).View.Sizes, output.Type.Dims) {
 			in.reply.Status = NeedsResize
-			in.reply.add(output.Into.Arg)
+			in.reply.add(output.Into.Arg, aten.BoolArg(in.op.Caution.ResizesQuietly).Int)
 			in.reply.addInts(output.Type.Dims)
 			in.reply.addInts(output.Strides)
 			return true

@@ -19,6 +19,9 @@ func init() {
 	aten.Register("_efficientzerotensor", func(c *aten.Call) hlo.Value { return c.Zeros(c.DType(c.DefaultDType()), c.Ints("size")...) })
 	aten.Register("copy", func(c *aten.Call) hlo.Value {
 		self := c.View("self")
+		if c.Args().Op.Foreach && discardsImaginary(c.Args()) {
+			aten.Decline("only a single copy gives the warning")
+		}
 		c.StridesLike(0, "self")
 		return c.ConvertedAt(1, self.DType).BroadcastTo(self.Sizes)
 	}).Foreach()
@@ -30,14 +33,14 @@ func init() {
 				dtype = c.DefaultDType()
 			}
 		}
-		return progression(c, c.DType(dtype))
+		return shapedAsOut(c, progression(c, c.DType(dtype)))
 	}).Branching(rangeLength)
 	aten.Register("range", func(c *aten.Call) hlo.Value {
 		dtype := c.DType(c.DefaultDType())
 		if dtype.IsInteger() && !hasIntegerBounds(c.Args()) {
 			aten.Decline("it truncates its bounds before it counts")
 		}
-		return progression(c, dtype)
+		return shapedAsOut(c, progression(c, dtype))
 	}).Branching(func(a aten.Args) int {
 		if rangeLength(a) < 0 {
 			return -1
@@ -51,7 +54,7 @@ func init() {
 		if !dtype.IsInexact() {
 			wide = hlo.Float64
 		}
-		return spacedBetweenBounds(c, dtype, wide).Convert(dtype)
+		return shapedAsOut(c, spacedBetweenBounds(c, dtype, wide).Convert(dtype))
 	})
 	aten.Register("logspace", func(c *aten.Call) hlo.Value {
 		// The power magnifies the rounding of its exponent, so even floats need 64 bits here.
@@ -63,7 +66,7 @@ func init() {
 		if c.Int("steps") == 1 {
 			bounds = wide
 		}
-		return c.Scalar("base", wide).Pow(spacedBetweenBounds(c, bounds, wide)).Convert(dtype)
+		return shapedAsOut(c, c.Scalar("base", wide).Pow(spacedBetweenBounds(c, bounds, wide)).Convert(dtype))
 	})
 
 	// PyTorch's own kernel for this window dispatches on the device type, and knows none for ours.
@@ -108,6 +111,14 @@ func filled(c *aten.Call, value hlo.Value) hlo.Value {
 	c.WritesRepeats = !c.IsTensor("value")
 	c.StridesLike(0, "self")
 	return value.BroadcastTo(c.View("self").Sizes)
+}
+
+// shapedAsOut gives a sequence the shape of an out= that has as many elements, which PyTorch fills as it is.
+func shapedAsOut(c *aten.Call, x hlo.Value) hlo.Value {
+	if c.Has("out") && c.View("out").Type().Elements() == x.Dim(0) {
+		return x.Reshape(c.View("out").Sizes...)
+	}
+	return x
 }
 
 func rangeBounds(a aten.Args) (start, end, step *aten.Arg) {

@@ -10,7 +10,12 @@ import (
 
 func init() {
 	aten.Register("index_select", func(c *aten.Call) hlo.Value {
-		x, dim, index := slabsOf(c, fault.Index)
+		// The CPU has a loop of its own for this dimension, which raises another error.
+		kind := fault.Index
+		if c.Dim("dim", len(c.View("self").Sizes)) == 1 && (!c.Has("out") || c.View("out").IsContiguous()) {
+			kind = fault.Runtime
+		}
+		x, dim, index := slabsOf(c, kind)
 		picked := x.Gather([]int{dim}, index).MoveDim(0, dim)
 		if len(c.View("self").Sizes) == 0 {
 			return picked.Reshape()
@@ -18,13 +23,14 @@ func init() {
 		return picked
 	})
 	aten.Register("index_add", func(c *aten.Call) hlo.Value {
-		x, dim, index := slabsOf(c, fault.Index)
-		updates := slabUpdates(c, c.Tensor("source").Mul(c.Scalar("alpha", x.DType())), x, dim, index)
-		// In these cases the CPU calls scatter_add. In the others it rounds after each slice.
-		if x.Rank() > 1 && (dim == 0 || dim == x.Rank()-1) && c.Branch() == 1 && c.View("index").DType == hlo.Int64 {
-			return scatterWide(x, []int{dim}, []hlo.Value{index}, updates, hlo.Value.Add)
+		rank, kind, scatter := len(c.View("self").Sizes), fault.Index, hlo.Value.Scatter
+		// In these cases the CPU calls scatter_add, and so has its error. In the others it rounds after each slice.
+		if dim := c.Dim("dim", rank); rank > 1 && (dim == 0 || dim == rank-1) && c.Branch() == 1 && c.View("index").DType == hlo.Int64 {
+			kind, scatter = fault.Runtime, scatterWide
 		}
-		return x.Scatter([]int{dim}, []hlo.Value{index}, updates, hlo.Value.Add).Reshape(c.View("self").Sizes...)
+		x, dim, index := slabsOf(c, kind)
+		updates := slabUpdates(c, c.Tensor("source").Mul(c.Scalar("alpha", x.DType())), x, dim, index)
+		return scatter(x, []int{dim}, []hlo.Value{index}, updates, hlo.Value.Add).Reshape(c.View("self").Sizes...)
 	}).Branching(func(a aten.Args) int { return aten.BoolArg(a.Get("alpha").AsFloat() == 1).Int })
 	aten.Register("index_copy", func(c *aten.Call) hlo.Value {
 		c.Require(c.View("index").DType == hlo.Int64, "index must be int64")

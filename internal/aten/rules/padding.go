@@ -71,9 +71,7 @@ func bordersOf(c *aten.Call, rank int, reflects bool) (borders []border) {
 	self := c.View("self")
 	lead := planeDims(c, self.Sizes, rank)
 	c.Require(len(c.Ints("padding")) == 2*rank && self.Sizes[lead-1] > 0 && self.DType != hlo.Bool, "it cannot pad %v", self.Type())
-	if lead == 2 {
-		c.FormatLike(0, "self")
-	}
+	c.FormatLike(0, "self")
 	low, high := paddingAmounts(c, "padding", len(self.Sizes))
 	for d := lead; d < len(self.Sizes); d++ {
 		b := border{d, self.Sizes[d], low[d], high[d], reflects}

@@ -17,6 +17,11 @@ func init() {
 		aten.RegisterN(name, func(c *aten.Call) []hlo.Value {
 			c.FormatLike(0, "self")
 			c.FormatLike(1, "self")
+			// The CPU pools a volume with its channels last as a batch of one.
+			if self, order := c.View("self"), []int{1, 2, 3, 0}; rank == 3 && len(self.Sizes) == 4 && !self.IsContiguous() && self.IsDenseIn(order) {
+				c.Order(0, order)
+				c.Order(1, order)
+			}
 			x := c.Tensor("self")
 			return maxPool(x, poolingWindow(c, x.Type(), rank))
 		})

@@ -11,7 +11,11 @@ import (
 // PyTorch builds rand, randn, randint and their like from empty and these in-place forms.
 func init() {
 	aten.Register("uniform", func(c *aten.Call) hlo.Value {
-		c.EachCall("from must not exceed to", func(a aten.Args) bool { return a.Get("from").Float <= a.Get("to").Float })
+		largest := c.View("self").DType.Real().LargestFloat()
+		c.EachCall("the range is reversed, or does not fit the dtype", func(a aten.Args) bool {
+			from, to := a.Get("from").Float, a.Get("to").Float
+			return -largest <= from && from <= to && to <= largest && to-from <= largest
+		})
 		return drawn(c, func(dtype hlo.DType, dims []int) hlo.Value {
 			from, to := aten.Widened(c.Scalar("from", dtype)), aten.Widened(c.Scalar("to", dtype))
 			x := aten.Widened(unitInterval(c.RandomKey(), dtype, dims).Mul(to.Sub(from)).Add(from).Convert(dtype))
@@ -167,18 +171,31 @@ func randomIntegers(c *aten.Call) hlo.Value {
 		last = 1<<(8*dtype.Size()) - 1
 	}
 	bounds := func(a aten.Args) (from, through int) {
-		if to := a.Get("to"); to.Kind != aten.None {
-			return a.Get("from").Int, to.Int - 1
+		from, through = a.Get("from").Int, last
+		switch to := a.Get("to"); {
+		case to.Kind != aten.None:
+			through = to.Int - 1
+		case from == math.MinInt64:
+			return from, math.MaxInt64
 		}
-		return a.Get("from").Int, last
+		if dtype.IsFloat() {
+			return withinRounding(from, through, dtype)
+		}
+		return from, through
 	}
 	c.EachCall("the range is empty, or does not fit the dtype", func(a aten.Args) bool {
 		from, through := bounds(a)
-		lowest := 0
-		if dtype.IsSigned() {
-			lowest = -last - 1
+		switch to := a.Get("to"); {
+		case to.Kind == aten.None && from == math.MinInt64:
+			return dtype == hlo.Int64 || dtype == hlo.Float64 || dtype == hlo.Float32 || dtype == hlo.BFloat16
+		case from > through || to.Kind != aten.None && to.Int == math.MinInt64:
+			return false
+		case dtype.IsFloat():
+			return max(-float64(from), float64(through)) <= dtype.LargestFloat() && (to.Kind != aten.None || from < last)
+		case dtype.IsSigned():
+			return from >= -last-1 && through <= last
 		}
-		return from <= through && (dtype.IsFloat() || from >= lowest && through <= last)
+		return from >= 0 && through <= last
 	})
 	count := c.Derive(hlo.Uint64, func(a aten.Args) aten.Arg {
 		from, through := bounds(a)
@@ -189,4 +206,21 @@ func randomIntegers(c *aten.Call) hlo.Value {
 	return drawn(c, func(_ hlo.DType, dims []int) hlo.Value {
 		return randomWords(c.RandomKey(), dims).Rem(count).Bitcast(hlo.Int64).Add(from)
 	})
+}
+
+// withinRounding narrows a range of integers whose ends would round out of it in a float dtype, as PyTorch does.
+func withinRounding(from, through int, dtype hlo.DType) (int, int) {
+	// rounded returns the nearest number of the dtype, and how far apart its numbers are there.
+	rounded := func(n int) (nearest, spacing float64) {
+		_, exponent := math.Frexp(float64(n))
+		spacing = math.Ldexp(1, max(exponent-dtype.SignificandBits(), 0))
+		return math.RoundToEven(float64(n)/spacing) * spacing, spacing
+	}
+	if nearest, spacing := rounded(from + 1); nearest < float64(from) {
+		from = int(nearest + spacing)
+	}
+	if nearest, spacing := rounded(through); nearest > float64(through) {
+		through = int(nearest-spacing) - 1
+	}
+	return from, through
 }

@@ -11,10 +11,25 @@ type overlap struct {
 	kind           tensor.Overlap
 }
 
-// needsProbe handles a call that writes to memory that another of its arguments uses. Values are
+// needsProbe asks the shim to run the CPU kernel on zeros first, if that may refuse the call or warn of it.
+func (in *invocation) needsProbe(template *aten.Template, args aten.Args) bool {
+	caution := &in.op.Caution
+	switch {
+	case in.hasNewOverlap(template, args):
+		in.reply.add(aten.TrueSizes)
+	case caution.Picks != nil && !in.Probed && in.Trace == 0 && caution.Picks(args):
+		in.reply.add(caution.Longest)
+	default:
+		return false
+	}
+	in.reply.Status = NeedsProbe
+	return true
+}
+
+// hasNewOverlap handles a call that writes to memory that another of its arguments uses. Values are
 // immutable, so any such call would work here. But PyTorch refuses many, op by op, and code that is
 // written here should run there. So its CPU kernel is asked, once for each signature.
-func (in *invocation) needsProbe(template *aten.Template, args aten.Args) bool {
+func (in *invocation) hasNewOverlap(template *aten.Template, args aten.Args) bool {
 	if in.op.IsGraph() {
 		return false
 	}
@@ -40,8 +55,8 @@ func (in *invocation) needsProbe(template *aten.Template, args aten.Args) bool {
 	key := in.tiers.keyOf(byProbe, args, overlaps)
 	if in.Probed {
 		in.tiers.lowerings.Put(key, lowering{})
-	} else if _, allowed := in.tiers.lowerings.Get(key); !allowed || in.tiers.verifies {
-		in.reply.Status = NeedsProbe
+		return false
 	}
-	return in.reply.Status == NeedsProbe
+	_, allowed := in.tiers.lowerings.Get(key)
+	return !allowed || in.tiers.verifies
 }
