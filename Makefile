@@ -82,6 +82,7 @@ conformance: build
 	TORCH_TPU_BACKEND=$(CPU_PLUGIN) TORCH_TPU_NEWEST_PLUGIN=$(CURDIR)/build/newest/jax_plugins/xla_cuda13/xla_cuda_plugin.so go test ./internal/pjrt
 	rm -rf build/programs/tests
 	$(BIN)/python -m pytest $(if $(LIBTPU),-m "" --save-programs build/programs/tests,-m "not libtpu")
+	$(UNVERIFIED) $(BIN)/python -m conformance.crashes
 	$(UNVERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
 	$(VERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
 	$(PORTABLE) $(BIN)/python -m conformance.fuzz --seeds 2000

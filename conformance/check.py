@@ -10,9 +10,26 @@ import torch
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
 from conformance.comparison import MismatchError, compare
-from conformance.forms import Form, Seen, functional, in_place, observe, with_gradients, with_out
+from conformance.forms import (
+    Form,
+    Seen,
+    deterministic,
+    functional,
+    in_place,
+    observe,
+    with_gradients,
+    with_out,
+    with_reshaped_out,
+    with_strided_out,
+)
 from conformance.properties import PROPERTIES
-from conformance.refusals import check_error_inputs, check_refusal, describe
+from conformance.refusals import (
+    FAULTS_OF_THE_CPU,
+    check_error_inputs,
+    check_mistakes,
+    check_refusal,
+    describe,
+)
 from conformance.results import PADDED, Result
 from conformance.samples import spread, tensors_in
 from conformance.writes import check_writes
@@ -23,6 +40,7 @@ from torchtpu._runtime import command
 SAMPLES_IN_EVERY_FORM = 3
 # Samples are recorded in batches, since one large program compiles faster than many small ones.
 BATCH = 16
+OUTS_WITH_GAPS = {"strided out=": with_strided_out, "reshaped out=": with_reshaped_out}
 
 # A name, the forms to try until the CPU accepts one, and a sample.
 Case = tuple[str, list[Form], SampleInput]
@@ -61,6 +79,12 @@ def cases_of(
             yield f"sample {index}, in place", [in_place], sample
         if op.supports_out:
             yield f"sample {index}, out=", [with_out], sample
+        # What these forms look at does not depend on the dtype.
+        for name, form in OUTS_WITH_GAPS.items() if dtype == torch.float32 else []:
+            if op.supports_out and (op.full_name, form) not in FAULTS_OF_THE_CPU:
+                yield f"sample {index}, {name}", [form], sample
+    for index, sample in spread(samples, 1) if dtype == torch.float32 else []:
+        yield f"sample {index}, in deterministic mode", [deterministic], sample
 
 
 def on_cpu(op: OpInfo, case: Case, refusals: list[Refusal]) -> tuple[Form, Seen] | None:
@@ -133,6 +157,7 @@ def run_checks(result: Result, op: OpInfo, dtype: torch.dtype, max_samples: int 
     check_writes(op, samples, result)
     if dtype == torch.float32:
         check_error_inputs(op, result)
+        check_mistakes(op, samples, result)
     if result.cases:
         result.outcome, result.reason = "rounding" if rounding else "pass", rounding or ""
     else:

@@ -39,8 +39,10 @@ def compare(
         raise MismatchError(f"layout is {actual['layout']}, not {expected['layout']}")
     if (advanced := actual.get("advanced")) != expected.get("advanced"):
         raise MismatchError(f"versions advance for tensors {advanced}, not {expected['advanced']}")
+    if (warned := actual.get("warnings")) != expected.get("warnings"):
+        raise MismatchError(f"warns {warned}, not {expected['warnings']}")
     rounding = None
-    for part in [part for part in expected if part not in ("layout", "advanced")]:
+    for part in [part for part in expected if part not in ("layout", "advanced", "warnings")]:
         pairs = zip(tree_leaves(actual.get(part)), tree_leaves(expected[part]), strict=True)
         for index, (ours, cpus) in enumerate(pairs):
             ours = ours.detach().cpu() if isinstance(ours, torch.Tensor) else ours

@@ -1,19 +1,50 @@
 """Checks that `tpu` raises where `cpu` does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
+import torch
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from conformance.comparison import MismatchError
-from conformance.forms import Form, observe, with_out
+from conformance.forms import (
+    Form,
+    Seen,
+    called,
+    observe,
+    with_out,
+    with_reshaped_out,
+    with_strided_out,
+    written_out,
+)
 from conformance.results import Result
-from conformance.samples import copied_to, tensors_in
+from conformance.samples import copied_to, of_each_kind, tensors_in
 from torchtpu import tpu
 
-# Valid calls that the CPU refuses. This `normal` broadcasts its mean against `out` before it
-# resizes `out`, so it takes no empty one.
-FAULTS_OF_THE_CPU = {("normal.number_mean", with_out)}
+# Valid calls that the CPU refuses or gets wrong.
+FAULTS_OF_THE_CPU = {
+    # These broadcast their mean against `out` before they resize `out`.
+    ("normal", with_reshaped_out),
+    ("normal.number_mean", with_out),
+    ("normal.number_mean", with_reshaped_out),
+    # These do not resize their statistics.
+    ("native_batch_norm", with_reshaped_out),
+    ("_native_batch_norm_legit", with_reshaped_out),
+    # These write to `out` as if it had no gaps.
+    ("narrow_copy", with_strided_out),
+    ("nn.functional.avg_pool3d", with_strided_out),
+    # It ignores a rate of dropout that is negative or NaN, unless it picks its fused kernel.
+    ("nn.functional.scaled_dot_product_attention", called),
+}
+# Each float argument takes these values in turn. The last is too large for float32.
+ODD_NUMBERS = [-1.5, 0.0, torch.nan, 1e39]
+# Each makes an `out` that many ops refuse, from a result.
+ODD_OUTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "of integers": lambda result: torch.zeros_like(result, dtype=torch.int16),
+    "of float64": lambda result: torch.zeros_like(result, dtype=torch.float64),
+    "that is expanded": lambda result: result.clone().as_strided(result.shape, [0] * result.dim()),
+}
 
 
 def raised_by(call: Callable[[], object]) -> Exception | None:
@@ -65,3 +96,34 @@ def check_error_inputs(op: OpInfo, result: Result) -> None:
             expected = raised_by(partial(call, case.sample_input, "cpu"))
             require_same(raised_by(partial(call, case.sample_input, "tpu")), expected)
             result.refused += expected is not None
+
+
+def mistakes_in(op: OpInfo, sample: SampleInput) -> Iterator[tuple[str, Form, SampleInput]]:
+    """Yield calls that differ from a valid one in a number, or in their `out`."""
+
+    def into(make: Callable[[torch.Tensor], torch.Tensor], op: OpInfo, sample: SampleInput) -> Seen:
+        return {"values": written_out(op, sample, make)}
+
+    leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
+    for position in [i for i, leaf in enumerate(leaves) if isinstance(leaf, float)][:4]:
+        for number in ODD_NUMBERS:
+            odd = [*leaves[:position], number, *leaves[position + 1 :]]
+            first, args, kwargs = tree_unflatten(odd, structure)
+            yield (
+                f"{number} as argument {position}",
+                called,
+                SampleInput(first, args=args, kwargs=kwargs),
+            )
+    for name, make in ODD_OUTS.items() if op.supports_out else []:
+        yield f"out= {name}", partial(into, make), sample
+
+
+@torch.no_grad()
+def check_mistakes(op: OpInfo, samples: list[tuple[int, SampleInput]], result: Result) -> None:
+    """What the CPU refuses of these must be refused here. A call that it takes is not made."""
+    for index, sample in of_each_kind(samples):
+        for name, form, mistaken in mistakes_in(op, sample):
+            result.reason = f"sample {index}, with {name}"
+            expected = raised_by(partial(observe, form, op, mistaken, "cpu"))
+            if expected and not isinstance(expected, NotImplementedError):
+                check_refusal(op, form, mistaken, expected, result)

@@ -147,8 +147,11 @@ def method(quick: bool) -> list[str]:
     passing = (
         "An entry counts if the CPU runs it in that dtype, and passes if every sample agrees in "
         f"values, dtypes, sizes and strides. Up to {SAMPLES_IN_EVERY_FORM} samples of each also "
-        "run in place, with `out=`, and strided at an offset. Float32 adds gradients and the error "
-        "inputs. Where `cpu` raises, `tpu` must raise the same type of error, unless `cpu` "
+        "run in place, with `out=`, and strided at an offset. Float32 adds gradients, an `out=` "
+        "with gaps around which nothing may be written, the same in another shape, deterministic "
+        "mode, the error inputs, and calls with an odd number or an unfit `out=`. Both devices "
+        "must give the same warnings. "
+        "Where `cpu` raises, `tpu` must raise the same type of error, unless `cpu` "
         "lacks a kernel or has a fault that `conformance/refusals.py` names. A call must advance "
         "the version counters of the same tensors on both devices, and a write to an inference "
         "tensor must raise on both or on neither."

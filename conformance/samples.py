@@ -8,6 +8,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 # PyTorch requires these ops' further arguments to be on the CPU, whatever the input's device.
 ARGUMENTS_ON_THE_HOST = {"tensor_split"}
+# A check that tries one call of each kind tries at most this many for an entry.
+KINDS = 8
 
 Item = TypeVar("Item")
 
@@ -17,6 +19,25 @@ def spread(items: list[Item], count: int | None) -> list[Item]:
     if count is None or len(items) <= count:
         return items
     return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
+
+
+def kind_of(value: object) -> object:
+    """Calls of one kind reach the same overload, with the same flags."""
+    if isinstance(value, torch.Tensor):
+        return "tensor", value.numel() == 0
+    if isinstance(value, list | tuple):
+        return tuple(dict.fromkeys(map(kind_of, value)))
+    if isinstance(value, dict):
+        return tuple((name, kind_of(item)) for name, item in value.items())
+    return value if isinstance(value, bool) else type(value)
+
+
+def of_each_kind(samples: list[tuple[int, SampleInput]]) -> list[tuple[int, SampleInput]]:
+    kinds: dict[object, tuple[int, SampleInput]] = {}
+    for index, sample in sorted(samples, key=lambda pair: pair[1].broadcasts_input):
+        kind = tuple(map(kind_of, (sample.input, *sample.args, sample.kwargs)))
+        kinds.setdefault(kind, (index, sample))
+    return spread(list(kinds.values()), KINDS)
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:

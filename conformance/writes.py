@@ -16,10 +16,8 @@ from torch.utils._pytree import tree_map_only
 from conformance.comparison import MismatchError
 from conformance.refusals import require_same
 from conformance.results import Result
-from conformance.samples import copied_to, spread, tensors_in
+from conformance.samples import copied_to, of_each_kind, spread, tensors_in
 
-# At most this many kinds of call are tried for an entry.
-KINDS = 8
 # Of a call's tensors, this many that it writes, and as many that it reads, take a turn as the
 # inference tensor.
 TURNS = 3
@@ -79,17 +77,6 @@ def has_changed(tensor: torch.Tensor, original: torch.Tensor) -> bool:
     return not ((tensor == original) | (tensor.isnan() & original.isnan())).all()
 
 
-def kind_of(value: object) -> object:
-    """Calls of one kind reach the same overload, with the same flags."""
-    if isinstance(value, torch.Tensor):
-        return "tensor", value.numel() == 0
-    if isinstance(value, list | tuple):
-        return tuple(dict.fromkeys(map(kind_of, value)))
-    if isinstance(value, dict):
-        return tuple((name, kind_of(item)) for name, item in value.items())
-    return value if isinstance(value, bool) else type(value)
-
-
 def with_fitting_out(op: OpInfo, sample: SampleInput) -> Call:
     """An `out` that had to be resized would have its version advanced by that alone."""
     plain = Call(op, op, sample)
@@ -122,11 +109,7 @@ def compare_attempts(call: Call, written: list[int], name: str, result: Result) 
 
 @torch.no_grad()
 def check_writes(op: OpInfo, samples: list[tuple[int, SampleInput]], result: Result) -> None:
-    kinds: dict[object, tuple[int, SampleInput]] = {}
-    for index, sample in sorted(samples, key=lambda pair: pair[1].broadcasts_input):
-        kind = tuple(map(kind_of, (sample.input, *sample.args, sample.kwargs)))
-        kinds.setdefault(kind, (index, sample))
-    for index, sample in spread(list(kinds.values()), KINDS):
+    for index, sample in of_each_kind(samples):
         for form, make_call in calls_of(op, sample):
             try:
                 written = (call := make_call()).written()

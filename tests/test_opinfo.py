@@ -7,9 +7,11 @@ import re
 import subprocess
 import sys
 import time
+import warnings
 
 import pytest
 import torch
+from parity import run_script
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import SampleInput
 
@@ -121,8 +123,8 @@ def doubled_even_for_inference(x):
 
 
 def negated_into(x, out=None):
-    """Resizing advances the version of an empty `out`, but nothing does for one that fits."""
-    if out is None or out.numel() == 0:
+    """Resizing advances the version of an `out`, but nothing does for one that fits."""
+    if out is None or out.shape != x.shape:
         return torch.neg(x, out=out)
     return out.data.copy_(-x)
 
@@ -143,6 +145,89 @@ def test_a_write_that_is_tracked_differently_is_noticed(on_cpu, on_tpu, reason):
     assert reason in result.reason
 
 
+def negated_densely(x, out=None):
+    if out is not None and out.numel() > 0:
+        out.as_strided(x.shape, [1]).fill_(0)
+    return torch.neg(x, out=out)
+
+
+def negated_quietly(x, out=None):
+    if out is not None and out.shape != x.shape:
+        out.resize_(x.shape)
+    return torch.neg(x, out=out)
+
+
+def negated_into_anything(x, out=None):
+    if out is None or out.dtype == x.dtype:
+        return torch.neg(x, out=out)
+    return out
+
+
+def negated_with_a_warning(x):
+    warnings.warn("going away", stacklevel=1)
+    return -x
+
+
+def negated_unless_deterministic(x):
+    assert not torch.are_deterministic_algorithms_enabled()
+    return -x
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "on_tpu", "reason"),
+    [
+        (torch.neg, negated_densely, "strided out=: around out"),
+        (torch.neg, negated_quietly, "reshaped out=: warns [], not ['An output with one"),
+        (torch.neg, negated_into_anything, "out= of integers: raises nothing, not RuntimeError"),
+        (negated_with_a_warning, torch.neg, "warns [], not ['going away']"),
+        (negated_unless_deterministic, torch.neg, "deterministic mode: raises nothing"),
+    ],
+)
+def test_a_difference_beside_the_values_is_noticed(on_cpu, on_tpu, reason):
+    result = check_pair(on_cpu, on_tpu, has_out=on_cpu is torch.neg)
+    assert result.outcome == "wrong"
+    assert reason in result.reason
+
+
+def test_new_memory_that_is_not_filled_is_noticed():
+    empty = copy.copy(next(op for op in op_db if op.full_name == "empty_like"))
+    empty.op = lambda x, **options: (torch.zeros_like if x.is_tpu else torch.empty_like)(
+        x, **options
+    )
+    result, _ = check(empty, "float32", max_samples=1)
+    assert (result.outcome, "deterministic mode" in result.reason) == ("wrong", True)
+
+
+def test_a_number_that_only_the_cpu_refuses_is_noticed():
+    def drawn(x, rate):
+        return x.clone().bernoulli_(1.0 if x.is_tpu else rate)
+
+    made_up = entry("made up", drawn, lambda *_: [SampleInput(torch.ones(2), 1.0)])
+    assert "-1.5 as argument 1: raises nothing" in check(made_up, "float32")[0].reason
+
+
+@pytest.mark.slow
+def test_an_op_that_ends_the_process_only_on_tpu_is_noticed():
+    script = """
+        import os, sys, torch
+        from conformance import crashes
+        library = torch.library.Library("made_up", "DEF")
+        for name, dies_on in [("on_tpu", ["tpu"]), ("on_both", ["tpu", "cpu"]), ("never", [])]:
+            def kernel(x, dies_on=dies_on):
+                return os._exit(1) if x.device.type in dies_on else x.clone()
+            library.define(f"{name}(Tensor x) -> Tensor")
+            library.impl(name, kernel, "CompositeImplicitAutograd")
+        sys.argv[1:] = ["-k", "made_up::.*|aten::(fbgemm|_nested_tensor_from_tensor).*", "-j1"]
+        sys.exit(crashes.main())
+    """
+    result = run_script(script)
+    *crashed, _ = result.stdout.splitlines()
+    assert (result.returncode, [line.split(": ")[0] for line in crashed]) == (
+        1,
+        ["made_up::on_tpu"],
+    )
+
+
 def refusing_three(kind):
     def function(x):
         if len(x) == 3:
@@ -157,8 +242,8 @@ def refusing_three(kind):
     [
         (refusing_three(ValueError), torch.neg, ("wrong", 0, 0)),
         (refusing_three(ValueError), refusing_three(IndexError), ("wrong", 0, 0)),
-        (refusing_three(ValueError), refusing_three(ValueError), ("pass", 2, 0)),
-        (refusing_three(NotImplementedError), torch.neg, ("pass", 0, 2)),
+        (refusing_three(ValueError), refusing_three(ValueError), ("pass", 3, 0)),
+        (refusing_three(NotImplementedError), torch.neg, ("pass", 0, 3)),
     ],
 )
 def test_a_sample_that_the_cpu_refuses_is_accounted_for(on_cpu, on_tpu, expected):

@@ -75,6 +75,7 @@ SAMPLES: dict[str, Callable[[], list[SampleInput]]] = {
     "copy_": lambda: [*on_a_matrix(counted(4))(), *on_a_matrix(counted(4).long())()],
     "fill_": lambda: [*on_a_matrix(2.0)(), *on_a_matrix(torch.tensor(2.0))()],
     "fill_diagonal_": on_a_matrix(2.0),
+    "resize_": on_a_matrix([4, 5]),
     "set_": on_a_matrix(counted(5)),
     "_index_put_impl_": on_a_matrix([torch.tensor([0, 2])], counted(4), True),
     "relu_": on_a_matrix(),
