@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m uv pip install --quiet --compile-bytecode --python $(BIN)/python
 STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
-CPP := $(wildcard csrc/* internal/onednn/*.cpp internal/onednn/*.h) internal/abi/abi.h internal/pjrt/binding.h tests/stand_in_plugin.c
+CPP := $(wildcard csrc/* internal/onednn/*.cpp internal/onednn/*.h) internal/abi/abi.h internal/pjrt/binding.h tests/stand_in_plugin.c conformance/loops/refusing_plugin.c
 # The Go tests take the CPU plugin by its path.
 CPU_PLUGIN = $(wildcard $(CURDIR)/.venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/*.so)
 # `make conformance` uses libtpu if it is there, and never installs it.

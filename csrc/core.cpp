@@ -34,8 +34,7 @@ double thread_seconds() {
 }
 
 // The shim does not link Python. It reaches it through ops that the package registers.
-Stack call_python(const char* name) {
-  Stack stack;
+Stack call_python(const char* name, Stack stack = {}) {
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxedForDispatchKey(
       c10::DispatchKey::CompositeExplicitAutograd, stack);
   return stack;
@@ -129,7 +128,9 @@ Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
   raw.at_full_precision = at_full_precision;
   raw.in_backward = torch::autograd::get_current_graph_task_id() >= 0;
   // A backward pass may run on a thread of autograd's. Its ops belong to the thread that built it.
-  const auto node = raw.in_backward ? torch::autograd::get_current_node() : nullptr;
+  const bool may_be_autograds =
+      raw.in_backward && c10::AutogradState::get_tls_state().get_multithreading_enabled();
+  const auto node = may_be_autograds ? torch::autograd::get_current_node() : nullptr;
   raw.thread =
       static_cast<int64_t>(node ? node->thread_id() : at::RecordFunction::currentThreadId());
   raw.default_dtype = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
@@ -149,7 +150,9 @@ int64_t Exchange::send() {
   core_exchange.load()(&raw);
   if (raw.status == TT_FAILED) {
     const int64_t kind = next();
-    raise(kind, next_text());
+    const std::string message = next_text();
+    if (has_reply()) call_python("torchtpu::undo", {next(), next() != 0});
+    raise(kind, message);
   }
   if (raw.warning) TORCH_WARN(static_cast<const char*>(raw.warning));
   return raw.status;

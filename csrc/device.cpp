@@ -163,8 +163,4 @@ TORCHTPU_EXPORT void torchtpu_set_device(int device) {
   current_device = static_cast<c10::DeviceIndex>(device);
 }
 
-TORCH_LIBRARY_FRAGMENT(torchtpu, library) {
-  library.def("await_checks() -> ()", [] { Exchange(TT_AWAIT_CHECKS, resolve(kTPU)).send(); });
-}
-
 }  // namespace torchtpu

@@ -1,4 +1,4 @@
-// Ends the process while a plugin is still at work.
+// Stops the Go core at the end of the process.
 #include <unistd.h>
 
 #include <cstdio>
@@ -8,15 +8,19 @@
 
 namespace torchtpu {
 
-// A compile cannot be stopped, and would crash once the plugin's static destructors had run. The
-// last handler to be registered runs first, and by then Python has shut down in order.
-TORCHTPU_EXPORT void torchtpu_exit_before_destructors() {
+// The last handler to be registered runs first, and by then Python has shut down in order, with all
+// the exit handlers of the script. A compile cannot be stopped, and would crash once the plugin's
+// static destructors had run, so the core may ask to leave before those.
+TORCHTPU_EXPORT void torchtpu_stop_at_exit(int (*stop)(int)) {
   on_exit(
-      [](int status, void*) {
-        std::fflush(nullptr);
-        _exit(status);
+      [](int status, void* stop) {
+        if (is_forked()) return;
+        if (status = reinterpret_cast<int (*)(int)>(stop)(status & 0xff); status >= 0) {
+          std::fflush(nullptr);
+          _exit(status);
+        }
       },
-      nullptr);
+      reinterpret_cast<void*>(stop));
 }
 
 }  // namespace torchtpu

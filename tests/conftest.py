@@ -1,5 +1,4 @@
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,8 +11,8 @@ os.environ["TORCH_TPU_CACHE_DIR"] = "off"
 
 import torch
 
+from conformance.loops import plugin
 from conformance.tpus import save_programs
-from torchtpu._host import describe_host
 from torchtpu._runtime import command
 
 
@@ -23,12 +22,8 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def stand_in_plugin(tmp_path_factory):
-    cpu = Path(describe_host()["plugins"]["cpu"])
-    library = tmp_path_factory.mktemp("plugin") / "stand_in.so"
     source = Path(__file__).with_name("stand_in_plugin.c")
-    options = ["-shared", "-fPIC", f'-DCPU_PLUGIN="{cpu}"', f"-I{cpu.parent / 'include'}"]
-    subprocess.run(["cc", *options, source, "-o", library], check=True)
-    return str(library)
+    return plugin.build(source, tmp_path_factory.mktemp("plugin"))
 
 
 @pytest.fixture(scope="module", autouse=True)

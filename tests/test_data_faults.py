@@ -1,10 +1,10 @@
-"""A fault in the data, such as a bad index, leaves nothing made up, and goes to its own thread."""
+"""A fault in the data, such as a bad index, leaves tensors as the CPU would have."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.nn.functional as F
 from parity import run_script
 
 
@@ -17,13 +17,68 @@ def bad_row():
 
 
 def test_what_depends_on_a_bad_index_raises_at_every_read():
-    total, beside = torch.zeros(2, device="tpu"), on_tpu(1.0)
-    total += bad_row()
-    beside += 1
+    beside = on_tpu(1.0) + 1
+    total = torch.zeros(2, device="tpu") + bad_row()
     for read in (total.cpu, total.cpu, total[0].item, lambda: (total * 0).sum().item()):
         with pytest.raises(IndexError, match="aten::index"):
             read()
         assert beside.item() == 2
+
+
+@pytest.mark.parametrize("cuts", [False, True], ids=["one program", "a program each"])
+def test_writes_before_a_failing_call_happen_and_none_after_it(cuts):
+    added, zeroed, uploaded, patched = (torch.ones(3).to("tpu") for _ in range(4))
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode(cuts)):
+        for tensor in (added, zeroed, uploaded, patched):
+            tensor.mul_(2)
+        bad_row()
+        added += 1
+        zeroed.zero_()
+        uploaded.copy_(torch.arange(3))
+        patched[1] = 7
+        between = torch.ones(3, device="tpu"), torch.ones(3).to("tpu")
+    with pytest.raises(IndexError, match="aten::index"):
+        added.cpu()
+    assert [x.tolist() for x in (added, zeroed, uploaded, patched)] == [[2] * 3] * 4
+    for tensor in between:
+        with pytest.raises(IndexError, match="has no values"):
+            tensor.cpu()
+        added += tensor
+        zeroed += 1
+        with pytest.raises(IndexError, match="has no values"):
+            torch.tpu.synchronize()
+    assert added.add_(zeroed).tolist() == [4] * 3
+
+
+@pytest.mark.parametrize("make", [torch.ones, torch.empty])
+def test_a_buffer_survives_one_bad_row(make):
+    buffer = make(4, 2, device="tpu")
+    for row in (1, 0):
+        buffer[row] = bad_row() * 2
+        with pytest.raises(IndexError):
+            buffer.sum().item()
+        buffer[row] = 5
+    assert buffer[:2].tolist() == [[5, 5]] * 2
+
+
+def test_a_failure_on_one_device_stops_the_writes_on_another():
+    weight = torch.ones(2).to("tpu:1")
+    with pytest.raises(IndexError):
+        bad_row(), weight.add_(1), torch.tpu.synchronize()
+    assert weight.tolist() == [1, 1]
+
+
+def test_what_a_loop_keeps_for_checks_in_doubt_is_bounded():
+    total, table = torch.zeros(1 << 24, device="tpu"), torch.ones(4).to("tpu")
+    index = on_tpu(1.0)
+    torch.tpu.reset_peak_memory_stats()
+    before = torch.tpu.memory_allocated()
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_NEVER):
+        for _ in range(12):
+            total += table[index.long()]
+    assert total[-1].item() == 12
+    assert torch.tpu.max_memory_allocated() - before < 6 * total.nbytes
+    assert torch.tpu.memory_allocated() == before
 
 
 def test_overwriting_a_whole_tensor_gives_it_values_again():
@@ -75,25 +130,6 @@ def test_a_division_by_zero_in_place_changes_nothing():
     assert x.tolist() == [6, 8]
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, torch.compile], ids=["eager", "compiled"])
-def test_training_goes_on_after_a_bad_batch_as_on_the_cpu(wrap):
-    def train(device, wrap):
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 3)).to(device)
-        optimizer, skipped = torch.optim.AdamW(model.parameters(), lr=0.1), []
-        loss_of = wrap(lambda tokens, labels: F.cross_entropy(model(tokens), labels))
-        for step, batch in enumerate([(1, 2), (9, 0), (2, 1), (3, 7), (4, 0)]):
-            optimizer.zero_grad()
-            try:
-                loss_of(*torch.tensor(batch)[:, None].to(device)).backward()
-                optimizer.step()
-            except IndexError:
-                skipped.append(step)
-        return skipped, [weight.detach().cpu() for weight in model.parameters()]
-
-    torch.testing.assert_close(train("tpu", wrap), train("cpu", lambda f: f))
-
-
 def test_a_fault_goes_to_the_thread_that_made_the_call():
     table = torch.arange(5.0).to("tpu")
     with ThreadPoolExecutor(1) as other:
@@ -104,6 +140,37 @@ def test_a_fault_goes_to_the_thread_that_made_the_call():
         assert other.submit(table.sum().item).result() == 10
     with pytest.raises(IndexError):
         row.item()
+
+
+def test_another_thread_sees_no_write_that_came_after_a_failing_call():
+    weight = on_tpu(1.0)
+    bad_row()
+    weight += 1
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(lambda: (weight * 3).item()).result() == 3
+    weight += 1
+    with pytest.raises(IndexError):
+        torch.tpu.synchronize()
+    assert weight.item() == 1
+
+
+def test_a_loader_that_never_reads_is_told_of_its_bad_batch_and_goes_on():
+    table, told, taken = torch.arange(5.0).to("tpu"), [], []
+
+    def load(row):
+        try:
+            return table[on_tpu(row)]
+        except IndexError:
+            told.append(row)
+            return table[on_tpu(row)]
+
+    total = torch.zeros(1, device="tpu")
+    with ThreadPoolExecutor(1) as loader:
+        for row in (1, 9, 2, 3):
+            total += loader.submit(load, row).result()
+            with contextlib.suppress(IndexError):
+                taken.append(total.item())
+    assert (told, taken) == ([2], [1, 3, 6])
 
 
 def test_a_fault_in_a_backward_pass_goes_to_the_thread_that_asked_for_it():
@@ -131,3 +198,4 @@ def test_only_a_fault_that_nobody_saw_is_reported_at_exit():
     )
     assert "never read failed: aten::index_select" in result.stderr
     assert "aten::index:" not in result.stderr
+    assert result.returncode == 1

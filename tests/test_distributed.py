@@ -48,11 +48,13 @@ def test_four_ranks_as_a_grid_save_what_two_load(tmp_path):
 
 
 def test_a_fault_gives_an_error_that_names_the_collective():
-    faults = "diverged", "skipped", "mismatched", "strayed", "unsent", "dead"
+    faults = "diverged", "skipped", "mismatched", "strayed", "unsent", "poisoned", "dead"
     result = torchrun(2, RANKS / "faults.py", *faults)
     seen = dict(line.split(": ", 1) for line in result.stdout.splitlines())
     on_both = {f"{fault} {rank}" for fault in ("mismatched", "strayed") for rank in (0, 1)}
-    assert set(seen) == {"skipped 0", "unsent 0", "dead 0", *on_both}, result
+    poisoned = {"poisoned 0": "DistBackendError", "poisoned 1": "IndexError"}
+    assert set(seen) == {"skipped 0", "unsent 0", "dead 0", *on_both, *poisoned}, result
+    assert {each: seen[each].partition(":")[0] for each in poisoned} == poisoned
     assert all("another shape" in seen[each] for each in on_both)
     assert "DistBackendError: all_gather of tensor<2xf32> failed on rank 0" in seen["skipped 0"]
     assert "did not reach it within 3s" in seen["skipped 0"]

@@ -75,10 +75,17 @@ torch.tpu.stats()
     assert len(result.stderr.splitlines()) == 1
 
 
-def test_a_failure_in_work_that_was_never_cut_is_printed_at_exit():
-    result = run_script("import torch; torch.ones(2, device='tpu')[torch.tensor([5])]")
+def test_exit_handlers_can_use_the_device_and_a_failure_that_nobody_read_fails_the_process():
+    result = run_script(
+        """
+        import atexit
+        atexit.register(lambda: (print(x.add_(1).tolist()), x[torch.tensor([5])]))
+        import torch
+        x = torch.ones(2, device="tpu") * 2
+        """
+    )
     assert "out of bounds" in result.stderr
-    assert result.returncode == 0
+    assert (result.stdout, result.returncode) == ("[3.0, 3.0]\n", 1)
 
 
 def test_eight_threads_train_at_once():

@@ -1,5 +1,7 @@
 """Running out of memory raises OutOfMemoryError, and loses nothing."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from parity import run_script
@@ -53,9 +55,10 @@ def too_large():
 def test_what_a_failed_program_was_to_update_keeps_its_last_value(too_large, padding):
     weight, follower, beside = (torch.ones(3).to("tpu") for _ in range(3))
     weight += 1
+    beside *= 3
     result = too_large()
     weight[:1] += result
-    beside *= 3
+    beside.zero_()
     with torch.tpu.padding(padding):
         follower += weight
     with pytest.raises(torch.OutOfMemoryError, match="temporaries of torchtpu::graph"):
@@ -64,6 +67,16 @@ def test_what_a_failed_program_was_to_update_keeps_its_last_value(too_large, pad
     assert follower.add_(weight).tolist() == [3] * 3
     with pytest.raises(torch.OutOfMemoryError):
         result.item()
+
+
+def test_a_lack_of_memory_goes_to_the_thread_whose_work_did_not_fit(too_large):
+    weight, logged = torch.ones(2).to("tpu"), torch.ones(1).to("tpu")
+    weight += too_large()
+    torch.tpu.memory_allocated()
+    with ThreadPoolExecutor(1) as logger:
+        assert logger.submit(logged.item).result() == 1
+    with pytest.raises(torch.OutOfMemoryError):
+        weight.tolist()
 
 
 def test_a_program_that_does_not_compile_loses_nothing_and_is_tried_again():

@@ -69,16 +69,17 @@ def test_verdicts_travel_with_a_number_and_still_raise(dtype):
 
 
 def test_a_fault_reaches_work_that_ended_long_before_its_verdict_was_read():
+    beside = torch.ones(1).to("tpu")
     total = torch.ones(4).to("tpu")[torch.tensor([9.0]).to("tpu").long()]
-    beside = torch.zeros(1).to("tpu")
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
     for _ in range(300_000):
-        total, beside = total + 1, beside + 1
+        total = total + 1
+        beside += 1
     with pytest.raises(IndexError):
         optimizer.step()
     with pytest.raises(IndexError):
         total.item()
-    assert beside.item() == 300_000
+    assert beside.item() == 1
 
 
 @pytest.mark.parametrize(
@@ -107,6 +108,19 @@ def test_indices_that_were_in_range_are_checked_once_they_change(spoil):
     with pytest.raises(IndexError):
         step()
     assert weight.tolist() == before
+
+
+def test_the_verdicts_of_both_passes_take_one_read():
+    weight = torch.nn.Parameter(torch.ones(5, 2).to("tpu"))
+    optimizer, places = torch.optim.SGD([weight], lr=1), torch.tensor([0.0, 3.0]).to("tpu")
+
+    def step():
+        rows = weight[places.long()]
+        torch.tpu.Event(enable_timing=True).record()  # This makes a launch of each pass.
+        rows.sum().backward()
+        optimizer.step()
+
+    assert reads_in(step) == (0, 1)
 
 
 def test_padding_changes_with_no_read():

@@ -29,9 +29,8 @@ var commands = map[string]command{
 	"misfits":         define(misfits, "host"),
 	"rules":           define(aten.RuleNames),
 
-	"start":    define(start, "host"),
-	"stop":     define((*dispatch.Engine).Stop),
-	"end_step": define((*dispatch.Engine).EndStep, "thread"),
+	"start": define(start, "host"),
+	"drain": define((*dispatch.Engine).Drain),
 
 	"eager_mode":           define((*dispatch.Engine).EagerModeOf, "thread"),
 	"begin_block":          define((*dispatch.Engine).BeginBlock, "thread", "choices", "private"),
@@ -79,7 +78,6 @@ var records = map[string]any{
 	"_messages.CacheSummary":   cache.Summary{},
 	"_messages.Choices":        dispatch.Choices{},
 	"_messages.Description":    dispatch.Description{},
-	"_messages.ExitReport":     dispatch.ExitReport{},
 	"_messages.Event":          explain.Event{},
 	"_messages.Exported":       aten.Exported{},
 	"_messages.Host":           host.Host{},

@@ -11,6 +11,7 @@ static inline int poll_interrupt(tt_exchange* exchange) { return exchange->inter
 import "C"
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"sync"
@@ -127,6 +128,20 @@ func releaseDropped() {
 func torchtpu_command(command *C.char) *C.char {
 	releaseDropped()
 	return C.CString(string(answer([]byte(C.GoString(command)))))
+}
+
+//export torchtpu_stop
+func torchtpu_stop(status C.int) C.int {
+	say := func(text string) { fmt.Fprintln(os.Stderr, "torchtpu:", text) }
+	isBusy, unread := engine.Stop(status == 0, say)
+	switch {
+	case unread != nil:
+		say("work whose result was never read failed: " + unread.Error())
+		return cmp.Or(status, 1)
+	case isBusy:
+		return status
+	}
+	return -1
 }
 
 //export torchtpu_free

@@ -38,10 +38,20 @@ const (
 	Collect      = C.TT_COLLECT
 	Post         = C.TT_POST
 	NoteRoles    = C.TT_NOTE_ROLES
-	AwaitChecks  = C.TT_AWAIT_CHECKS
+	Step         = C.TT_STEP
+	FindVoid     = C.TT_FIND_VOID
 	Graph        = C.TT_GRAPH
 	Share        = C.TT_SHARE
 	Unshare      = C.TT_UNSHARE
+)
+
+// The actions on a step.
+const (
+	BeginStep        = C.TT_BEGIN_STEP
+	PauseStep        = C.TT_PAUSE_STEP
+	EndStep          = C.TT_END_STEP
+	EndOptimizerStep = C.TT_END_OPTIMIZER_STEP
+	AbandonStep      = C.TT_ABANDON_STEP
 )
 
 // The actions on a graph.

@@ -30,8 +30,9 @@ enum {
   TT_COLLECT,        // a collect record, values: inputs, outputs
   TT_POST,           // a post record -> the messages that are due, as a list of ints
   TT_NOTE_ROLES,     // whether a step ends, values: parameters, gradients, optimizer state
-  TT_AWAIT_CHECKS,   // nothing
-  TT_GRAPH,          // an action, the graph's id -> what the action gives
+  TT_STEP,           // an action, the step's id -> what the action gives
+  TT_FIND_VOID,  // values: a list of tensors -> for each, whether a failure has left it no values
+  TT_GRAPH,      // an action, the graph's id -> what the action gives
   TT_SHARE,    // values: one tensor -> an id and its storage's address, if the host can reach that
   TT_UNSHARE,  // that id
 };
@@ -46,6 +47,16 @@ enum {
   TT_DROP_GRAPH,
 };
 
+// The actions on a step, whose calls happen all or none. Ids rise within a thread.
+enum {
+  TT_BEGIN_STEP,
+  TT_PAUSE_STEP,  // -> whether it had written nothing, and has therefore been ended
+  // These two -> the thread's oldest step that may yet be undone or zero, whether ranks have met
+  TT_END_STEP,
+  TT_END_OPTIMIZER_STEP,
+  TT_ABANDON_STEP,  // -> whether it has left void gradients
+};
+
 // The actions on an event. Handle zero stands for all work so far.
 enum {
   TT_RECORD_EVENT,  // -> a new handle, in place of the given one
@@ -58,7 +69,9 @@ enum {
 // How a request was answered, with the words of the reply.
 enum {
   TT_DONE,
-  TT_FAILED,  // error kind, text
+  // Error kind, text. If Python has state to undo: the thread's first void step or zero, and
+  // whether there may be void gradients.
+  TT_FAILED,
   // An argument, whether to leave out the warning, sizes, strides: resize that out= tensor, and
   // call again.
   TT_NEEDS_RESIZE,
@@ -225,7 +238,7 @@ extern "C" {
 // torchtpu_dropped returns. Go releases them when it is next entered, and zeroes their slots.
 enum { TT_DROPPED_SLOTS = 8 };
 
-// The core's functions. Python hands the last three to the shim. A command and its answer are JSON,
+// The core's functions. Python hands the last four to the shim. A command and its answer are JSON,
 // and the answer is to be passed to torchtpu_free.
 char* torchtpu_command(char* command);
 void torchtpu_free(char* text);
@@ -233,13 +246,14 @@ void torchtpu_use_store(tt_store store);
 void torchtpu_exchange(tt_exchange* request);
 void torchtpu_release(int64_t handle);
 int64_t* torchtpu_dropped(void);
+// It takes the process's exit status, and returns the one to leave with at once, or else -1.
+int torchtpu_stop(int status);
 
 // The shim's functions. Each is explained where it is defined.
 void torchtpu_attach(__typeof__(torchtpu_exchange)* exchange, __typeof__(torchtpu_release)* release,
                      __typeof__(torchtpu_dropped)* dropped);
 void torchtpu_count_reports(int change);
 int torchtpu_current_device(void);
-void torchtpu_exit_before_destructors(void);
 void torchtpu_fail_trace(const char* reason);
 int torchtpu_is_capturing(void);
 int torchtpu_is_own_rank(int index);
@@ -252,6 +266,7 @@ void torchtpu_set_device(int device);
 void torchtpu_set_rank(int rank);
 void torchtpu_skip_large_cpu_work(void);
 char* torchtpu_store(const char* key, char** value, int64_t* size);
+void torchtpu_stop_at_exit(__typeof__(torchtpu_stop)* stop);
 int torchtpu_swap_trace(int trace);
 int torchtpu_thread(void);
 

@@ -1,7 +1,6 @@
 package device
 
 import (
-	"cmp"
 	"slices"
 
 	"torchtpu-go/internal/graph"
@@ -13,41 +12,45 @@ func meet(launch *graph.Launch, offer graph.Offer) (*graph.Meeting, error) {
 	return &meeting, err
 }
 
-// issueCollective issues a job that other ranks take part in. err is a reason why none of it can run, and wholeErr one why
-// it cannot run as one program. Whatever fails, the values that it was to overwrite are kept if they still exist.
-func (q *queue) issueCollective(j *job, executable *pjrt.Executable, err, wholeErr error) error {
-	q.readVerdicts(always)
-	if i := slices.IndexFunc(j.Inputs, func(input *graph.Cell) bool { return input.Fault != nil }); i >= 0 && err == nil {
-		err = refusal(j.Inputs[i].Fault)
-	}
-	offer := j.Offer()
+// issueCollective issues a job that other ranks take part in. If its first collective is void or cannot run, the group
+// fails on every rank, and only the calls before that collective run.
+func (q *queue) issueCollective(j *job) error {
+	q.readVerdicts()
+	span, first, offer := j.Batch.Span, j.FirstCollective(), j.Offer()
 	mayPart := offer.Joined != nil
 	switch {
-	case err != nil || wholeErr != nil && !mayPart:
+	case span.FailedAt() <= slices.Max(j.Calls):
 		// A rank that cannot launch still tells the others so.
-		err, offer = cmp.Or(err, wholeErr), graph.Offer{}
-	case wholeErr != nil:
+		offer = graph.Offer{}
+	case j.wholeErr != nil:
 		offer.Joined = nil
 	}
-	meeting, unmet := meet(j.Launch, offer)
-	var salvaged graph.Salvaged
-	switch err = cmp.Or(err, unmet); {
-	case err != nil:
-		salvaged = j.Undo(&pieceRunner{queue: q}, err)
+	meeting, err := meet(j.Launch, offer)
+	switch {
+	case offer.Key == nil:
+		span.FailAsEarly(first)
 	case j.RunsOnHost():
-		if err = exchangeOnHost(q.hardware, j.Launch, meeting); err == nil || j.Program.Donates() {
+		// Later launches run meanwhile, so its failure is a late one.
+		if err != nil {
 			return err
 		}
-		salvaged = j.Undo(&pieceRunner{queue: q}, err)
+		return exchangeOnHost(q.hardware, j.Launch, meeting)
+	case err != nil:
+		span.Fail(first, err)
 	case mayPart && !meeting.Joins:
-		if salvaged = j.Apart(&pieceRunner{q, meeting}); salvaged.Err != nil {
+		if j.pieceVerdict = j.Apart(&pieceRunner{q, meeting}); span.FailedAt() <= slices.Max(j.Calls) {
 			_, _ = meet(j.Launch, graph.Offer{})
 		}
+		return nil
 	default:
 		j.meeting = meeting
-		return q.launch(j, executable)
+		if err = q.launch(j); err == nil {
+			return nil
+		}
+		span.Fail(first, err)
+		_, _ = meet(j.Launch, graph.Offer{})
 	}
-	j.salvaged = &salvaged
+	j.pieceVerdict = j.RunInPieces(&pieceRunner{queue: q}, nil)
 	return nil
 }
 
@@ -63,6 +66,7 @@ func exchangeOnHost(hardware pjrt.Device, launch *graph.Launch, meeting *graph.M
 	if launch.Program.Donates() {
 		// The earlier launches that read the input have ended: see job.mustFollow.
 		buffer, from.Buffer = from.Buffer, pjrt.Buffer{}
+		launch.MarkTaken()
 	} else if buffer, err = hardware.Allocate(to.Type.DType.String(), to.Type.Dims); err != nil {
 		return classify(err)
 	}

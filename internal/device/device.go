@@ -17,13 +17,14 @@ type Device struct {
 	graph.Recorder
 	runtime *Runtime
 	queue   *queue
-	*failures
 	*budget
+	// waiting holds the jobs whose batches have not been issued.
+	waiting []*job
 }
 
 var errNotRun = errors.New("this tensor has no values: it was computed or updated in a dry run")
 
-// submit runs in the middle of a cut, so it lets no panic through, and always queues the launch.
+// submit runs in the middle of a cut, so it lets no panic through. It starts the launch's compile.
 func (d *Device) submit(launch *graph.Launch) {
 	r, event, j := d.runtime, Launched{Launch: launch}, &job{Launch: launch, allocated: d.Memory.Allocated}
 	isSkipped := r.IsDry && !(r.KeepsIntegers && hasOnlyKnownIntegers(launch))
@@ -37,25 +38,52 @@ func (d *Device) submit(launch *graph.Launch) {
 			r.starts.Pin(launch)
 		}
 		if !isSkipped && !launch.RunsOnHost() {
-			j.entry, event.Compiles, j.refusal = r.Compiler.Get(launch.Program)
-			event.Entry, j.isInDoubt = j.entry, !d.surelyAdmits(launch, j.entry)
-			if !j.isInDoubt {
-				d.count(launch, j.entry)
-			}
+			event.Compiles = j.compile(r.Compiler)
+			event.Entry = j.entry
 		}
 		launch.Failure = cmp.Or(launch.Failure, fault.Catch(func() { r.Observe(event) }))
 	}
-	if isSkipped {
-		for _, output := range launch.Outputs {
-			output.IsSkipped = true
-		}
-		j.err = errNotRun
-		j.settleCells()
-		d.failures.add(launch.Failure, nil)
+	if !isSkipped {
+		d.waiting = append(d.waiting, j)
 		return
 	}
-	d.expectVerdict(j)
-	d.queue.push(j)
+	for _, output := range launch.Outputs {
+		output.IsSkipped = true
+	}
+	j.err = errNotRun
+	j.settleCells()
+	if launch.Failure != nil && !launch.IsAside() {
+		launch.Batch.Span.Fail(launch.Calls[0], launch.Failure)
+	}
+}
+
+// issue queues the jobs of a batch, and reports whether there are any.
+func (d *Device) issue(b *graph.Batch) bool {
+	var jobs []*job
+	d.waiting = slices.DeleteFunc(d.waiting, func(j *job) bool {
+		if j.Batch == b {
+			jobs = append(jobs, j)
+		}
+		return j.Batch == b
+	})
+	if jobs == nil {
+		return false
+	}
+	for _, j := range jobs {
+		if j.entry != nil {
+			if j.compiled != j.Program {
+				j.entry.Release()
+				j.compile(d.runtime.Compiler)
+			}
+			if j.isInDoubt = !d.surelyAdmits(j.Launch, j.entry); !j.isInDoubt {
+				d.count(j.Launch, j.entry)
+			}
+		}
+		j.expectVerdict()
+	}
+	jobs[0].batch, jobs[len(jobs)-1].isLast = jobs, true
+	d.queue.push(jobs)
+	return true
 }
 
 func hasOnlyKnownIntegers(launch *graph.Launch) bool {
@@ -79,9 +107,9 @@ func (d *Device) AfterCollectives() Fence {
 	return d.queue.markAfter(func(j *job) bool { return j.Collective != nil }).Fence
 }
 
-// AfterChecks returns the fence after every launch in which a check of some callers may fail.
-func (d *Device) AfterChecks(matches func(graph.Caller) bool) Fence {
-	return d.queue.markAfter(func(j *job) bool { return j.MayFailFor(matches) }).Fence
+// AfterChecks returns the fence after every batch in which a check may fail.
+func (d *Device) AfterChecks() Fence {
+	return d.queue.markAfter(func(j *job) bool { return j.Batch.IsDoubtful }).Fence
 }
 
 // AfterDoubts returns the fence after every launch that was not known to compile and fit when it was made.

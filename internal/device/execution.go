@@ -35,11 +35,12 @@ func (q *queue) execute(launch *graph.Launch, executable *pjrt.Executable) (*exe
 	if err != nil {
 		return nil, classify(err)
 	}
+	launch.MarkTaken()
 	for i, output := range launch.Outputs {
 		output.Buffer = results[i]
 	}
 	e := &execution{running: running}
-	if len(launch.Checks) > 0 {
+	if len(launch.MayFail) > 0 {
 		e.verdict = results[len(launch.Outputs)]
 	}
 	return e, nil

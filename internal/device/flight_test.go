@@ -20,7 +20,7 @@ func TestLaunchesAreIssuedAheadAsFarAsMemoryAllows(t *testing.T) {
 	} {
 		q := queue{budget: &budget{Limit: c.limit}, mostInFlight: c.mostInFlight}
 		for i := range 40 {
-			q.jobs = append(q.jobs, &job{Launch: &graph.Launch{Bytes: 100}, entry: entry, allocated: 10 * i, isInDoubt: i == c.doubtful})
+			q.jobs = append(q.jobs, &job{Launch: &graph.Launch{Bytes: 100, Batch: &graph.Batch{}}, entry: entry, allocated: 10 * i, isInDoubt: i == c.doubtful})
 		}
 		for q.mayIssue() {
 			q.issued++
@@ -40,11 +40,13 @@ func TestLaunchesOvertakeAnExchangeOnTheHostUntilOneNeedsItsMemory(t *testing.T)
 	entry, _ := cache.NewPrograms(1).Get(nil, func() cache.Built { return cache.Built{} })
 	<-entry.Ready()
 	sent, received, other := &graph.Cell{}, &graph.Cell{}, &graph.Cell{}
-	exchange := &job{Launch: &graph.Launch{Collective: onHost{}, Inputs: []*graph.Cell{sent}, Outputs: []*graph.Cell{received}}}
+	exchange := &job{Launch: &graph.Launch{Batch: &graph.Batch{}, Collective: onHost{}, Inputs: []*graph.Cell{sent}, Outputs: []*graph.Cell{received}}}
 	taking := func(input *graph.Cell) *job {
-		return &job{Launch: &graph.Launch{Inputs: []*graph.Cell{input}}, entry: entry}
+		return &job{Launch: &graph.Launch{Batch: &graph.Batch{}, Inputs: []*graph.Cell{input}}, entry: entry}
 	}
-	for name, blocked := range map[string]*job{"its result": taking(received), "its input": taking(sent), "the next exchange": exchange} {
+	step := taking(other)
+	step.Batch.IsOneCall = true
+	for name, blocked := range map[string]*job{"a step": step, "its result": taking(received), "its input": taking(sent), "the next exchange": exchange} {
 		q := queue{budget: &budget{Limit: 1e6}, mostInFlight: 2, jobs: []*job{exchange, taking(other), taking(other), taking(other), blocked}}
 		for q.mayIssue() {
 			q.issued++

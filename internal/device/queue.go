@@ -11,6 +11,7 @@ import (
 
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/pjrt"
 )
@@ -90,11 +91,15 @@ type queue struct {
 	*budget
 	mostInFlight int
 	timeline     *Timeline
-	failures
 	// nan is the last argument of every program.
 	nan pjrt.Buffer
 	// stuck is the failure of a collective that never ended.
 	stuck atomic.Pointer[error]
+
+	arrears arrears
+	// These describe the batch that is being issued. donatedThrough is the last call for which a buffer has been donated.
+	donatedThrough          graph.Position
+	hasCollectives, isOwing bool
 
 	lock sync.Mutex
 	// jobs holds the launches that have not ended. The first issued of them have been taken up.
@@ -128,6 +133,11 @@ func newQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, timel
 	go func() {
 		for {
 			j := q.next()
+			if j.batch != nil {
+				if err := fault.Catch(func() { q.admitBatch(j.batch) }); err != nil {
+					j.Batch.Span.Fail(j.Batch.First, err)
+				}
+			}
 			if j.RunsOnHost() {
 				j.exchanged = make(chan struct{})
 				go func() {
@@ -166,15 +176,19 @@ func (q *queue) hasEndedFirst(j *job) bool {
 func (q *queue) finish(j *job) {
 	err := q.await(j)
 	verdict, verdictErr := q.earlyVerdict(j, err)
-	q.readVerdicts(func(unjudged []*job) bool { return len(unjudged) >= maxUnjudged })
-	q.retire(j, verdict, cmp.Or(err, verdictErr))
+	j.Failure = cmp.Or(j.Failure, verdictErr)
+	j.noteEnd(err)
+	q.readVerdictsWhile(func() bool { return len(q.unjudged) >= maxUnjudged })
+	q.retire(j, verdict)
 }
 
-func (q *queue) push(j *job) {
+func (q *queue) push(jobs []*job) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	j.done, q.jobs = make(chan struct{}), append(q.jobs, j)
-	q.length.Add(1)
+	for _, j := range jobs {
+		j.done, q.jobs = make(chan struct{}), append(q.jobs, j)
+	}
+	q.length.Add(int32(len(jobs)))
 	q.changed.Signal()
 }
 
@@ -217,10 +231,6 @@ func (q *queue) mayIssue() bool {
 		return false
 	}
 	j, inFlight := q.jobs[q.issued], q.jobs[:q.issued]
-	if j.Collective != nil && len(inFlight) > 0 && len(q.unjudged) > 0 {
-		// It is not yet known which of the jobs in flight have a faulty input.
-		return false
-	}
 	return !slices.ContainsFunc(inFlight, j.mustFollow) && (q.issued < leastInFlight || j.fitsBeside(inFlight, q.Limit))
 }
 
@@ -234,7 +244,7 @@ func (q *queue) next() *job {
 	return q.jobs[q.issued-1]
 }
 
-func (q *queue) retire(j *job, verdict []byte, err error) {
+func (q *queue) retire(j *job, verdict []byte) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
 	if verdict != nil {
@@ -242,7 +252,6 @@ func (q *queue) retire(j *job, verdict []byte, err error) {
 	}
 	q.unjudged = append(q.unjudged, j)
 	q.judge()
-	q.failures.add(cmp.Or(err, j.Failure), j.salvaged)
 	if j.began.Before(q.lastEnd) {
 		j.began = q.lastEnd
 	}

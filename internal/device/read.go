@@ -21,12 +21,10 @@ type Read struct {
 // BeginRead launches the work that a value waits for, and keeps it from being donated until End.
 func (d *Device) BeginRead(v *graph.Value) *Read {
 	v.Retain()
-	if v.Cell() == nil {
-		d.FlushFor(v)
-	}
+	d.FlushFor(v)
 	r := &Read{Type: v.Type, value: v, cell: v.Cell().Hold(), device: d}
 	if graph.FitsInParcel(r.cell) {
-		if jobs, verdicts := d.queue.unread(); jobs != nil {
+		if jobs, verdicts := d.queue.unread(func(jobs []*job) bool { return len(jobs) <= maxCarried }); jobs != nil {
 			r.carried, r.parcel = jobs, d.Parcel(r.cell, verdicts)
 		}
 	}
@@ -61,16 +59,19 @@ func (r *Read) IsPlaceholder() bool {
 	return r.device.runtime.IsDry && r.cell.IsSkipped
 }
 
-// CopyTo fills data. It needs no lock, but a fence after BeginRead must have been passed, and TakeError called.
+// CopyTo fills data. It needs no lock, but a fence after BeginRead must have been passed, and the device judged.
 func (r *Read) CopyTo(data []byte) error {
 	switch {
 	case r.IsPlaceholder():
 		clear(data)
-	case r.cell.Fault != nil:
-		return refusal(r.cell.Fault)
+	case r.cell.IsVoid():
+		return r.cell.Refusal()
 	case r.received != nil:
 		copy(data, r.received)
 	default:
+		if err := r.device.queue.repayFor(r.cell); err != nil {
+			return err
+		}
 		return download(r.cell, r.Type, data)
 	}
 	return nil
@@ -80,7 +81,10 @@ func (r *Read) CopyTo(data []byte) error {
 // It needs what CopyTo does.
 func (r *Read) Memory() ([]byte, error) {
 	c := r.cell
-	if r.device.runtime.Platform != "cpu" || c.IsSkipped || c.Fault != nil || c.Err != nil || !c.Type.Equal(r.Type) {
+	if err := r.device.queue.repayFor(c); err != nil {
+		return nil, err
+	}
+	if r.device.runtime.Platform != "cpu" || c.IsSkipped || c.IsVoid() || c.Err != nil || !c.Type.Equal(r.Type) {
 		return nil, nil
 	}
 	memory, err := c.Buffer.HostMemory(r.Type.Bytes())

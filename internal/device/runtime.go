@@ -64,8 +64,8 @@ func Start(machine host.Host) (*Runtime, error) {
 		if err != nil {
 			return nil, err
 		}
-		d := &Device{runtime: r, Hardware: hardware, queue: q, failures: &q.failures, budget: q.budget}
-		d.Shaper, d.Submit, d.Verifies = r.Shaper, d.submit, settings.Verifies
+		d := &Device{runtime: r, Hardware: hardware, queue: q, budget: q.budget}
+		d.Shaper, d.Submit, d.Issue, d.Verifies, d.MemoryLimit = r.Shaper, d.submit, d.issue, settings.Verifies, q.Limit
 		r.Devices = append(r.Devices, d)
 	}
 	return r, nil

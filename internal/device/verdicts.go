@@ -9,7 +9,7 @@ import (
 )
 
 // A launch's verdict stays on the device until someone needs to know, and then travels with that read if it can.
-// Faults spread in the order of launches, so each later launch waits in queue.unjudged too, though it has ended.
+// Launches are judged in order, so each later launch waits in queue.unjudged too, though it has ended.
 
 const (
 	maxUnjudged = 1 << 10
@@ -18,16 +18,11 @@ const (
 )
 
 // expectVerdict gives a job with checks a cell for its verdict. Someone must read it, unless all are known to pass.
-func (d *Device) expectVerdict(j *job) {
-	if len(j.Checks) == 0 {
-		return
+func (j *job) expectVerdict() {
+	if count := len(j.MayFail); count > 0 {
+		j.verdictCell = (&graph.Cell{Type: hlo.Type{DType: hlo.Uint8, Dims: []int{count}}}).Hold()
+		j.isUnread = slices.Contains(j.MayFail, true)
 	}
-	if d.hasUndone.Load() {
-		// A value that was undone is not the one whose bounds were followed.
-		j.MayFail = slices.Repeat([]bool{true}, len(j.Checks))
-	}
-	j.verdictCell = (&graph.Cell{Type: hlo.Type{DType: hlo.Uint8, Dims: []int{len(j.Checks)}}}).Hold()
-	j.isUnread = j.MayFailFor(graph.AnyCaller)
 }
 
 // placeVerdict fills the cell of a job that has been issued, so that a parcel may count on it.
@@ -37,10 +32,8 @@ func (q *queue) placeVerdict(j *job) {
 	case j.execution != nil:
 		cell.Buffer = j.execution.verdict
 	default:
-		verdict := make([]byte, len(j.Checks))
-		if j.salvaged != nil {
-			verdict = j.salvaged.Verdict
-		}
+		verdict := make([]byte, len(j.MayFail))
+		copy(verdict, j.pieceVerdict)
 		cell.Buffer, cell.Err = q.hardware.Upload(verdict, cell.Type.DType.String(), cell.Type.Dims)
 	}
 }
@@ -50,18 +43,16 @@ func (q *queue) earlyVerdict(j *job, failure error) (verdict []byte, err error) 
 	switch {
 	case j.verdictCell == nil:
 		return nil, nil
-	case j.salvaged != nil:
-		return j.salvaged.Verdict, nil
-	case failure != nil:
-		return make([]byte, len(j.Checks)), nil
-	case j.MayFailFor(graph.AnyCaller) && !q.compiler.Verifies:
+	case j.pieceVerdict != nil:
+		return j.pieceVerdict, nil
+	case failure != nil, j.isOwed, !j.isUnread && !q.compiler.Verifies:
+		return make([]byte, len(j.MayFail)), nil
+	case !q.compiler.Verifies:
 		return nil, nil
-	case !q.compiler.Verifies && !q.hasUndone.Load():
-		return make([]byte, len(j.Checks)), nil
 	}
 	verdict, err = downloadVerdict(j.verdictCell)
 	for i, failed := range verdict {
-		if failed != 0 && !j.MayFail[i] && !q.hasUndone.Load() {
+		if failed != 0 && !j.MayFail[i] {
 			err = fault.Stale("proof that the checks in %v pass", j.Exact.Ops())
 		}
 	}
@@ -81,57 +72,75 @@ func (j *job) learn(verdict []byte) {
 	}
 }
 
-// judge spreads the faults of the ended jobs that no unread verdict comes before. It needs the lock.
+// judge finds the failures of the ended jobs that no unread verdict comes before. It needs the lock.
 func (q *queue) judge() {
 	count := 0
 	for ; count < len(q.unjudged) && !q.unjudged[count].isUnread; count++ {
 		j := q.unjudged[count]
-		q.failures.addFaults(j.Spread(j.verdict))
+		if j.Batch.IsDoubtful || q.compiler.Verifies {
+			j.Judge(j.verdict)
+		}
+		if j.isLast {
+			j.Batch.MarkJudged()
+		}
 	}
 	q.unjudged = slices.Delete(q.unjudged, 0, count)
 }
 
-// readVerdicts reads those of the ended jobs in order, for as long as a condition on the unjudged ones holds.
-func (q *queue) readVerdicts(isNeeded func(unjudged []*job) bool) {
+// readVerdicts reads those of all the jobs that have ended.
+func (q *queue) readVerdicts() { q.readVerdictsWhile(func() bool { return true }) }
+
+// readVerdictsWhile reads those of the ended jobs in order, for as long as a condition holds under the lock.
+func (q *queue) readVerdictsWhile(isNeeded func() bool) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	for len(q.unjudged) > 0 && isNeeded(q.unjudged) {
+	for len(q.unjudged) > 0 && isNeeded() {
 		j := q.unjudged[0]
 		cell := j.verdictCell.Hold()
 		q.lock.Unlock()
 		verdict, err := downloadVerdict(cell)
 		cell.Release()
-		q.failures.add(err, nil)
+		if err != nil {
+			j.Batch.Span.Fail(j.FirstDoubt(), err)
+		}
 		q.lock.Lock()
 		j.learn(verdict)
 		q.judge()
 	}
 }
 
-func always([]*job) bool { return true }
+// Judge finds the failures of all the launches that have ended. It must be called without the recording lock.
+func (d *Device) Judge() { d.queue.readVerdicts() }
 
-// JudgeChecks finds the faults that some callers have made in the launches that have ended.
-func (d *Device) JudgeChecks(matches func(graph.Caller) bool) {
-	d.queue.readVerdicts(func(unjudged []*job) bool {
-		return slices.ContainsFunc(unjudged, func(j *job) bool { return j.MayFailFor(matches) })
-	})
+// Verdicts is some of them on their way to the host in one read.
+type Verdicts struct {
+	queue  *queue
+	parcel *graph.Cell
+	jobs   []*job
 }
 
-// TakeError returns, once, the first failure that a thread is to see, among launches that have ended.
-func (d *Device) TakeError(thread int) error {
-	d.queue.readVerdicts(always)
-	return d.failures.take(thread)
+// GatherVerdicts launches the joining of the unread verdicts. It returns nil if that would spare no read, or if all
+// are from the forward pass: the wait for those can end while the backward pass keeps the device busy.
+func (d *Device) GatherVerdicts() *Verdicts {
+	jobs, cells := d.queue.unread(func(jobs []*job) bool { return len(jobs) > 1 && jobs[len(jobs)-1].Batch.InBackward })
+	if jobs == nil {
+		return nil
+	}
+	return &Verdicts{d.queue, d.Parcel(nil, cells), jobs}
 }
 
-// UnseenError returns the failures that no thread has been given.
-func (d *Device) UnseenError() error {
-	d.queue.readVerdicts(always)
-	return d.failures.unseen()
+// Receive needs the device to have been idle since GatherVerdicts. If it fails, Judge reads each verdict by itself.
+func (v *Verdicts) Receive() {
+	if data, err := downloadVerdict(v.parcel); err == nil {
+		v.queue.deliver(v.jobs, data)
+	}
 }
+
+func (v *Verdicts) End() { v.parcel.Release() }
 
 // unread returns the jobs whose verdicts a read could take along, with a hold on the cell of each. A collective reads all
 // verdicts before it at a time of its own, so those are left out. That makes the choice depend on the sequence of ops alone.
-func (q *queue) unread() (jobs []*job, cells []*graph.Cell) {
+func (q *queue) unread(areWanted func([]*job) bool) (jobs []*job, cells []*graph.Cell) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
 	for _, list := range [][]*job{q.unjudged, q.jobs} {
@@ -144,7 +153,7 @@ func (q *queue) unread() (jobs []*job, cells []*graph.Cell) {
 		}
 	}
 	// In the verify mode each verdict is read when its launch ends.
-	if len(jobs) > maxCarried || q.compiler.Verifies {
+	if !areWanted(jobs) || q.compiler.Verifies {
 		return nil, nil
 	}
 	for _, j := range jobs {
@@ -158,8 +167,8 @@ func (q *queue) deliver(jobs []*job, verdicts []byte) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
 	for _, j := range jobs {
-		j.learn(verdicts[:len(j.Checks)])
-		verdicts = verdicts[len(j.Checks):]
+		j.learn(verdicts[:len(j.MayFail)])
+		verdicts = verdicts[len(j.MayFail):]
 	}
 	q.judge()
 }

@@ -40,7 +40,7 @@ func (e *Engine) call(request *Request, d *device.Device, reply *Reply) error {
 		}
 	}
 	if err == nil && reply.Status == Done && request.Trace == 0 && e.EagerModeOf(request.Thread) == Blocking {
-		err = settle(request, d)
+		err = e.settle(request, d)
 	}
 	return err
 }

@@ -66,9 +66,8 @@ func (e *Engine) screen(c *capture, request *Request, d *device.Device) (isServe
 	switch verb := request.Verb; {
 	case request.Trace != 0, !isOwn && d != c.device:
 		return false, nil
-	case verb == AwaitChecks:
+	case verb == Step:
 		e.locked(func() { c.hasStep = c.hasStep || isOwn })
-		return true, nil
 	case verb == Download, verb == Share:
 		err = errReadInCapture
 	case verb == Synchronize, verb == Event && request.Words[0] != abi.DropEvent:

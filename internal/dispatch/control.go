@@ -4,7 +4,6 @@ import (
 	"time"
 
 	"torchtpu-go/internal/device"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/plan"
 )
 
@@ -59,20 +58,6 @@ func (e *Engine) Flush() {
 	for _, d := range e.runtime.Devices {
 		e.locked(d.FlushAll)
 	}
-}
-
-// EndStep launches a thread's work at the end of its optimizer step. It reports whether any collective has been called.
-func (e *Engine) EndStep(thread int) (hasCollectives bool) {
-	e.transfers.endStep()
-	e.locked(func() {
-		for _, d := range e.runtime.Devices {
-			d.Enter(graph.Caller{Thread: thread})
-			d.Flush()
-		}
-		e.runtime.Shaper.EndStep()
-		hasCollectives = e.groups.hasExchanged
-	})
-	return hasCollectives
 }
 
 // SwapTimeline starts or ends the collecting of spans, and returns those of the work so far.

@@ -9,7 +9,6 @@ import (
 	"sync"
 
 	"torchtpu-go/internal/device"
-	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/tensor"
@@ -65,7 +64,7 @@ func Start(machine host.Host) (*Engine, error) {
 	}
 	e.startSettings(mode)
 	e.shares.open, e.shares.attached = map[int]*share{}, map[*tensor.Storage]*share{}
-	e.decoder.storages = &e.storages
+	e.decoder.storages, e.storages.onDoubt = &e.storages, e.awaitWriter
 	e.graphs.finished = map[int]*replayable{}
 	runtime.Observe = func(event device.Launched) {
 		if warning := e.observers.observe(event, runtime.Shaper.Step()); warning != "" {
@@ -78,17 +77,16 @@ func Start(machine host.Host) (*Engine, error) {
 // Serve answers a request. It never panics.
 func (e *Engine) Serve(request *Request, reply *Reply) {
 	*reply = Reply{Words: reply.Words[:0], handles: reply.handles[:0]}
-	if err := e.serve(request, reply); err != nil {
+	if err := e.serveThrough(request, reply); err != nil {
 		e.releaseResults(reply)
-		reply.Status, reply.Words = Failed, append(reply.Words[:0], int(fault.KindOf(err)))
-		reply.addText(err.Error())
+		reply.Status, reply.Words = Failed, reply.Words[:0]
+		reply.addError(err)
 	} else if reply.Warning == nil {
 		reply.Warning = e.runtime.TakeWarning()
 	}
 }
 
 func (e *Engine) serve(request *Request, reply *Reply) (err error) {
-	defer fault.Recover(&err)
 	d, err := e.runtime.Device(request.Device)
 	if err != nil {
 		return err
@@ -115,8 +113,8 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 			return err
 		}
 		return e.synchronize(request, d)
-	case AwaitChecks:
-		return e.awaitChecks(request)
+	case Step:
+		return e.actOnStep(request, reply)
 	case MemoryStats:
 		return e.memoryStats(request, d, reply)
 	case Event:
@@ -160,6 +158,9 @@ func (e *Engine) serve(request *Request, reply *Reply) (err error) {
 		return e.fallBack(request, words.text(), reply)
 	case EndFallBack:
 		e.endFallBack(request, words.text(), words.int())
+	case FindVoid:
+		d.Enter(request.Caller)
+		findVoid(words.args()[0].Items, reply)
 	case NoteRoles:
 		e.noteRoles(d, words.int() != 0, words)
 	}
@@ -173,7 +174,7 @@ func (e *Engine) locked(run func()) {
 	run()
 }
 
-// recorder returns where a request's work is recorded.
+// recorder returns where a request's work is recorded. It may throw an interlude.
 func (e *Engine) recorder(request *Request, d *device.Device) *graph.Recorder {
 	if request.Trace != 0 {
 		return &e.traces.open[request.Trace].Recorder
@@ -183,6 +184,6 @@ func (e *Engine) recorder(request *Request, d *device.Device) *graph.Recorder {
 		c.Scope = d.Scope
 		return &c.Recorder
 	}
-	d.Enter(request.Caller)
+	e.enter(request, d)
 	return &d.Recorder
 }

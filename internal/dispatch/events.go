@@ -54,10 +54,10 @@ func (e *Engine) event(request *Request, d *device.Device, reply *Reply) error {
 	case queryEvent:
 		reply.add(aten.BoolArg(mark.IsPassed()).Int)
 	case awaitEvent:
-		if err := mark.Wait(request.Interrupted); err != nil {
+		if err := e.await(request, d, mark.Fence); err != nil {
 			return err
 		}
-		return d.TakeError(request.Thread)
+		return e.takeError(request, d)
 	case timeEvent:
 		if !mark.IsPassed() {
 			return fault.New(fault.Runtime, "Both events must be completed before calculating elapsed time.")

@@ -48,6 +48,8 @@ type groupTable struct {
 	hasExchanged bool
 	// abandoned holds the groups that were left while a wait was still under way.
 	abandoned []*collective.Group
+	// failedSends is what Drain has found.
+	failedSends error
 	// key is reused from call to call.
 	key []byte
 }
@@ -261,7 +263,7 @@ func (e *Engine) mayJoin(group *collective.Group) bool {
 func (e *Engine) recordCollective(d *device.Device, r *region, group *collective.Group, l *collective.Lowered, inputs, outputs []*tensor.View) {
 	joins := r.promises+r.graphs > 0 && l.IsSymmetric && e.mayJoin(group)
 	// A check must have passed before the data behind it is sent, so it cannot share the program.
-	if joins && (r.group != nil && r.group != group || d.HasChecks(graph.AnyCaller)) {
+	if joins && (r.group != nil && r.group != group || d.HasChecks()) {
 		d.Flush()
 	}
 	r.group = group

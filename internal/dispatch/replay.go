@@ -120,7 +120,8 @@ func (e *Engine) replay(request *Request, id int, g *replayable) error {
 		return err
 	}
 	if g.hasStep {
-		if err := e.awaitBatch(request, d); err != nil {
+		// It is given the thread's error as an eager step is. Left to go on, a loop that never reads would train no more.
+		if err := e.raiseEarly(request, d, false); err != nil {
 			return err
 		}
 	}
@@ -131,26 +132,10 @@ func (e *Engine) replay(request *Request, id int, g *replayable) error {
 			e.launch(request, g)
 		}
 	})
-	if err == nil && e.EagerMode() == Blocking {
-		err = settle(request, d)
+	if err == nil && e.EagerModeOf(request.Thread) == Blocking {
+		err = e.settle(request, d)
 	}
 	return err
-}
-
-// awaitBatch does for a graph with an optimizer step what awaitChecks does for an eager one: it raises a
-// fault in the work that made the batch, before that reaches the weights. It does not wait for the replays
-// of steps, which keep their weights by themselves.
-func (e *Engine) awaitBatch(request *Request, d *device.Device) error {
-	mayReachWeights := func(caller graph.Caller) bool { return !caller.InStep && !caller.InBackward }
-	e.locked(d.Flush)
-	if err := d.AfterChecks(mayReachWeights).Wait(request.Interrupted); err != nil {
-		return err
-	}
-	d.JudgeChecks(mayReachWeights)
-	if d.HasFault(func(caller graph.Caller) bool { return caller.Thread == request.Thread && mayReachWeights(caller) }) {
-		return settle(request, d)
-	}
-	return nil
 }
 
 func (e *Engine) refusalOfReplay(request *Request, id int, g *replayable) (err error) {
@@ -193,7 +178,12 @@ func (e *Engine) cutsOf(g *replayable) (cuts []int) {
 // launch runs a graph as programs of its own, which are then the same at each replay. It needs the lock.
 func (e *Engine) launch(request *Request, g *replayable) {
 	d := g.device
-	d.Enter(request.Caller)
+	e.enter(request, d)
+	g.eachStatic(func(s static) {
+		if value := s.Value(); value != nil && d.MayBeUndone(value) {
+			e.awaitWriter(&d.Recorder, value)
+		}
+	})
 	for _, input := range g.inputs {
 		input.Conform(input.content)
 	}
@@ -201,7 +191,7 @@ func (e *Engine) launch(request *Request, g *replayable) {
 	// A graph's sizes never change, so padding could only slow it down.
 	shaper, options, isTentative := d.Shaper, d.Options, d.IsTentative
 	defer func() { d.Shaper, d.Options, d.IsTentative = shaper, options, isTentative }()
-	d.Shaper, d.Caller.InStep, d.IsTentative = nil, g.hasStep, e.groups.regions[request.Device].promises == 0
+	d.Shaper, d.IsTentative = nil, e.groups.regions[slices.Index(e.runtime.Devices, d)].promises == 0
 	if len(g.options) > 0 {
 		d.Options = g.options
 	}

@@ -41,7 +41,7 @@ func (e *Engine) share(request *Request, d *device.Device, reply *Reply) error {
 	if !ok || request.Trace != 0 || e.runtime.Platform != "cpu" {
 		return err
 	}
-	if err := settle(request, d); err != nil {
+	if err := e.settle(request, d); err != nil {
 		return err
 	}
 	if err := e.settleShares(request, d); err != nil {

@@ -6,56 +6,49 @@ import (
 	"time"
 
 	"torchtpu-go/internal/device"
-	"torchtpu-go/internal/graph"
 )
 
-const (
-	// At exit, work that checks its data has checkPatience to run, and other work has stopPatience to end.
-	checkPatience = 3 * time.Second
-	stopPatience  = 200 * time.Millisecond
-)
+// At exit, work that cannot fail a check has this long to end.
+const stopPatience = 200 * time.Millisecond
 
-// ExitReport is what is left to do or say at exit.
-type ExitReport struct {
-	Warnings []string `json:"warnings,omitempty"`
-	// Unread is a failure that nobody has seen.
-	Unread string `json:"unread"`
-	// IsBusy says that the plugin is still at work, and would crash if it were torn down.
-	IsBusy bool `json:"busy"`
-}
+// Drain lets the work that other ranks count on end. The device stays usable, for the script's own exit handlers.
+func (e *Engine) Drain() { e.groups.failedSends = e.drainGroups() }
 
-// Stop drops pending work, other than what other ranks count on, and what may hold a fault in the data.
-func (e *Engine) Stop() (report ExitReport) {
-	ofGroups, deadline := e.drainGroups(), time.Now().Add(checkPatience)
+// Stop drops the work that is left, whose results nobody can read any more. But a call that would have raised on the CPU must
+// not pass for a success, so if the script has ended well, its checks are seen to their end first. Stop returns the failures
+// that nobody has been given, and whether the plugin is still at work, and would crash if it were torn down.
+func (e *Engine) Stop(hasEndedWell bool, warn func(string)) (isBusy bool, unread error) {
 	for _, d := range e.runtime.Devices {
+		// A collective that is still under way waits for a rank that will not come.
+		if !hasEndedWell || !d.AfterCollectives().IsPassed() {
+			continue
+		}
 		e.locked(func() {
 			if d.HasAnyChecks() {
 				d.FlushAll()
 			}
 		})
-		d.AfterChecks(graph.AnyCaller).WaitFor(time.Until(deadline))
+		_ = d.AfterChecks().Wait(never)
+	}
+	for _, d := range e.runtime.Devices {
+		d.Judge()
+		e.locked(func() { unread = errors.Join(unread, d.UnseenError()) })
 	}
 	e.runtime.Compiler.Stop()
-	deadline = time.Now().Add(stopPatience)
-	var unread error
+	deadline := time.Now().Add(stopPatience)
 	for _, d := range e.runtime.Devices {
-		report.IsBusy = !d.Idle().WaitFor(time.Until(deadline)) || report.IsBusy
-		unread = errors.Join(unread, d.UnseenError())
+		isBusy = !d.Idle().WaitFor(time.Until(deadline)) || isBusy
 	}
 	for _, entry := range e.runtime.Compiler.Building() {
 		// What has been compiled is worth storing.
 		if device.Fence(entry.Ready()).WaitFor(time.Until(deadline)) {
 			<-entry.Finished()
 		} else {
-			report.IsBusy = true
+			isBusy = true
 		}
 	}
-	if err := cmp.Or(unread, ofGroups); err != nil {
-		report.Unread = err.Error()
-	}
 	for warning := e.runtime.TakeWarning(); warning != nil; warning = e.runtime.TakeWarning() {
-		report.Warnings = append(report.Warnings, *warning)
+		warn(*warning)
 	}
-	report.IsBusy = report.IsBusy || e.planner.pending != nil || e.hasAbandonedWaits()
-	return report
+	return isBusy || e.planner.pending != nil || e.hasAbandonedWaits(), cmp.Or(unread, e.groups.failedSends)
 }

@@ -4,6 +4,7 @@ import (
 	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/tensor"
 )
 
@@ -11,6 +12,8 @@ import (
 type storageTable struct {
 	slots []*tensor.Storage
 	free  []int
+	// onDoubt is called when a request names a storage whose last write may be undone.
+	onDoubt func(*graph.Recorder, *graph.Value)
 }
 
 // maxStorages is what fits in the shim's addresses.
@@ -42,8 +45,11 @@ func (t *storageTable) get(handle int) *tensor.Storage {
 // place gives a view the storage and the offset in a view record.
 func (t *storageTable) place(v *tensor.View, record []int) {
 	v.Storage, v.Offset = t.get(record[abi.ViewStorage]), record[abi.ViewOffset]
-	if record[abi.ViewOfParameter] != 0 && v.Storage.Value() != nil {
-		v.Storage.Value().IsWeight = true
+	if value := v.Storage.Value(); value != nil {
+		value.IsWeight = value.IsWeight || record[abi.ViewOfParameter] != 0
+		if v.Storage.Recorder.MayBeUndone(value) {
+			t.onDoubt(v.Storage.Recorder, value)
+		}
 	}
 }
 

@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"cmp"
 	"sync/atomic"
 	"time"
 
@@ -37,6 +38,7 @@ var uploadKind = graph.NewOpKind("upload", false, false)
 func (e *Engine) transferred(request *Request) (view tensor.View, ok bool, err error) {
 	e.lock.Lock()
 	defer e.lock.Unlock()
+	e.recorder(request, e.runtime.Devices[request.Device])
 	view = e.decoder.reset(request.Words).args()[0].View.Clone()
 	err = view.CheckBounds()
 	return view, err == nil && !view.IsEmpty(), err
@@ -59,6 +61,7 @@ func (e *Engine) upload(request *Request, d *device.Device) error {
 		return err
 	}
 	store := func(value *graph.Value) {
+		d.Stamp(value)
 		e.accessor.Write(&view, value)
 		d.EndOp(uploadKind)
 	}
@@ -78,7 +81,8 @@ func (e *Engine) upload(request *Request, d *device.Device) error {
 		return err
 	}
 	e.locked(func() {
-		value := e.recorder(request, d).AdoptUpload(view.Type(), data)
+		d.Enter(request.Caller)
+		value := d.AdoptUpload(view.Type(), data)
 		value.Cell().Buffer = buffer
 		store(value)
 	})
@@ -171,7 +175,7 @@ func (e *Engine) finishRead(request *Request, d *device.Device, r *read, take fu
 		return err
 	}
 	r.Receive()
-	if err := d.TakeError(request.Thread); err != nil {
+	if err := cmp.Or(e.await(request, d), e.takeError(request, d)); err != nil {
 		return err
 	}
 	if r.IsPlaceholder() {
@@ -180,53 +184,4 @@ func (e *Engine) finishRead(request *Request, d *device.Device, r *read, take fu
 		}
 	}
 	return take()
-}
-
-func (e *Engine) synchronize(request *Request, d *device.Device) error {
-	e.locked(func() {
-		d.FlushAll()
-		e.runtime.Shaper.EndStep()
-	})
-	return settle(request, d)
-}
-
-// awaitChecks raises a fault in the data, or a lack of memory, before an optimizer changes anything. A
-// backward pass checks what its forward pass did, so the wait leaves it running, and the device stays busy.
-// Checks that are known to pass need no wait at all.
-func (e *Engine) awaitChecks(request *Request) error {
-	inForward := func(caller graph.Caller) bool { return !caller.InBackward }
-	for index, d := range e.runtime.Devices {
-		e.locked(func() {
-			if d.Enter(request.Caller); d.InBackward || d.HasChecks(inForward) {
-				d.Flush()
-			}
-		})
-		fences := []device.Fence{d.AfterChecks(inForward), d.AfterDoubts()}
-		switch exchanges := d.AfterCollectives(); {
-		case index != request.Device && !exchanges.IsPassed():
-			// The device is another rank's, in a thread of this process, and may be waiting for this one.
-			continue
-		case e.runtime.Platform == "cpu":
-			// If a rank has died, the weights and the optimizer's counts stay those of the last whole step. A chip would idle for that.
-			fences = append(fences, exchanges)
-		}
-		for _, fence := range fences {
-			if err := fence.Wait(request.Interrupted); err != nil {
-				return err
-			}
-		}
-		d.JudgeChecks(inForward)
-		if d.HasError(request.Thread) {
-			return e.synchronize(request, d)
-		}
-	}
-	return nil
-}
-
-// settle waits for all that has been launched, and reports the first failure that is the caller's.
-func settle(request *Request, d *device.Device) error {
-	if err := d.Idle().Wait(request.Interrupted); err != nil {
-		return err
-	}
-	return d.TakeError(request.Thread)
 }

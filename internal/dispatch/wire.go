@@ -38,7 +38,8 @@ const (
 	Leave        Verb = abi.Leave
 	Collect      Verb = abi.Collect
 	NoteRoles    Verb = abi.NoteRoles
-	AwaitChecks  Verb = abi.AwaitChecks
+	Step         Verb = abi.Step
+	FindVoid     Verb = abi.FindVoid
 	Post         Verb = abi.Post
 	Graph        Verb = abi.Graph
 	Share        Verb = abi.Share

@@ -1,6 +1,10 @@
 package graph
 
-import "torchtpu-go/internal/hlo"
+import (
+	"slices"
+
+	"torchtpu-go/internal/hlo"
+)
 
 // To learn whether a check has failed takes a read from the device. But the host has seen every index that was
 // uploaded, and can follow their bounds through slices, shifts and masks. So most checks are known to pass
@@ -15,26 +19,22 @@ func bounderOf(k *Kernel) *hlo.Bounder {
 	return k.Func.Bounder(func(result int, t hlo.Type) bool { return result >= len(k.Outputs) || t.DType.IsInteger() })
 }
 
-// bound gives the nodes' outputs their bounds, and says of each check whether it may fail.
-func bound(nodes []node) (mayFail []bool) {
-	for i := range nodes {
-		n, first := &nodes[i], len(mayFail)
-		for range n.kernel.Checks {
-			mayFail = append(mayFail, true)
-		}
-		if n.kernel.bounder == nil {
-			continue
-		}
-		n.kernel.bounder.Bound(n.boundsOfParam, func(result int, bounds hlo.Bounds) {
-			if check := result - len(n.outputs); check >= 0 {
-				mayFail[first+check] = !bounds.IsZero()
-			} else {
-				kept := bounds
-				n.outputs[result].bounds = &kept
-			}
-		})
+// bound gives the node's outputs their bounds, and says of each check whether it may fail.
+func (n *node) bound() {
+	if count := len(n.kernel.Checks); count > 0 {
+		n.mayFail = slices.Repeat([]bool{true}, count)
 	}
-	return mayFail
+	if n.kernel.bounder == nil {
+		return
+	}
+	n.kernel.bounder.Bound(n.boundsOfParam, func(result int, bounds hlo.Bounds) {
+		if check := result - len(n.outputs); check >= 0 {
+			n.mayFail[check] = !bounds.IsZero()
+		} else {
+			kept := bounds
+			n.outputs[result].bounds = &kept
+		}
+	})
 }
 
 func (n *node) boundsOfParam(param int) hlo.Bounds {
@@ -51,14 +51,4 @@ func (n *node) boundsOfParam(param int) hlo.Bounds {
 		return hlo.BoundsOfBits(dtype, n.numbers[param-operands])
 	}
 	return hlo.NoBounds(dtype)
-}
-
-// MayFailFor reports whether a check of some callers is not known to pass.
-func (l *Launch) MayFailFor(matches func(Caller) bool) bool {
-	for i, mayFail := range l.MayFail {
-		if mayFail && matches(l.Checks[i]) {
-			return true
-		}
-	}
-	return false
 }

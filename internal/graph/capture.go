@@ -67,8 +67,8 @@ func (c *Capture) Fuse(name string, results []Result) (f Fused) {
 	return f
 }
 
-// linkedAtCollectives fuses the work between collectives. No result is restored if a check fails: the next
-// collective refuses its input, and what depends on that is undone.
+// linkedAtCollectives fuses the work between collectives. No result is restored if a check fails, so the
+// journal retains what such a replay overwrites.
 func linkedAtCollectives(name string, nodes []node, results []Result) (f Fused) {
 	var outputs []*Value
 	for _, r := range results {

@@ -72,12 +72,12 @@ func (r *Recorder) FlushLinks() {
 	}
 	programs := distribute(r.nodes, places, max(links, 1))
 	r.nodes = r.nodes[:0]
+	var ends []int
 	for _, nodes := range programs {
 		r.nodes = append(r.nodes, nodes...)
+		ends = append(ends, len(r.nodes))
 	}
-	for _, nodes := range programs {
-		r.cut(len(nodes))
-	}
+	r.cutAt(false, ends...)
 	r.cutter.reset()
 }
 

@@ -44,6 +44,11 @@ func (l *Launch) Offer() Offer {
 	return Offer{Key: p.Key()}
 }
 
+// FirstCollective returns the call of a launch's first collective.
+func (l *Launch) FirstCollective() Position {
+	return l.Calls[slices.IndexFunc(l.Program.Kernels, func(k *Kernel) bool { return k.Collective != nil })]
+}
+
 // An exchange on the host works in place from this size on.
 const minInPlaceBytes = 1 << 20
 

@@ -125,6 +125,9 @@ func (k *Kernel) Matches(other *Kernel) bool {
 	return reflect.DeepEqual(&left, &right)
 }
 
+// isNeeded reports whether the kernel must run even if nothing uses its results.
+func (k *Kernel) isNeeded() bool { return len(k.Checks) > 0 || k.Collective != nil }
+
 // Kind is equal for the kernels of one op on the same dtypes and ranks.
 func (k *Kernel) Kind() uint64 { return k.kind }
 

@@ -23,10 +23,11 @@ type Launch struct {
 	// The last argument of all is a Float32 NaN, for the program's fences.
 	Numbers []byte
 	Outputs []*Cell
-	// Checks holds the caller behind each check of the kernels. If there are any, the program has a last
-	// result, the verdict, with a byte for each that is not zero if it failed.
-	Checks []Caller
-	// MayFail says of each check whether the bounds of its operands leave room for a failure.
+	// Batch is that of the launch, and Calls holds the call behind each of its kernels, unless it is an aside.
+	Batch *Batch
+	Calls []Position
+	// MayFail says of each check of the kernels whether the bounds of its operands leave room for a failure. If there are
+	// any, the program has a last result, the verdict, with a byte for each that is not zero if it failed.
 	MayFail []bool
 	// OtherBytes is the device memory that is held meanwhile by values other than the inputs.
 	// Bytes is all that is held while the launch runs, other than its temporaries.
@@ -38,7 +39,23 @@ type Launch struct {
 	// Failure is an error of ours that came up during the cut. The launch runs, and the next read raises it.
 	Failure error
 
-	overwrites []overwrite
+	// overwritten lists the values within the program that their storages get back if a later call fails.
+	overwritten []overwritten
+}
+
+type overwritten struct {
+	ref   ref
+	value *Value
+}
+
+// IsAside reports whether the launch is work of our own, such as a change of padding. No failed call makes it void.
+func (l *Launch) IsAside() bool { return l.Calls == nil }
+
+// MarkTaken notes that the launch has been given the buffers that it was to be donated.
+func (l *Launch) MarkTaken() {
+	for _, d := range l.Program.donations {
+		l.Inputs[d.input].isTaken.Store(true)
+	}
 }
 
 // Shaper chooses the sizes at which each program runs.
@@ -69,6 +86,12 @@ func (r *Recorder) launch(nodes []node) {
 		}
 	})
 	r.inputs, r.outputs = inputs, outputs
+	if len(outputs) == 0 && !slices.ContainsFunc(nodes, func(n node) bool { return n.kernel.isNeeded() }) {
+		// The nodes were kept only for a value that has since been overwritten.
+		vacateUnused(inputs)
+		clearMarks(nodes, inputs)
+		return
+	}
 	var shape Shape
 	var failure error
 	collective := collectiveOf(exact.Kernels)
@@ -94,7 +117,7 @@ func (r *Recorder) launch(nodes []node) {
 	}
 
 	launch := &Launch{
-		Program: exact, Exact: exact, Note: shape.Note, Collective: collective, IsTentative: r.IsTentative, Failure: failure, MayFail: bound(nodes),
+		Program: exact, Exact: exact, Note: shape.Note, Collective: collective, IsTentative: r.IsTentative, Failure: failure,
 		Inputs: make([]*Cell, len(inputs)), Outputs: make([]*Cell, len(outputs)),
 	}
 	if shape.Padded != nil {
@@ -104,23 +127,42 @@ func (r *Recorder) launch(nodes []node) {
 		launch.Program = &padded
 	}
 	r.packed = launch.addNumbers(nodes, shape.Sizes, r.packed[:0])
-	r.overwrites = r.overwrites[:0]
 	eachOutput(nodes, func(v *Value) {
-		if v.overwrites && v.replaces.ref != 0 {
-			r.overwrites = append(r.overwrites, overwrite{v.ref, v.replaces.ref})
+		if v.isOverwritten && v.users == 0 {
+			launch.overwritten = append(launch.overwritten, overwritten{v.ref, v})
 		}
 	})
-	launch.overwrites = slices.Clone(r.overwrites)
+	for i := 0; r.collectivesLeft > 0 && i < len(nodes); i++ {
+		if nodes[i].kernel.Collective != nil {
+			r.collectivesLeft--
+		}
+	}
 	r.bind(launch, inputs, outputs)
+	clearMarks(nodes, inputs)
+	r.submit(launch)
+}
+
+// clearMarks ends what a cut has noted in its values.
+func clearMarks(nodes []node, inputs []*Value) {
 	clearRefs(nil, inputs)
-	eachOutput(nodes, func(v *Value) { v.ref, v.replaces, v.overwrites = 0, nil, false })
-	r.Submit(launch)
+	eachOutput(nodes, func(v *Value) { v.ref, v.replaces = 0, nil })
+}
+
+func vacateUnused(inputs []*Value) {
+	for _, input := range inputs {
+		if input.users == 0 {
+			input.cell.vacate()
+		}
+	}
 }
 
 // bind hands the launch its inputs, padded as its program needs them, and new cells for its outputs.
 func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
 	p := launch.Program
 	for i, input := range inputs {
+		if input.cell.heldBackBy != r.journal {
+			r.issueHeldBack(input.cell)
+		}
 		if !input.cell.Type.Equal(p.Inputs[i]) {
 			r.repad(input, p.Inputs[i], launch)
 		}
@@ -133,8 +175,8 @@ func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
 	for i, v := range outputs {
 		t := p.results[i]
 		launch.Outputs[i] = r.Memory.occupy(&cells[i], t).Hold()
-		cells[i].isFromHost = launch.RunsOnHost()
-		if donor := v.donor(); donor != nil && donor.cell.Type.Equal(t) && launch.mayDonate(donor) {
+		cells[i].isFromHost, cells[i].made = launch.RunsOnHost(), v.made
+		if donor := v.donor(); donor != nil && donor.cell.Type.Equal(t) && launch.mayDonate(donor) && r.collectivesLeft == 0 {
 			p.donations, donatedBytes = append(p.donations, donation{donor.ref.input(), i}), donatedBytes+t.Bytes()
 			donor.ref = 0
 		}
@@ -145,11 +187,7 @@ func (r *Recorder) bind(launch *Launch, inputs, outputs []*Value) {
 	for i, v := range outputs {
 		v.cell = launch.Outputs[i]
 	}
-	for _, input := range inputs {
-		if input.users == 0 {
-			input.cell.vacate()
-		}
-	}
+	vacateUnused(inputs)
 }
 
 func addUsers(nodes []node, count int32) {
@@ -192,17 +230,15 @@ func (l *Launch) addNumbers(nodes []node, sizes []int, scratch []byte) []byte {
 	for _, size := range sizes {
 		scratch = binary.LittleEndian.AppendUint32(scratch, uint32(size))
 	}
-	l.Sites = make([]int32, len(nodes))
+	l.Sites, l.Calls = make([]int32, len(nodes)), make([]Position, len(nodes))
 	for i := range nodes {
 		n := &nodes[i]
 		for j, number := range n.numbers {
 			size := len(scratch) + n.kernel.numberBytes[j]
 			scratch = binary.LittleEndian.AppendUint64(scratch, number)[:size]
 		}
-		for range n.kernel.Checks {
-			l.Checks = append(l.Checks, n.caller)
-		}
-		l.Sites[i] = int32(n.caller.Site)
+		l.MayFail = append(l.MayFail, n.mayFail...)
+		l.Sites[i], l.Calls[i] = n.site, n.call
 	}
 	l.Numbers = slices.Clone(scratch)
 	return scratch

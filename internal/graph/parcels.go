@@ -20,18 +20,22 @@ func aside(kernel *Kernel, site int32, inputs ...*Cell) *Launch {
 // each type of parcel is a program to compile. Some float8 types have no zero to say that a check has passed.
 func FitsInParcel(c *Cell) bool { return c.Type.Elements() == 1 && !c.Type.DType.IsFloat8() }
 
-// Parcel launches the joining of a number and some verdicts, so that one read brings them all. It takes over a hold on
-// each verdict, and returns a cell that is held for the caller.
+// Parcel launches the joining of a number and some verdicts, so that one read brings them all. The number may be nil. It takes
+// over a hold on each verdict, and returns a cell that is held for the caller.
 func (r *Recorder) Parcel(number *Cell, verdicts []*Cell) *Cell {
 	b := KernelBuilder{Label: Label{Name: "a read that brings the results of checks"}}
-	parts := []hlo.Value{b.Input(Operand, number.Type).Flatten()}
-	for _, verdict := range verdicts {
-		parts = append(parts, b.Input(Operand, verdict.Type).Convert(number.Type.DType))
+	inputs, parts := verdicts, []hlo.Value(nil)
+	if number != nil {
+		inputs = slices.Concat([]*Cell{number.Hold()}, verdicts)
 	}
-	launch := aside(b.Kernel(hlo.Concat(0, parts...)), int32(r.Caller.Site), slices.Concat([]*Cell{number.Hold()}, verdicts)...)
+	for _, input := range inputs {
+		parts = append(parts, b.Input(Operand, input.Type).Flatten().Convert(inputs[0].Type.DType))
+	}
+	launch := aside(b.Kernel(hlo.Concat(0, parts...)), int32(r.Caller.Site), inputs...)
 	parcel := (&Cell{Type: launch.Program.results[0]}).Hold()
-	launch.Outputs = []*Cell{parcel.Hold()}
+	launch.Outputs, launch.Batch = []*Cell{parcel.Hold()}, &Batch{Launches: []*Launch{launch}}
 	r.Submit(launch)
+	r.Issue(launch.Batch)
 	return parcel
 }
 

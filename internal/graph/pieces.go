@@ -1,99 +1,111 @@
 package graph
 
 import (
-	"cmp"
 	"slices"
 )
 
-// A launch may be unable to run as a whole: its program does not compile or fit, or one of its inputs
-// could not be computed. Nothing has been donated by then. Salvage runs as much of it as can run.
+// A launch may be unable to run as a whole: its program does not compile or fit, or some of its calls are void.
+// Nothing has been donated by then. Its other calls run in pieces, and a piece that fails is halved until one
+// kernel is to blame.
 
 // Runner runs the pieces of a launch.
 type Runner interface {
 	// Run runs a piece to its end, gives its outputs their buffers, and returns its verdict.
 	Run(piece *Launch) (verdict []byte, err error)
-	// Copy gives one cell the elements of another, in a buffer of its own.
-	Copy(from, to *Cell) error
 }
 
-// overwrite says that one value of a program takes the place of another in a storage.
-type overwrite struct{ next, earlier ref }
-
-// Salvaged is the outcome of a launch that ran in pieces.
-type Salvaged struct {
-	// Err is the first failure. It is nil if every kernel ran.
-	Err     error
-	Verdict []byte
-	// Undone holds the outputs that kept their earlier value, each with the failure that it depends on.
-	Undone map[*Cell]error
-}
-
-// Salvage runs the kernels that depend on no failure, and halves each piece that fails until one kernel is
-// to blame. An output that cannot be computed keeps the value that it was to overwrite, or else carries
-// the error. failures holds one for each input, or nil. wholeErr, if set, is why the whole cannot run.
-func (l *Launch) Salvage(runner Runner, failures []error, wholeErr error) Salvaged {
-	s := newSalvage(l, runner)
-	for i, err := range failures {
-		s.values[ref(-i-1)].err = err
-	}
+// Rehearse finds pieces in which the launch's calls can run, and returns the number of kernels in each. admit says whether
+// a piece compiles and fits, and wholeErr, if set, is why the whole does not. A call that fits in no piece is failed.
+func (l *Launch) Rehearse(admit func(piece *Launch) error, wholeErr error) (sizes []int) {
+	s := newSalvage(l, l.Batch.Span, rehearsal(admit))
 	s.run(s.calls, wholeErr)
+	return s.sizes
+}
+
+type rehearsal func(*Launch) error
+
+func (admit rehearsal) Run(piece *Launch) ([]byte, error) {
+	return make([]byte, len(piece.MayFail)), admit(piece)
+}
+
+// RunInPieces runs the calls that are not void, at first in pieces of the given sizes, and returns the launch's verdict.
+func (l *Launch) RunInPieces(runner Runner, sizes []int) (verdict []byte) {
+	s := newSalvage(l, l.Batch.Span, runner)
+	s.runBy(sizes)
 	return s.finish()
 }
 
+// RunAllInPieces is RunInPieces for a launch that is never void. If it fails, the launch is as it was, and may be tried again.
+func (l *Launch) RunAllInPieces(runner Runner, sizes []int) (verdict []byte, err error) {
+	s := newSalvage(l, &Span{}, runner)
+	if s.runBy(sizes); s.span.FailedAt() == Never {
+		return s.finish(), nil
+	}
+	s.freeAll()
+	return nil, s.span.failure.Load().Err
+}
+
+func (s *salvage) runBy(sizes []int) {
+	calls := s.calls
+	for _, size := range sizes {
+		s.run(calls[:size], nil)
+		calls = calls[size:]
+	}
+	s.run(calls, nil)
+}
+
 // Apart runs a tentative launch whose ranks differ. Each collective is a piece of its own, as it is in eager code.
-func (l *Launch) Apart(runner Runner) Salvaged {
-	s := newSalvage(l, runner)
+func (l *Launch) Apart(runner Runner) (verdict []byte) {
+	s := newSalvage(l, l.Batch.Span, runner)
 	kernelOf := func(c *call) *Kernel { return l.Program.Kernels[c.index] }
 	for _, calls := range apart(s.calls, kernelOf) {
 		if kernelOf(calls[0]).Collective != nil {
 			// The other ranks count on it, whether or not this one uses its result.
 			s.values[calls[0].outputs[0]].isKept = true
 		}
-		if s.Err == nil {
-			s.run(calls, nil)
-		} else {
-			s.giveUp(calls, s.Err)
-		}
+		s.run(calls, nil)
 	}
 	return s.finish()
 }
 
-// Undo runs nothing of a launch. Each output keeps the value that it was to overwrite, or else carries the error.
-func (l *Launch) Undo(runner Runner, err error) Salvaged {
-	s := newSalvage(l, runner)
-	s.giveUp(s.calls, err)
-	return s.finish()
-}
-
-func (s *salvage) giveUp(calls []*call, err error) {
-	for _, c := range calls {
-		s.end(c, err)
-	}
-}
-
-func (s *salvage) finish() Salvaged {
+// finish hands over the buffers that outlast the launch.
+func (s *salvage) finish() []byte {
 	l := s.launch
 	for i, r := range l.Program.outputs {
-		if err := s.values[r].err; err != nil && s.undo(i) {
-			s.Undone[l.Outputs[i]] = err
+		if v := s.values[r]; v.isOwned {
+			l.Outputs[i].Buffer, v.isOwned = v.cell.Buffer, false
 		} else {
-			l.Outputs[i].Err = err
+			l.Outputs[i].Err = s.span.failure.Load().Err
 		}
 	}
+	for _, o := range l.overwritten {
+		if v := s.values[o.ref]; v.isOwned && s.span == l.Batch.Span {
+			l.Batch.addSpare(o.value, v.cell)
+			v.isOwned = false
+		}
+	}
+	s.freeAll()
+	return s.verdict
+}
+
+func (s *salvage) freeAll() {
 	for _, v := range s.values {
 		s.free(v)
 	}
-	return s.Salvaged
 }
 
 type salvage struct {
-	Salvaged
 	launch *Launch
+	// span says which calls are void, and is told of each that fails.
+	span   *Span
 	runner Runner
 	calls  []*call
 	values map[ref]*piecewise
 	// held is the memory of the launch's inputs and of what the pieces have made so far.
-	held int
+	held    int
+	verdict []byte
+	// sizes counts the kernels, void or not, of each piece that has been dealt with.
+	sizes []int
 }
 
 // call is one kernel of the launch, with its share of the launch's lists.
@@ -107,17 +119,15 @@ type call struct {
 // piecewise is one value of the launch.
 type piecewise struct {
 	cell *Cell
-	err  error
 	// uses counts the operands of the calls that are yet to be run or given up.
 	uses int
-	// isKept marks the launch's outputs and their earlier values, and isOwned a cell between two pieces.
+	// isKept marks the launch's outputs and the values that they overwrite, and isOwned a cell that a piece has made.
 	isKept, isOwned bool
-	earlier         ref
 }
 
-func newSalvage(l *Launch, runner Runner) *salvage {
+func newSalvage(l *Launch, span *Span, runner Runner) *salvage {
 	p := l.Program
-	s := &salvage{Salvaged: Salvaged{Verdict: make([]byte, len(l.Checks)), Undone: map[*Cell]error{}}, launch: l, runner: runner, values: map[ref]*piecewise{}}
+	s := &salvage{verdict: make([]byte, len(l.MayFail)), launch: l, span: span, runner: runner, values: map[ref]*piecewise{}}
 	for i, cell := range l.Inputs {
 		s.values[ref(-i-1)] = &piecewise{cell: cell}
 		s.held += cell.Type.Bytes()
@@ -128,7 +138,9 @@ func newSalvage(l *Launch, runner Runner) *salvage {
 		c := &call{index: index, operands: operands[:count], numbers: numbers[:bytes], firstCheck: checks}
 		operands, numbers, checks = operands[count:], numbers[bytes:], checks+len(kernel.Checks)
 		for _, r := range c.operands {
-			s.values[r].uses++
+			if !s.isVoid(c) {
+				s.values[r].uses++
+			}
 		}
 		for range kernel.Outputs {
 			last++
@@ -136,15 +148,17 @@ func newSalvage(l *Launch, runner Runner) *salvage {
 		}
 		s.calls = append(s.calls, c)
 	}
-	for _, o := range l.overwrites {
-		s.values[o.next].earlier = o.earlier
-	}
 	for _, r := range p.outputs {
-		for ; r != 0; r = s.values[r].earlier {
-			s.values[r].isKept = true
-		}
+		s.values[r].isKept = true
+	}
+	for _, o := range l.overwritten {
+		s.values[o.ref].isKept = true
 	}
 	return s
+}
+
+func (s *salvage) isVoid(c *call) bool {
+	return s.launch.Calls[c.index] >= s.span.FailedAt()
 }
 
 func (k *Kernel) operandCount() (count int) {
@@ -166,36 +180,26 @@ func (k *Kernel) bytesOfNumbers() (bytes int) {
 
 // run tries some calls as one piece, unless that is already known to fail with err.
 func (s *salvage) run(calls []*call, err error) {
-	var live []*call
-	for _, c := range calls {
-		if i := slices.IndexFunc(c.operands, func(r ref) bool { return s.values[r].err != nil }); i >= 0 {
-			s.end(c, s.values[c.operands[i]].err)
-		} else {
-			live = append(live, c)
-		}
-	}
+	live := slices.DeleteFunc(slices.Clone(calls), s.isVoid)
 	if err == nil || len(live) < len(calls) {
 		err = s.runPiece(live)
 	}
 	if err != nil && len(live) > 1 {
-		s.run(live[:len(live)/2], nil)
-		s.run(live[len(live)/2:], nil)
+		half := slices.Index(calls, live[len(live)/2])
+		s.run(calls[:half], nil)
+		s.run(calls[half:], nil)
 		return
 	}
-	s.giveUp(live, err)
-}
-
-// end notes that a call has run, or has been given up, and frees the operands that nothing else needs.
-func (s *salvage) end(c *call, err error) {
-	s.Err = cmp.Or(s.Err, err)
-	for _, r := range c.outputs {
-		s.values[r].err = err
-	}
-	for _, r := range c.operands {
-		v := s.values[r]
-		v.uses--
-		if v.uses == 0 && !v.isKept {
-			s.free(v)
+	s.sizes = append(s.sizes, len(calls))
+	for _, c := range live {
+		if err != nil {
+			s.span.Fail(s.launch.Calls[c.index], err)
+		}
+		for _, r := range c.operands {
+			v := s.values[r]
+			if v.uses--; v.uses == 0 && !v.isKept {
+				s.free(v)
+			}
 		}
 	}
 }
@@ -210,7 +214,7 @@ func (s *salvage) free(v *piecewise) {
 
 func (s *salvage) runPiece(calls []*call) error {
 	piece, made := s.pieceOf(calls)
-	if len(piece.Outputs)+len(piece.Checks) == 0 {
+	if len(piece.Outputs)+len(piece.MayFail) == 0 {
 		return nil
 	}
 	verdict, err := s.runner.Run(piece)
@@ -221,14 +225,10 @@ func (s *salvage) runPiece(calls []*call) error {
 		v := s.values[r]
 		v.cell, v.isOwned = piece.Outputs[i], true
 		s.held += v.cell.Type.Bytes()
-		if output := slices.Index(s.launch.Program.outputs, r); output >= 0 {
-			s.launch.Outputs[output].Buffer = v.cell.Buffer
-			v.cell, v.isOwned = s.launch.Outputs[output], false
-		}
 	}
 	for _, c := range calls {
 		count := len(s.launch.Program.Kernels[c.index].Checks)
-		verdict = verdict[copy(s.Verdict[c.firstCheck:][:count], verdict):]
+		verdict = verdict[copy(s.verdict[c.firstCheck:][:count], verdict):]
 	}
 	return nil
 }
@@ -255,7 +255,7 @@ func (s *salvage) pieceOf(calls []*call) (piece *Launch, made []ref) {
 		}
 		kernel := whole.Kernels[c.index]
 		p.Kernels, piece.Numbers = append(p.Kernels, kernel), append(piece.Numbers, c.numbers...)
-		piece.Checks = append(piece.Checks, s.launch.Checks[c.firstCheck:][:len(kernel.Checks)]...)
+		piece.MayFail = append(piece.MayFail, s.launch.MayFail[c.firstCheck:][:len(kernel.Checks)]...)
 		if whole.scopes != nil {
 			p.scopes = append(p.scopes, whole.scopes[c.index])
 		}
@@ -276,23 +276,4 @@ func (s *salvage) pieceOf(calls []*call) (piece *Launch, made []ref) {
 		piece.Bytes += t.Bytes()
 	}
 	return piece, made
-}
-
-// undo gives an output the last value of its storage that does exist, and reports whether there was one.
-func (s *salvage) undo(output int) bool {
-	p, to := s.launch.Program, s.launch.Outputs[output]
-	r := p.outputs[output]
-	// An input that was itself undone has a failure, but also a buffer.
-	for r != 0 && (s.values[r].cell == nil || s.values[r].cell.Err != nil) {
-		r = s.values[r].earlier
-	}
-	if r == 0 {
-		return false
-	}
-	from := s.values[r].cell
-	if r.isInput() && slices.Contains(p.donations, donation{r.input(), output}) {
-		to.Buffer, from.Buffer = from.Buffer, to.Buffer
-		return true
-	}
-	return s.runner.Copy(from, to) == nil
 }

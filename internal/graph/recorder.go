@@ -19,12 +19,7 @@ type Caller struct {
 	// Thread is PyTorch's id for the thread. In a backward pass it is that of the forward op.
 	Thread     int
 	InBackward bool
-	// InStep marks the replay of a graph that holds an optimizer step.
-	InStep bool
 }
-
-// AnyCaller matches every Caller.
-func AnyCaller(Caller) bool { return true }
 
 // node is one pending call of a kernel.
 type node struct {
@@ -33,8 +28,11 @@ type node struct {
 	numbers  []uint64
 	outputs  []Value
 	scope    string
-	caller   Caller
-	dead     bool
+	site     int32
+	call     Position
+	// mayFail says of each check whether the bounds of its operands leave room for a failure. The cut sets it.
+	mayFail []bool
+	dead    bool
 	// inList marks the work of a foreach op.
 	inList bool
 }
@@ -43,8 +41,12 @@ type node struct {
 type Recorder struct {
 	// Shaper, if set, may have programs run padded.
 	Shaper Shaper
-	// Submit takes each launch, in the order in which they must run. It must not panic.
+	// Submit is shown each launch as it is cut, and Issue each batch in the order in which they must run. Issue reports
+	// whether it will End the batch. Neither may panic. A trace and a capture have neither.
 	Submit func(*Launch)
+	Issue  func(*Batch) bool
+	// MemoryLimit is that of the device, in bytes.
+	MemoryLimit int
 	// Caller is behind the ops recorded from now on. Enter sets it.
 	Caller Caller
 	// Scope goes before the names of the ops recorded from now on, and Options to the compiler.
@@ -60,6 +62,10 @@ type Recorder struct {
 	sequence
 	parked []sequence
 	cuts   int
+	// journals has one for each thread that has calls which are not known to stand.
+	journals map[int32]*journal
+	// collectivesLeft counts those of a step or a replay that the present cut has yet to launch.
+	collectivesLeft int
 
 	operands slab[*Value]
 	numbers  slab[uint64]
@@ -70,7 +76,7 @@ type Recorder struct {
 
 	// These are reused from launch to launch.
 	inputs, outputs []*Value
-	overwrites      []overwrite
+	doubts          []Position
 	packed          []byte
 	dropped         [][]Value
 	ordered         []node
@@ -119,9 +125,9 @@ func (r *Recorder) Record(kernel *Kernel, operands []*Value, numbers []uint64) [
 		r.flushParked(func(*sequence) bool { return kernel.Collective != nil })
 	}
 	// A value may last as long as its tensor, so its chunk is small.
-	outputs := r.values.take(len(kernel.Outputs), 32)
+	outputs, now := r.values.take(len(kernel.Outputs), 32), r.now()
 	for i := range outputs {
-		outputs[i].Type, outputs[i].IsWeight, outputs[i].thread = kernel.Outputs[i], isWeight, r.thread
+		outputs[i].Type, outputs[i].IsWeight, outputs[i].thread, outputs[i].made = kernel.Outputs[i], isWeight, r.thread, now
 	}
 	for _, a := range kernel.Appends {
 		outputs[a.Result].replaces = operands[a.Param]
@@ -129,7 +135,10 @@ func (r *Recorder) Record(kernel *Kernel, operands []*Value, numbers []uint64) [
 	r.nodes = append(r.nodes, node{})
 	n := &r.nodes[len(r.nodes)-1]
 	n.kernel, n.operands, n.numbers, n.outputs = kernel, r.operands.clone(operands), r.numbers.clone(numbers), outputs
-	n.scope, n.caller = r.Scope, r.Caller
+	n.scope, n.site, n.call = r.Scope, int32(r.Caller.Site), now.at
+	if r.Caller.InBackward && now.span != nil {
+		r.journal.lastBackward = now.at
+	}
 	return outputs
 }
 
@@ -142,7 +151,7 @@ func (r *Recorder) Replace(old, next *Value) {
 		return
 	}
 	if next != nil && next.cell == nil && next != old {
-		next.replaces, next.overwrites = old, next.Type.Equal(old.Type)
+		next.replaces = old
 	} else if old.cell != nil && old.users > 1 {
 		r.heldBytes += old.Type.Bytes()
 	}
@@ -161,12 +170,13 @@ func (r *Recorder) EndOp(op OpKind) {
 		op.hash = op.hash*31 + r.nodes[i].kernel.form
 	}
 	r.cutter.add(op, len(r.nodes))
+	r.own().calls++
 	switch {
-	case len(r.nodes) > maxPendingKernels:
+	case len(r.nodes) > maxPendingKernels, len(r.nodes) == 0 && len(r.journal.uncut) > 0:
 		r.Flush()
 	case len(r.cutter.marks) >= windowOps || r.heldBytes > maxHeldBytes && len(r.nodes) > 0:
 		r.dropDead()
-		r.cut(r.cutter.next())
+		r.cutAt(false, r.cutter.next())
 	}
 	if len(r.parked) > 0 {
 		r.flushStale()
@@ -178,38 +188,42 @@ func (r *Recorder) Flush() {
 	r.dropDead()
 	for len(r.nodes) > 0 {
 		r.cutter.add(OpKind{}, len(r.nodes))
-		r.cut(r.cutter.nextOfLast())
+		r.cutAt(false, r.cutter.nextOfLast())
+	}
+	if r.journal != nil && len(r.journal.uncut) > 0 {
+		r.cutAt(false, 0)
 	}
 	r.cutter.reset()
 }
 
-// FlushAt is Flush with cuts of the caller's choice. Each is the position of a pending kernel, in rising order.
+// FlushAt is Flush for when only one call is pending, with cuts of the caller's choice. Each is the position of a pending
+// kernel, in rising order.
 func (r *Recorder) FlushAt(cuts []int) {
 	r.dropDead()
-	done := 0
-	for _, end := range append(slices.Clip(cuts), len(r.nodes)) {
-		r.cut(end - done)
-		done = end
-	}
+	r.cutAt(true, append(slices.Clip(cuts), len(r.nodes))...)
 	r.cutter.reset()
 }
 
-// HasChecks reports whether any pending kernel of the present thread, among those of some callers, checks its data.
-func (r *Recorder) HasChecks(matches func(Caller) bool) bool {
-	return slices.ContainsFunc(r.nodes, func(n node) bool { return len(n.kernel.Checks) > 0 && matches(n.caller) })
-}
+// HasChecks reports whether any pending kernel of the present thread checks its data.
+func (r *Recorder) HasChecks() bool { return r.sequence.hasChecks() }
 
 // HasAnyChecks reports whether a pending kernel of any thread checks its data.
 func (r *Recorder) HasAnyChecks() bool {
-	checks := func(n node) bool { return len(n.kernel.Checks) > 0 }
-	return r.HasChecks(AnyCaller) || slices.ContainsFunc(r.parked, func(s sequence) bool { return slices.ContainsFunc(s.nodes, checks) })
+	return r.HasChecks() || slices.ContainsFunc(r.parked, sequence.hasChecks)
 }
 
-// dropDead marks the nodes that nothing needs. A check or a collective is needed even when its result is not.
+func (s sequence) hasChecks() bool {
+	return slices.ContainsFunc(s.nodes, func(n node) bool { return len(n.kernel.Checks) > 0 })
+}
+
+// dropDead marks the nodes that nothing needs.
 func (r *Recorder) dropDead() {
+	if r.Submit != nil {
+		r.own().dropFreed()
+	}
 	for i := len(r.nodes) - 1; i >= 0; i-- {
 		n := &r.nodes[i]
-		needed := len(n.kernel.Checks) > 0 || n.kernel.Collective != nil
+		needed := n.kernel.isNeeded()
 		for j := range n.outputs {
 			needed = needed || n.outputs[j].users > 0
 		}
@@ -236,29 +250,4 @@ func withoutDead(nodes []node) []node {
 	}
 	clear(nodes[kept:])
 	return nodes[:kept]
-}
-
-// cut launches the first count nodes.
-func (r *Recorder) cut(count int) {
-	r.dropped = r.dropped[:0]
-	for i := range r.nodes[:count] {
-		if n := &r.nodes[i]; n.dead {
-			r.dropped = append(r.dropped, n.outputs)
-		}
-	}
-	for _, nodes := range r.byTensor(withoutDead(r.nodes[:count])) {
-		for len(nodes) > 0 {
-			together := beforePatch(nodes)
-			r.launch(nodes[:together])
-			nodes = nodes[together:]
-		}
-	}
-	r.cuts++
-	// A dead value shares its chunk with others. If it kept what it replaced, chunks would form an endless chain.
-	for _, outputs := range r.dropped {
-		for i := range outputs {
-			outputs[i].replaces, outputs[i].overwrites = nil, false
-		}
-	}
-	r.nodes, r.heldBytes = slices.Delete(r.nodes, 0, count), 0
 }

@@ -20,11 +20,16 @@ func plus(constant int) *Kernel {
 type recorder struct {
 	Recorder
 	launches []*Launch
+	batches  []*Batch
 }
 
 func newRecorder() *recorder {
 	r := &recorder{}
 	r.Submit = func(launch *Launch) { r.launches = append(r.launches, launch) }
+	r.Issue = func(b *Batch) bool {
+		r.batches = append(r.batches, b)
+		return true
+	}
 	return r
 }
 
@@ -50,8 +55,26 @@ func newVariable(r *recorder, t hlo.Type) *variable {
 }
 
 func (v *variable) set(next *Value) {
+	if v.value == nil || next == nil {
+		v.Restore(next)
+		return
+	}
+	v.Overwrite(v, v.value, next, Birth{})
+	v.value = next
+}
+
+func (v *variable) Restore(next *Value) {
 	v.Replace(v.value, next)
 	v.value = next
+}
+
+func (v *variable) Value() *Value { return v.value }
+
+func (v *variable) Bytes() int {
+	if v.value == nil {
+		return 0
+	}
+	return v.value.Type.Bytes()
 }
 
 func (v *variable) apply(kernel *Kernel, number uint64) {
@@ -98,7 +121,7 @@ func TestDeadWorkIsDroppedUnlessItHasACheck(t *testing.T) {
 	var b KernelBuilder
 	b.Check(Check{Message: "negative"}, b.Input(Operand, vector).Lt(0))
 	x.Record(b.Kernel(), []*Value{x.value}, nil)
-	if launch := x.flushed(); launch == nil || len(launch.Checks) != 1 {
+	if launch := x.flushed(); launch == nil || len(launch.MayFail) != 1 {
 		t.Error("a check was dropped")
 	}
 }

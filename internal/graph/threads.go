@@ -14,6 +14,8 @@ type sequence struct {
 	thread int32
 	nodes  []node
 	cutter cutter
+	// journal is the thread's, or nil until it is first needed.
+	journal *journal
 	// heldBytes is the device memory that only pending work keeps alive.
 	heldBytes int
 	// InBackward says whether the thread's last op came from a backward pass.
@@ -44,12 +46,16 @@ func (r *Recorder) Enter(caller Caller) {
 func (r *Recorder) FlushAll() {
 	r.flushParked(func(*sequence) bool { return true })
 	r.Flush()
+	r.IssueSteps()
 }
 
-// FlushFor cuts the work of the present thread, and that which a pending value waits for.
+// FlushFor issues the work that a value waits for. If that is pending, all of the present thread's is cut too.
 func (r *Recorder) FlushFor(v *Value) {
-	r.claim(v)
-	r.Flush()
+	if v.cell == nil {
+		r.claim(v)
+		r.Flush()
+	}
+	r.issueHeldBack(v.cell)
 }
 
 // claim cuts the work of another thread, if a value is pending there.

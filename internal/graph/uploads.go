@@ -63,10 +63,10 @@ func (r *Recorder) repad(v *Value, t hlo.Type, user *Launch) {
 		// Programs have been compiled for both of these sizes, so a loop that settles has few such pairs.
 		b := KernelBuilder{Label: Label{Name: "a change of padding"}}
 		launch = aside(b.Kernel(b.Input(Operand, from.Type).Resize(t.Dims)), user.Sites[0], from)
-		launch.overwrites = []overwrite{{1, -1}}
 	}
 	v.cell = r.Memory.newCell(t)
+	v.cell.made = v.made
 	from.vacate()
 	launch.Outputs = []*Cell{v.cell.Hold()}
-	r.Submit(launch)
+	r.submit(launch)
 }

@@ -16,14 +16,20 @@ type Value struct {
 	replaces *Value
 	// bounds is what is known of the elements of an integer array that has a cell, or nil.
 	bounds *hlo.Bounds
+	// made is the call that made the value.
+	made stamp
 	// users counts the storages, pending kernels and readers that need the value.
 	users int32
 	// ref is the value's place in the program being cut, and zero at any other time.
 	ref ref
 	// thread is that of the sequence in which the value is pending.
 	thread int32
-	// overwrites says that the value took the place of replaces in a storage, and does not merely extend it.
-	overwrites bool
+	// isWritten says that it has replaced the value of an earlier call, which its storage may get back.
+	isWritten bool
+	// restores says that it is its storage's old value unchanged, if a check of its kernel fails.
+	restores bool
+	// isOverwritten marks a pending value that its storage may get back, though nothing else needs it.
+	isOverwritten bool
 	// IsWeight marks a model's parameter, and what is computed from such alone.
 	IsWeight bool
 	// IsShared says that another library has the buffer's address. The value must then stay in its cell, so a program
@@ -81,9 +87,14 @@ type Cell struct {
 	Err error
 	// IsSkipped marks a cell that a dry run has not filled. Unlike Err, it is known while recording.
 	IsSkipped bool
-	// Fault is set if the content depends on data that failed a check. It is known only once that
-	// verdict has been read, so later launches may have run on the buffer by then.
-	Fault *Fault
+	// made is the call that fills the cell. That may turn out to be void after later launches have run on the buffer.
+	made stamp
+	// isRestored says that the call is void, but has left in the buffer what it was to overwrite.
+	isRestored atomic.Bool
+	// isTaken says that a launch has been donated the buffer.
+	isTaken atomic.Bool
+	// heldBackBy is the journal of a step that uses the cell and has not been issued. It needs the recording lock.
+	heldBackBy *journal
 	// holders counts the Value, and the launches and reads that use the cell.
 	holders atomic.Int32
 	// isFromHost marks a cell that the host has filled, until a launch takes it. kept may hold its bytes meanwhile.
@@ -97,9 +108,15 @@ func (m *Memory) newCell(t hlo.Type) *Cell { return m.occupy(new(Cell), t) }
 
 // occupy is newCell for a zero Cell that the caller has allocated.
 func (m *Memory) occupy(c *Cell, t hlo.Type) *Cell {
-	c.Type, c.memory = t, m
-	m.Held += t.Bytes()
+	c.Type = t
 	m.Allocated += t.Bytes()
+	return m.hold(c)
+}
+
+// hold counts a cell as a value's.
+func (m *Memory) hold(c *Cell) *Cell {
+	c.memory = m
+	m.Held += c.Type.Bytes()
 	if m.Watch != nil {
 		m.Watch(c, true)
 	}

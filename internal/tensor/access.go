@@ -33,6 +33,7 @@ func NewAccessor(verifies bool) *Accessor {
 // route returns the best route to v, and leaves its numbers in a.numbers.
 func (a *Accessor) route(v *View) *route {
 	v.standInIfBlank()
+	v.Storage.isInUse = v.Storage.isInUse || v.Storage.value == nil && !v.isWhole()
 	a.wanted = layout{*v, v.Storage.content(), v.Storage.bytes}
 	routes, known := a.wantedRoutes()
 	r := a.firstThatFits(routes, v.Offset)
@@ -87,6 +88,8 @@ func (a *Accessor) Read(v *View) *graph.Value {
 	var operands []*graph.Value
 	if s.value != nil {
 		operands = []*graph.Value{s.value}
+	} else {
+		s.isInUse = true
 	}
 	return &s.Recorder.Record(r.reader, operands, a.numbers)[0]
 }

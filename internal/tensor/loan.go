@@ -69,6 +69,7 @@ func (s *Storage) IsLent() bool { return s.loan != nil }
 func (s *Storage) Settle(on *graph.Recorder) {
 	s.value = nil
 	s.moveTo(on)
+	s.born, s.isInUse = graph.Birth{}, false
 }
 
 func (s *Storage) moveTo(recorder *graph.Recorder) {
@@ -87,6 +88,7 @@ func (s *Storage) Conform(t hlo.Type) {
 	}
 	var b graph.KernelBuilder
 	if s.value == nil {
+		s.isInUse = true
 		s.set(&s.Recorder.Record(b.Kernel(b.Zeros(t.DType, t.Dims...)), nil, nil)[0])
 		return
 	}

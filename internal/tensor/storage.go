@@ -17,6 +17,9 @@ type Storage struct {
 	bytes    int
 	// value is nil until the first write. After a resize it may be smaller or larger than bytes.
 	value *graph.Value
+	born  graph.Birth
+	// isInUse says that the storage was read, or written in part, before it had a value.
+	isInUse bool
 
 	// Expected is the type in which a graph reads or writes the storage, if any does.
 	Expected hlo.Type
@@ -29,10 +32,12 @@ type Storage struct {
 
 // NewStorage returns a storage that takes no device memory until it is written.
 func NewStorage(recorder *graph.Recorder, bytes int) *Storage {
+	s := &Storage{Recorder: recorder, bytes: bytes}
 	if recorder != nil {
 		recorder.Memory.InStorages += bytes
+		s.born = recorder.Birth()
 	}
-	return &Storage{Recorder: recorder, bytes: bytes}
+	return s
 }
 
 // Bytes returns the size that PyTorch sees.
@@ -46,7 +51,7 @@ func (s *Storage) Resize(bytes int) {
 	s.Recorder.Memory.InStorages += bytes - s.bytes
 	s.bytes = bytes
 	if bytes == 0 {
-		s.set(nil)
+		s.Restore(nil)
 	}
 }
 
@@ -68,7 +73,19 @@ func (s *Storage) Unpin() {
 	}
 }
 
+// set is a write. If the first write of a new tensor fails, that tensor keeps the void value and raises when it is read.
+// But one from torch.empty that is filled bit by bit, as a cache is, must be left empty.
 func (s *Storage) set(next *graph.Value) {
+	if s.value == nil && !s.isInUse {
+		s.Restore(next)
+		return
+	}
+	s.Recorder.Overwrite(s, s.value, next, s.born)
+	s.value = next
+}
+
+// Restore gives the storage a value, which may be nil, in a way that is never undone.
+func (s *Storage) Restore(next *graph.Value) {
 	s.Recorder.Replace(s.value, next)
 	s.value = next
 }

@@ -56,12 +56,6 @@ class Description(TypedDict):
     verifies: bool
 
 
-class ExitReport(TypedDict):
-    warnings: NotRequired[list[str]]
-    unread: str
-    busy: bool
-
-
 class CacheSummary(TypedDict):
     folder: str
     limit: int

@@ -23,6 +23,7 @@ from torchtpu import (
     _runtime,
     _shim,
     _sites,
+    _steps,
     tpu,
 )
 from torchtpu._shim_build import ShimError
@@ -41,6 +42,7 @@ def _register_callbacks() -> None:
         ("start() -> ()", _runtime.start),
         ("run_signal_handlers() -> ()", lambda: None),
         ("call_site() -> int", _sites.call_site),
+        ("undo(int first_step, bool has_gradients) -> ()", _steps.undo),
     ]:
         callbacks.impl(callbacks.define(schema), callback, "CompositeExplicitAutograd")
     tracer = torch.library.Library("_", "IMPL")

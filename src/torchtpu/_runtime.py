@@ -8,15 +8,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
-
 from torchtpu import _abi, _world
 from torchtpu._host import describe_host
-from torchtpu._messages import Backend, Description, ExitReport
+from torchtpu._messages import Backend, Description
 from torchtpu._shim import NATIVE, shim
 
 _lock = threading.RLock()
@@ -27,8 +21,13 @@ _description: Description | None = None
 _on_start: list[Callable[[], object]] = []
 
 
+def was_started() -> bool:
+    """Say whether this process or its parent has. Unlike `is_started`, Dynamo can trace this."""
+    return _description is not None
+
+
 def is_started() -> bool:
-    return _description is not None and not is_forked()
+    return was_started() and not is_forked()
 
 
 def is_forked() -> bool:
@@ -103,9 +102,7 @@ def start(world: _world.World | None = None) -> None:
         bridge.torchtpu_attach(core.torchtpu_exchange, core.torchtpu_release, core.torchtpu_dropped)
         bridge.torchtpu_mark_started(len(description["devices"]))
         _description = description
-        atexit.register(_stop)
-        register_optimizer_step_pre_hook(_begin_step)
-        register_optimizer_step_post_hook(_end_step)
+        atexit.register(_at_exit)
         while _on_start:
             _on_start.pop(0)()
         if description["platform"] != "tpu" and os.environ.get("LOCAL_RANK", "0") == "0":
@@ -115,34 +112,8 @@ def start(world: _world.World | None = None) -> None:
             )
 
 
-def _begin_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Raise a fault in the batch now, while the weights still have their values."""
-    if not torch.compiler.is_compiling() and is_started():
-        # Older releases of PyTorch make this check only for their own devices.
-        if shim().torchtpu_is_capturing() and not all(
-            group.get("capturable", True) for group in optimizer.param_groups
-        ):
-            raise RuntimeError(
-                f"{type(optimizer).__name__} needs capturable=True to step within a graph on tpu, "
-                "or every replay would count as the same step."
-            )
-        torch.ops.torchtpu.await_checks()
-
-
-def _end_step(*_: object) -> None:
-    """Cut after an optimizer step, so that every step of a loop yields the same programs."""
-    if torch.compiler.is_compiling() or not is_started():
-        return
-    if not _send("end_step", thread=shim().torchtpu_thread()):
-        _world.refuse_training_apart()
-
-
-def _stop() -> None:
+def _at_exit() -> None:
+    """Leave the stop to the end of the process, since other exit handlers may use the device."""
     if is_started():
-        report: ExitReport = _send("stop")
-        for warning in report.get("warnings", ()):
-            print(f"torchtpu: {warning}", file=sys.stderr)
-        if error := report["unread"]:
-            print(f"torchtpu: work whose result was never read failed: {error}", file=sys.stderr)
-        if report["busy"]:
-            shim().torchtpu_exit_before_destructors()
+        _send("drain")
+        shim().torchtpu_stop_at_exit(_load_core().torchtpu_stop)

@@ -54,6 +54,24 @@ def diverged():
     assert x.tolist() == [22] * 3
 
 
+def poisoned():
+    """Rank 1 has a bad token in the last step, when the ranks no longer compare."""
+    torch.manual_seed(0)
+    model = torch.nn.Embedding(5, 2).tpu()
+    shared = torch.nn.parallel.DistributedDataParallel(model, process_group=dist.new_group())
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(6):
+        before = model.weight.tolist()
+        try:
+            optimizer.zero_grad()
+            shared(torch.tensor([1 + 8 * rank * (step == 5)]).tpu()).sum().backward()
+            optimizer.step()
+        except (RuntimeError, IndexError):
+            assert (step, optimizer.state[model.weight]["step"]) == (5, 5)
+            assert model.weight.tolist() == before
+            raise
+
+
 def dead():
     dist.barrier()
     if rank == 1:

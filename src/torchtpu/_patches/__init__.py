@@ -18,7 +18,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torchtpu import _groups, _host, _jagged, _linear_loss, _runtime, _timeline
-from torchtpu._patches import data_parallel, sharing
+from torchtpu._patches import data_parallel, sharing, steps
 from torchtpu._patching import PATCHES, Patch, patch
 
 _Function = Callable[..., Any]
@@ -46,6 +46,7 @@ def apply_at_import(compile_graph: _Function) -> None:
     _count_launches_as_device_time.apply()
     data_parallel.apply()
     sharing.apply()
+    steps.apply()
     _start_a_rank_for_each_chip.apply_when_imported()
     _pipeline_through_one_group.apply_when_imported()
     _attend_to_jagged_tensors.apply_when_imported()

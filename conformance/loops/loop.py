@@ -1,0 +1,243 @@
+"""One seed's loop, and the failures that are injected into it."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from conformance.loops import plugin
+from conformance.loops.lockstep import (
+    Call,
+    Lockstep,
+    MismatchError,
+    RaisedError,
+    differing,
+    is_injected,
+)
+from conformance.loops.world import (
+    CACHE_ROWS,
+    CLASSES,
+    VOCABULARY,
+    WIDTH,
+    Batch,
+    Habits,
+    World,
+    compiled,
+)
+
+STEPS = 6
+BAD_DATA = "picks", "tokens", "row", "labels", "column"
+DEVICE_FAULTS = "temporaries", "tensors", "options", "compiles", "launches"
+
+
+def _sum_of_sorted_products(x: torch.Tensor) -> torch.Tensor:
+    return (x @ x.T).sort().values.sum()
+
+
+def exceed_memory(world: World) -> None:
+    """Its tensors fit, and its temporaries fit nowhere."""
+    if world.device == "cpu":
+        raise IndexError("the CPU stands in for a device that is out of memory")
+    world.total += compiled(_sum_of_sorted_products)(torch.ones(1 << 23, 1, device="tpu"))
+
+
+def fill_memory(spare_bytes: int) -> torch.Tensor:
+    """Return a tensor that leaves room for only so much more. It is never written."""
+    fits, too_much = 0, torch.tpu.mem_get_info()[1] + 1
+    while too_much - fits > 1:
+        try:
+            torch.empty(middle := (fits + too_much) // 2, dtype=torch.uint8, device="tpu")
+            fits = middle
+        except torch.OutOfMemoryError:
+            too_much = middle
+    return torch.empty(fits - spare_bytes, dtype=torch.uint8, device="tpu")
+
+
+class Loop:
+    def __init__(self, seed: int, faults: tuple[str, ...]) -> None:
+        self.draws, self.faults = random.Random(seed), faults
+        self.habits = Habits.draw(self.draws)
+        self.both = Lockstep(World(self.habits, seed, "tpu"), World(self.habits, seed, "cpu"))
+        self.loader, self.logger = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self.fault: str | None = None
+        self.calls_to_fault = 0
+        self.loader_may_raise = False
+
+    def run(self) -> None:
+        with self.loader, self.logger:
+            try:
+                if self.habits.captures:
+                    self.load()
+                    self.both.call(World.whole_step)
+                    self.both.call(World.capture)
+                for _ in range(STEPS):
+                    self.draw_fault()
+                    with contextlib.suppress(RaisedError):
+                        self.captured_step() if self.habits.captures else self.eager_step()
+                    if self.both.is_armed or self.draws.random() < 0.1:
+                        self.both.compare()
+                self.both.compare()
+            finally:
+                self.both.disarm()
+                # The next seed must not be given an error of this one's.
+                for run in (lambda f: f(), lambda f: self.loader.submit(f).result()):
+                    with contextlib.suppress(IndexError, RuntimeError):
+                        run(torch.tpu.synchronize)
+
+    def draw_fault(self) -> None:
+        is_due = self.draws.random() < 0.45
+        self.fault = self.draws.choice(self.faults) if is_due else None
+        calls = 4 if self.habits.captures else 4 + 4 * self.habits.micro_batches
+        in_data = self.fault in BAD_DATA
+        self.calls_to_fault = self.draws.randrange(self.habits.micro_batches if in_data else calls)
+
+    def is_fault_due(self, kinds: tuple[str, ...]) -> str | None:
+        if self.fault not in kinds:
+            return None
+        self.calls_to_fault -= 1
+        return self.fault if self.calls_to_fault == -1 else None
+
+    def draw_batch(self) -> Batch:
+        draws = self.draws
+        rows = draws.randint(3, 7) if self.habits.ragged else 4
+        batch = Batch(
+            picks=draws.sample(range(rows), rows),
+            tokens=[0, 1, *(draws.randrange(VOCABULARY) for _ in range(rows - 2))],
+            row=draws.randrange(CACHE_ROWS),
+            labels=[draws.randrange(CLASSES) for _ in range(rows)],
+            column=draws.randrange(WIDTH),
+        )
+        field = self.is_fault_due(BAD_DATA)
+        # A failure of the loader that nobody meets would make its good batches void, as it should.
+        if field is None or self.both.is_armed or (field == "picks" and self.both.is_skipping):
+            return batch
+        self.both.log.append(f"bad {field}")
+        good = getattr(batch, field)
+        return dataclasses.replace(batch, **{field: [*good[:-1], 99] if type(good) is list else 99})
+
+    def load(self) -> None:
+        batch = self.draw_batch()
+
+        def load(world: World) -> None:
+            world.load(batch)
+
+        if not self.habits.loader:
+            self.call(load)
+        else:
+            self.loader.submit(self.load_in_thread, load).result()
+            self.loader_may_raise |= 99 in batch.picks
+            with contextlib.suppress(IndexError, RuntimeError):
+                load(self.both.theirs)
+        self.call(World.take_batch)
+
+    def load_in_thread(self, load: Call) -> None:
+        """The loader never reads. It is given its error at a later batch, and then goes on."""
+        try:
+            load(self.both.ours)
+        except Exception as error:
+            if not (self.loader_may_raise and is_injected(error)):
+                raise MismatchError(f"the loader raised {error!r}") from error
+            self.loader_may_raise = False
+            load(self.both.ours)
+
+    def call(self, call: Call, *, ours: Call | None = None, is_whole: bool = False) -> None:
+        both, fault = self.both, self.is_fault_due(DEVICE_FAULTS)
+        if fault == "temporaries":
+            both.call(exceed_memory)
+        elif fault and not both.is_skipping and not both.is_armed:
+            both.log.append(f"failing {fault}")
+            ours = self.inject(fault, ours or call)
+        both.call(call, ours=ours, is_whole=is_whole)
+        if self.habits.logger and self.draws.random() < 0.15:
+            self.logger.submit(self.log_weights).result()
+
+    def inject(self, fault: str, call: Call) -> Call:
+        """Arm a failure of the device, and return the call as it is then to be made."""
+        after, count = self.draws.randrange(4), self.draws.choice([1, 2, 1 << 20, 1 << 20])
+        ballast: list[torch.Tensor] = []
+
+        def disarm() -> None:
+            ballast.clear()
+            plugin.refuse("launches", 0, 0)
+            plugin.refuse("compiles", 0, 0)
+            with contextlib.suppress(IndexError, RuntimeError):
+                self.loader.submit(torch.tpu.synchronize).result()
+
+        def short_of_memory(world: World) -> None:
+            ballast.append(fill_memory(self.draws.choice([0, 100, 300, 1000])))
+            try:
+                call(world)
+            finally:
+                ballast.clear()
+
+        def with_bad_option(world: World) -> None:
+            with torch.tpu.compiler.custom_compiler_options({"xla_no_such_option": "1"}):
+                call(world)
+
+        self.both.arm(disarm)
+        if fault in ("launches", "compiles"):
+            plugin.refuse(fault, after, count)
+            return call
+        # A closure's step also loads batches, in another thread.
+        if self.habits.closure and self.habits.loader:
+            return call
+        return short_of_memory if fault == "tensors" else with_bad_option
+
+    def log_weights(self) -> None:
+        """Another thread is given no error of the loop's, and sees no write that is void."""
+        self.both.log.append("the logger reads")
+        try:
+            ours = {name: p.detach().cpu() for name, p in self.both.ours.model.state_dict().items()}
+        except (IndexError, RuntimeError) as error:
+            if self.both.is_armed and "is finished at the next use" in str(error):
+                # These weights are the result of a step that the plugin goes on refusing.
+                return
+            raise MismatchError(f"the logger raised {error!r}") from error
+        theirs = dict(self.both.theirs.model.state_dict())
+        if not self.both.is_armed and (names := differing(ours, theirs)):
+            raise MismatchError(f"the logger saw these differ: {names}")
+
+    def find_gradients(self) -> None:
+        habits = self.habits
+        if not habits.zeroes_after_step:
+            self.call(World.zero)
+        for _ in range(habits.micro_batches):
+            self.load()
+            self.call(World.forward, is_whole=habits.compiles_model)
+            self.call(World.backward)
+            self.call(World.add_up)
+        if habits.clips:
+            if habits.scaler:
+                self.call(World.unscale, is_whole=True)
+            self.call(World.clip)
+
+    def eager_step(self) -> None:
+        step: Callable[[World], None] = World.step
+        if self.habits.closure:
+
+            def step(world: World) -> None:
+                world.step(self.find_gradients)
+
+        else:
+            self.find_gradients()
+        self.call(World.step, ours=step, is_whole=True)
+        if self.habits.scaler:
+            self.call(World.update_scale)
+        if self.habits.zeroes_after_step:
+            self.call(World.zero)
+        self.end_step()
+
+    def captured_step(self) -> None:
+        self.load()
+        self.call(World.replay, is_whole=True)
+        self.call(World.add_up)
+        self.end_step()
+
+    def end_step(self) -> None:
+        if self.habits.averages:
+            self.call(World.update_average)
+        if self.draws.random() < self.habits.reads:
+            self.call(World.read)
