@@ -1,7 +1,9 @@
 """Makes each call on both devices, and holds `tpu` to the rule for failure."""
 
 import contextlib
+import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +20,11 @@ class MismatchError(Exception):
 
 class RaisedError(Exception):
     """`tpu` has raised as it may, so the loop gives up its present step."""
+
+
+@functools.cache
+def _cpu_thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1)
 
 
 def is_injected(error: Exception) -> bool:
@@ -94,7 +101,8 @@ class Lockstep:
         before = self.made[-1].after if self.made else self.theirs.state()
         was_midway = self.theirs.scaler_is_midway()
         try:
-            call(self.theirs)
+            # Any optimizer's step gives its thread the error of `tpu`, so `cpu` has its own thread.
+            _cpu_thread().submit(call, self.theirs).result()
         except (IndexError, RuntimeError) as error:
             if not is_injected(error):
                 raise
@@ -150,10 +158,13 @@ class Lockstep:
         raise MismatchError(f"no failing call would have left these as they are: {closest}")
 
     def read(self, world: World) -> State:
-        try:
-            return world.state()
-        except (IndexError, RuntimeError) as error:
-            raise MismatchError(f"a tensor cannot be read: {error!r}") from error
+        state = {}
+        for name, tensor in world.tensors().items():
+            try:
+                state[name] = tensor.cpu()
+            except (IndexError, RuntimeError) as error:
+                raise MismatchError(f"{name} cannot be read: {error!r}") from error
+        return state
 
     def compare(self) -> None:
         """Wait for the error, if one is due, and then compare every tensor."""

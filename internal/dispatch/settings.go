@@ -104,9 +104,6 @@ func eagerModeOf(machine host.Host) (EagerMode, error) {
 // EagerModeOf returns the mode of a thread.
 func (e *Engine) EagerModeOf(thread int) EagerMode { return *e.settings.of(thread).EagerMode }
 
-// EagerMode returns the mode of the threads that have no block.
-func (e *Engine) EagerMode() EagerMode { return *e.settings.blocks.Load().ofOthers.EagerMode }
-
 // The values of the mode that torch.cuda.set_sync_debug_mode sets. Zero lets a script wait in silence.
 const (
 	warnOfWaits = iota + 1

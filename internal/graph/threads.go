@@ -49,12 +49,10 @@ func (r *Recorder) FlushAll() {
 	r.IssueSteps()
 }
 
-// FlushFor issues the work that a value waits for. If that is pending, all of the present thread's is cut too.
+// FlushFor issues the work that a value waits for, and cuts that of the present thread, whose failure a read is to raise.
 func (r *Recorder) FlushFor(v *Value) {
-	if v.cell == nil {
-		r.claim(v)
-		r.Flush()
-	}
+	r.claim(v)
+	r.Flush()
 	r.issueHeldBack(v.cell)
 }
 

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtpu._libraries import lasting_library
+
 _FORWARD = "_scaled_dot_product_fused_attention_overrideable"
 _BACKWARD = f"{_FORWARD}_backward"
 _IN_PARTS = "torchtpu::attention_backward_in_parts"
 # A library's registrations last only as long as it does.
-_ours = torch.library.Library("torchtpu", "FRAGMENT")
-_aten = torch.library.Library("aten", "IMPL")
+_ours = lasting_library("torchtpu", "FRAGMENT")
+_aten = lasting_library("aten", "IMPL")
 
 
 @dataclass

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtpu import _decompositions
+from torchtpu._libraries import lasting_library
 
 # `functions` names the user's, and `scores` to `columns` are placeholders for their inputs.
 _ARGUMENTS = (
@@ -29,7 +30,7 @@ _ARGUMENTS = (
     "Tensor? full_kv_num_blocks, Tensor? full_kv_indices"
 )
 _RESULTS = "Tensor out, Tensor logsumexp, Tensor grad_out, Tensor? grad_logsumexp"
-_library = torch.library.Library("torchtpu", "FRAGMENT")
+_library = lasting_library("torchtpu", "FRAGMENT")
 # An op takes no callables, so those of the call under way wait here in case Go asks for a trace.
 _tracer: contextvars.ContextVar[Callable[..., list[Tensor]]] = contextvars.ContextVar("tracer")
 _serials = itertools.count()

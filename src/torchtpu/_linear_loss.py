@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from torchtpu._libraries import lasting_library
+
 # Logits up to this count take next to no memory, and are not worth computing twice.
 _FEW_LOGITS = 1 << 20
 _ARGUMENTS = (
     "Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weights, "
     "int ignore_index, float smoothing"
 )
-_library = torch.library.Library("torchtpu", "FRAGMENT")
+_library = lasting_library("torchtpu", "FRAGMENT")
 
 
 def _is_plain(tensors: list[Tensor]) -> bool:

@@ -12,6 +12,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from torch import Tensor
 
+from torchtpu._libraries import lasting_library
 from torchtpu.tpu.pallas import JaxOp
 
 _SPLASH = "torchtpu::splash_attention"
@@ -19,7 +20,7 @@ _MEGABLOX = "torchtpu::megablox"
 # Both kernels work on blocks of this many rows.
 _BLOCK = 128
 _DTYPES = (torch.float32, torch.bfloat16)
-_library = torch.library.Library("aten", "IMPL")
+_library = lasting_library("aten", "IMPL")
 
 
 def _splash(q: jax.Array, k: jax.Array, v: jax.Array, is_causal: bool, scale: float) -> jax.Array:

@@ -26,17 +26,16 @@ from torchtpu import (
     _steps,
     tpu,
 )
+from torchtpu._libraries import lasting_library
 from torchtpu._shim_build import ShimError
 from torchtpu.tpu.devices import index_of
 
 _MODULES = ("amp", "compiler", "distributed", "ops", "pallas", "profiler")
-# A library's registrations last only as long as it does.
-_libraries: list[torch.library.Library] = []
 
 
 def _register_callbacks() -> None:
     """Register the Python that the shim calls, none of it on the path of an op seen before."""
-    callbacks = torch.library.Library("torchtpu", "FRAGMENT")
+    callbacks = lasting_library("torchtpu", "FRAGMENT")
     # The interpreter runs pending signal handlers whenever it enters a function.
     for schema, callback in [
         ("start() -> ()", _runtime.start),
@@ -45,9 +44,8 @@ def _register_callbacks() -> None:
         ("undo(int first_step, bool has_gradients) -> ()", _steps.undo),
     ]:
         callbacks.impl(callbacks.define(schema), callback, "CompositeExplicitAutograd")
-    tracer = torch.library.Library("_", "IMPL")
+    tracer = lasting_library("_", "IMPL")
     tracer.fallback(_decompositions.trace, "PrivateUse3")
-    _libraries.extend([callbacks, tracer])
 
 
 def _restore_storage(storage: Any, location: str) -> Any:

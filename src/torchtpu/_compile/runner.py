@@ -15,6 +15,7 @@ import torch
 from torchtpu import _decompositions, _flex
 from torchtpu._compile.graph import Graph, Modifier, Node, Operator, Ref, refs_in, resolve, same
 from torchtpu._functions import number_for
+from torchtpu._libraries import lasting_library
 from torchtpu._messages import NodeFacts, Part
 from torchtpu._runtime import command
 from torchtpu._shim import shim
@@ -25,7 +26,7 @@ Values = dict[int, Any]
 Action = Callable[[Values], None]
 
 _segments: weakref.WeakValueDictionary[int, "_Segment"] = weakref.WeakValueDictionary()
-_library = torch.library.Library("torchtpu", "FRAGMENT")
+_library = lasting_library("torchtpu", "FRAGMENT")
 # The anchor brings a call with no other tensors to the device.
 _library.define(
     "graph(Tensor anchor, int id, bool dynamic, Tensor[] operands, Tensor(a!)[] written, "
