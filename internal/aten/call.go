@@ -1,6 +1,7 @@
 package aten
 
 import (
+	"runtime"
 	"slices"
 
 	"torchtpu-go/internal/fault"
@@ -143,6 +144,10 @@ func (c *Call) load(place Place) hlo.Value {
 // loadAs converts a tensor on the device, and a number on the host.
 func (c *Call) loadAs(place Place, dtype hlo.DType) hlo.Value {
 	if c.args.In(place).Kind == Tensor {
+		// PyTorch casts a float that an integer cannot hold as the host's processor does. Arm saturates, like XLA.
+		if runtime.GOARCH == "amd64" {
+			return c.load(place).CastAsX86(dtype)
+		}
 		return c.load(place).Convert(dtype)
 	}
 	c.Require(c.args.In(place).IsNumber(), "argument %d is neither a tensor nor a number", place.Arg)

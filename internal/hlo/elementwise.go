@@ -34,7 +34,7 @@ func numeric(d DType) bool  { return d != Bool }
 func ordered(d DType) bool  { return !d.IsComplex() }
 func realType(d DType) bool { return d.IsInteger() || d.IsFloat() }
 func bitwise(d DType) bool  { return d == Bool || d.IsInteger() }
-func signed(d DType) bool   { return d.IsSigned() || d.IsInexact() }
+func signed(d DType) bool   { return d.IsSigned() || d.IsFloat() }
 
 type elementwise struct {
 	primitive
@@ -71,19 +71,18 @@ var (
 	ceilOp     = define("stablehlo.ceil", DType.IsFloat)
 	roundOp    = define("stablehlo.round_nearest_even", DType.IsFloat)
 	finiteOp   = define("stablehlo.is_finite", DType.IsFloat)
-	expOp      = define("stablehlo.exponential", DType.IsInexact)
-	expm1Op    = define("stablehlo.exponential_minus_one", DType.IsInexact)
-	logOp      = define("stablehlo.log", DType.IsInexact)
-	log1pOp    = define("stablehlo.log_plus_one", DType.IsInexact)
-	logisticOp = define("stablehlo.logistic", DType.IsInexact)
-	sqrtOp     = define("stablehlo.sqrt", DType.IsInexact)
-	rsqrtOp    = define("stablehlo.rsqrt", DType.IsInexact)
-	sinOp      = define("stablehlo.sine", DType.IsInexact)
-	cosOp      = define("stablehlo.cosine", DType.IsInexact)
-	tanOp      = define("stablehlo.tan", DType.IsInexact)
-	tanhOp     = define("stablehlo.tanh", DType.IsInexact)
+	expOp      = define("stablehlo.exponential", DType.IsFloat)
+	expm1Op    = define("stablehlo.exponential_minus_one", DType.IsFloat)
+	logOp      = define("stablehlo.log", DType.IsFloat)
+	log1pOp    = define("stablehlo.log_plus_one", DType.IsFloat)
+	logisticOp = define("stablehlo.logistic", DType.IsFloat)
+	sqrtOp     = define("stablehlo.sqrt", DType.IsFloat)
+	rsqrtOp    = define("stablehlo.rsqrt", DType.IsFloat)
+	sinOp      = define("stablehlo.sine", DType.IsFloat)
+	cosOp      = define("stablehlo.cosine", DType.IsFloat)
+	tanOp      = define("stablehlo.tan", DType.IsFloat)
+	tanhOp     = define("stablehlo.tanh", DType.IsFloat)
 	erfOp      = define("chlo.erf", DType.IsFloat)
-	erfcOp     = define("chlo.erfc", DType.IsFloat)
 	realOp     = define("stablehlo.real", DType.IsComplex)
 	imagOp     = define("stablehlo.imag", DType.IsComplex)
 	convertOp  = define("stablehlo.convert", anyType)
@@ -91,9 +90,9 @@ var (
 	addOp        = define("stablehlo.add", anyType)
 	subOp        = define("stablehlo.subtract", numeric)
 	mulOp        = define("stablehlo.multiply", anyType)
-	divOp        = define("stablehlo.divide", numeric)
+	divOp        = define("stablehlo.divide", realType)
 	remOp        = define("stablehlo.remainder", realType)
-	powOp        = define("stablehlo.power", numeric)
+	powOp        = define("stablehlo.power", DType.IsFloat)
 	atan2Op      = define("stablehlo.atan2", DType.IsFloat)
 	maxOp        = define("stablehlo.maximum", ordered)
 	minOp        = define("stablehlo.minimum", ordered)
@@ -110,24 +109,45 @@ var (
 	bitcastOp = &primitive{name: "stablehlo.bitcast_convert", pad: padBitcast}
 )
 
-func (x Value) Neg() Value      { return negOp.unary(x) }
-func (x Value) Sign() Value     { return signOp.unary(x) }
-func (x Value) Not() Value      { return notOp.unary(x) }
-func (x Value) Floor() Value    { return floorOp.unary(x) }
-func (x Value) Ceil() Value     { return ceilOp.unary(x) }
-func (x Value) Exp() Value      { return expOp.unary(x) }
-func (x Value) Expm1() Value    { return expm1Op.unary(x) }
-func (x Value) Log() Value      { return logOp.unary(x) }
-func (x Value) Log1p() Value    { return log1pOp.unary(x) }
-func (x Value) Logistic() Value { return logisticOp.unary(x) }
-func (x Value) Sqrt() Value     { return sqrtOp.unary(x) }
-func (x Value) Rsqrt() Value    { return rsqrtOp.unary(x) }
-func (x Value) Sin() Value      { return sinOp.unary(x) }
-func (x Value) Cos() Value      { return cosOp.unary(x) }
-func (x Value) Tan() Value      { return tanOp.unary(x) }
-func (x Value) Tanh() Value     { return tanhOp.unary(x) }
-func (x Value) Erfc() Value     { return erfcOp.unary(x) }
-func (x Value) Square() Value   { return x.Mul(x) }
+func (x Value) Neg() Value    { return negOp.unary(x) }
+func (x Value) Not() Value    { return notOp.unary(x) }
+func (x Value) Floor() Value  { return floorOp.unary(x) }
+func (x Value) Ceil() Value   { return ceilOp.unary(x) }
+func (x Value) Square() Value { return x.Mul(x) }
+func (x Value) Sign() Value   { return x.onParts(signOp, complexSign) }
+func (x Value) Exp() Value    { return x.onParts(expOp, complexExp) }
+func (x Value) Expm1() Value  { return x.onParts(expm1Op, complexExpm1) }
+func (x Value) Log() Value    { return x.onParts(logOp, complexLog) }
+func (x Value) Sqrt() Value   { return x.onParts(sqrtOp, complexSqrt) }
+func (x Value) Tanh() Value   { return x.onParts(tanhOp, complexTanh) }
+
+func (x Value) Log1p() Value {
+	if x.DType() != Float64 {
+		return x.onParts(log1pOp, complexLog1p)
+	}
+	// XLA's series loses seven bits towards -0.41, where it ends. 1 + x is all but exact there.
+	return x.Lt(-0.3).Select(x.Add(1).Log(), log1pOp.unary(x))
+}
+
+func (x Value) Sin() Value {
+	return x.onParts(sinOp, func(re, im Value) Value { return complexSinh(im, re).swapped() })
+}
+
+func (x Value) Cos() Value {
+	return x.onParts(cosOp, func(re, im Value) Value { return complexCosh(im.Neg(), re) })
+}
+
+func (x Value) Tan() Value {
+	return x.onParts(tanOp, func(re, im Value) Value { return complexTanh(im, re).swapped() })
+}
+
+func (x Value) Rsqrt() Value {
+	return x.onParts(rsqrtOp, func(re, im Value) Value { return x.Const(1).Div(complexSqrt(re, im)) })
+}
+
+func (x Value) Logistic() Value {
+	return x.onParts(logisticOp, func(re, im Value) Value { return x.Const(1).Div(complexExp(re.Neg(), im.Neg()).Add(1)) })
+}
 
 // Erf is exactly one in its tails. XLA's own stops a rounding short of that, which GELU would multiply by x.
 func (x Value) Erf() Value {
@@ -148,16 +168,28 @@ func (x Value) Abs() Value {
 	if x.DType().IsUnsigned() {
 		return x
 	}
-	return absOp.apply(x.DType().Real(), nil, x)
+	return x.onParts(absOp, Value.Hypot)
 }
 
 // Add and Mul are "or" and "and" on booleans.
 func (x Value) Add(y Operand) Value { return addOp.binary(x, y) }
-func (x Value) Mul(y Operand) Value { return mulOp.binary(x, y) }
 func (x Value) Sub(y Operand) Value { return subOp.binary(x, y) }
 
+func (x Value) Mul(y Operand) Value {
+	if x.DType().IsComplex() {
+		return complexProduct(x, x.Const(y))
+	}
+	return mulOp.binary(x, y)
+}
+
 // Div truncates integers, and Rem has the sign of x. An integer over zero gives -1, with x left over.
-func (x Value) Div(y Operand) Value { return x.divided(divOp, y, -1) }
+func (x Value) Div(y Operand) Value {
+	if x.DType().IsComplex() {
+		return complexQuotient(x, x.Const(y))
+	}
+	return x.divided(divOp, y, -1)
+}
+
 func (x Value) Rem(y Operand) Value { return x.divided(remOp, y, x) }
 
 // divided never shows XLA an integer zero as the divisor: its compiler dies if it folds one.
@@ -173,8 +205,14 @@ func (x Value) divided(op *elementwise, y, overZero Operand) Value {
 func (x Value) Max(y Operand) Value { return maxOp.binary(x, y) }
 func (x Value) Min(y Operand) Value { return minOp.binary(x, y) }
 
-func (x Value) Pow(y Operand) Value       { return powOp.binary(x, y) }
-func (x Value) Atan2(y Operand) Value     { return atan2Op.binary(x, y) }
+func (x Value) Pow(y Operand) Value {
+	if x.DType().IsComplex() {
+		return complexPower(x, x.Const(y))
+	}
+	return powOp.binary(x.flushed(), x.Const(y).flushed())
+}
+
+func (x Value) Atan2(y Operand) Value     { return atan2Op.binary(x.flushed(), x.Const(y).flushed()) }
 func (x Value) And(y Operand) Value       { return andOp.binary(x, y) }
 func (x Value) Or(y Operand) Value        { return orOp.binary(x, y) }
 func (x Value) Xor(y Operand) Value       { return xorOp.binary(x, y) }
@@ -267,6 +305,29 @@ func (x Value) Convert(to DType) Value {
 		x = x.Convert(Float32).keptFromNaN(to)
 	}
 	return convertOp.apply(to, nil, x)
+}
+
+// CastAsX86 is Convert, but for floats that an integer dtype cannot hold. C leaves those undefined, and XLA
+// saturates. x86, and so PyTorch on the host of a TPU, gives the least Int32 or Int64 for them and for NaN.
+func (x Value) CastAsX86(to DType) Value {
+	if !x.DType().IsInexact() || !to.IsInteger() || to == Uint32 {
+		return x.Convert(to)
+	}
+	x = x.Real()
+	if x.DType().Size() < 4 {
+		x = x.Convert(Float32)
+	}
+	switch limit := math.Ldexp(1, 8*to.Size()-1); {
+	case to == Uint64:
+		return x.Ge(limit).Select(x.Sub(limit).CastAsX86(Int64).Xor(math.MinInt64), x.CastAsX86(Int64)).Convert(to)
+	case to == Uint8 && x.DType() == Float64:
+		// PyTorch goes through Int64 here, which matters only if the last byte of a large float can be set.
+		return x.CastAsX86(Int64).Convert(to)
+	case to.Size() < 4:
+		return x.CastAsX86(Int32).Convert(to)
+	default:
+		return x.Lt(limit).Select(x.Convert(to), x.b.Lowest(to))
+	}
 }
 
 // powerOfTwo returns the Float32 that a Float8E8M0FNU stands for. That type is an exponent alone, and its last code is NaN.

@@ -26,7 +26,7 @@ var arithmetic = func() map[*primitive]use {
 	uses := map[*primitive]use{&mulOp.primitive: scaled, &divOp.primitive: scaled, dotOp: combined, convolveOp: combined, callOp: combined, linkedOp: combined}
 	for _, op := range []*elementwise{
 		addOp, subOp, remOp, powOp, atan2Op, expOp, expm1Op, logOp, log1pOp, logisticOp, sqrtOp, rsqrtOp, sinOp, cosOp, tanOp, tanhOp,
-		erfOp, erfcOp, asinOp, acosOp, sinhOp, coshOp, asinhOp, acoshOp, atanhOp, erfinvOp, lgammaOp, digammaOp,
+		erfOp, asinOp, acosOp, asinhOp, acoshOp, atanhOp, erfinvOp,
 	} {
 		uses[&op.primitive] = combined
 	}

@@ -58,8 +58,15 @@ func besselSeries(order int, q float64) (plain, weighted float64) {
 // nearZero returns both of besselSeries, times (x/2)^order, for q = ±x²/4 between zero and limit.
 func nearZero(order int, x hlo.Value, limit float64) (plain, weighted hlo.Value) {
 	q := x.Square().Mul(math.Copysign(0.25, limit))
-	plain = approximated(q, 0, limit, func(q float64) float64 { sum, _ := besselSeries(order, q); return sum })
-	weighted = approximated(q, 0, limit, func(q float64) float64 { _, sum := besselSeries(order, q); return sum })
+	// A fit's error is in proportion to its largest value, so a long range is fitted in two pieces.
+	fit := func(f func(float64) float64) hlo.Value {
+		if math.Abs(limit) <= 1 {
+			return approximated(q, 0, limit, f)
+		}
+		return q.Abs().Lt(math.Abs(limit)/8).Select(approximated(q, 0, limit/8, f), approximated(q, limit/8, limit, f))
+	}
+	plain = fit(func(q float64) float64 { sum, _ := besselSeries(order, q); return sum })
+	weighted = fit(func(q float64) float64 { _, sum := besselSeries(order, q); return sum })
 	return timesPower(plain, x.Mul(0.5), order), timesPower(weighted, x.Mul(0.5), order)
 }
 
@@ -74,25 +81,29 @@ func hankelFactor(order float64, z complex128) (sum complex128) {
 	return sum * complex(step/math.Gamma(order+0.5), 0)
 }
 
-// hankelWave returns the real and imaginary parts of exp(i(x-lag))·hankelFactor(-ix), for x beyond low.
-func hankelWave(order float64, x hlo.Value, low, lag float64) (re, im hlo.Value) {
-	// The lag goes in the factor, since subtracting it from a large x would round.
-	factor := func(x float64) complex128 { return hankelFactor(order, complex(0, -x)) * cmplx.Rect(1, -lag) }
-	p := approximatedBeyond(x, low, func(x float64) float64 { return real(factor(x)) })
-	q := approximatedBeyond(x, low, func(x float64) float64 { return imag(factor(x)) })
-	return p.Mul(x.Cos()).Sub(q.Mul(x.Sin())), p.Mul(x.Sin()).Add(q.Mul(x.Cos()))
+// hankelWave returns the real and imaginary parts of exp(i·phase)·hankelFactor(-ix), for x beyond low.
+func hankelWave(order float64, x hlo.Value, low float64, phase hlo.Value) (re, im hlo.Value) {
+	p := approximatedBeyond(x, low, func(x float64) float64 { return real(hankelFactor(order, complex(0, -x))) })
+	q := approximatedBeyond(x, low, func(x float64) float64 { return imag(hankelFactor(order, complex(0, -x))) })
+	return p.Mul(phase.Cos()).Sub(q.Mul(phase.Sin())), p.Mul(phase.Sin()).Add(q.Mul(phase.Cos()))
+}
+
+// logOfHalf is log(x/2), even where x/2 would be flushed.
+func logOfHalf(x hlo.Value) hlo.Value {
+	return x.Lt(0.5).Select(x.Log().Sub(math.Ln2), x.Mul(0.5).Log())
 }
 
 func besselJY(order int, x hlo.Value) (j, y hlo.Value) {
 	const far = 5
 	n := float64(order)
 	j, weighted := nearZero(order, x, -far*far/4.0)
-	y = x.Mul(0.5).Log().Mul(j).Mul(2).Sub(weighted).Div(math.Pi)
+	y = logOfHalf(x).Mul(j).Mul(2).Sub(weighted).Div(math.Pi)
 	if order == 1 {
 		y = x.Eq(0).Select(math.Inf(-1), y.Sub(x.Const(2/math.Pi).Div(x)))
 	}
-	re, im := hankelWave(n, x, far, (2*n+1)*math.Pi/4)
-	amplitude := x.Mul(math.Pi / 2).Rsqrt()
+	// PyTorch rounds the phase to x's dtype. Far from zero that moves the wave, so it has to be done alike.
+	re, im := hankelWave(n, x, far, x.Sub((2*n+1)*math.Pi/4))
+	amplitude := x.Rsqrt().Mul(math.Sqrt(2 / math.Pi))
 	return x.Le(far).Select(j, re.Mul(amplitude)), x.Le(far).Select(y, im.Mul(amplitude))
 }
 
@@ -111,14 +122,15 @@ func scaledBesselI(order int, x hlo.Value) hlo.Value {
 		}
 		return sum / panels * math.Sqrt(x)
 	})
-	return size.Le(far).Select(timesPower(near, x.Mul(0.5), order), timesPower(beyond.Mul(size.Rsqrt()), x.Sign(), order))
+	y := size.Le(far).Select(timesPower(near, size.Mul(0.5), order), beyond.Mul(size.Rsqrt()))
+	return timesPower(y, x.Lt(0).Select(x.Const(-1), 1), order)
 }
 
 // scaledBesselK is exp(x)·K(x).
 func scaledBesselK(order int, x hlo.Value) hlo.Value {
 	const far = 1
 	i, weighted := nearZero(order, x, far*far/4.0)
-	near := weighted.Mul(0.5).Sub(x.Mul(0.5).Log().Mul(i))
+	near := weighted.Mul(0.5).Sub(logOfHalf(x).Mul(i))
 	if order == 1 {
 		near = x.Eq(0).Select(math.Inf(1), reciprocal(x).Sub(near))
 	}
@@ -138,8 +150,9 @@ func airy(x hlo.Value) hlo.Value {
 		return sum
 	})
 	root := x.Abs().Sqrt()
-	phase := x.Abs().Mul(root).Mul(2.0 / 3)
-	wave, _ := hankelWave(order, phase, phaseAt(low), math.Pi/4)
+	// The phase is rounded step by step as PyTorch rounds it, since its last bit moves the wave.
+	phase := x.Abs().Mul(2).Mul(root).Div(3)
+	_, wave := hankelWave(order, phase, phaseAt(low), phase.Add(math.Pi/4))
 	decay := approximatedBeyond(phase, phaseAt(high), func(z float64) float64 { return real(hankelFactor(order, complex(z, 0))) / 2 })
 	beyond := x.Lt(0).Select(wave, decay.Mul(phase.Neg().Exp())).Mul(root.Mul(math.Pi).Rsqrt())
 	return infinite(x).Select(math.NaN(), x.Ge(low).And(x.Le(high)).Select(near, beyond))

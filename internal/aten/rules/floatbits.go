@@ -27,7 +27,7 @@ func init() {
 	aten.Register("ldexp", func(c *aten.Call) hlo.Value {
 		if !c.View("self").DType.IsFloat() || c.View("other").DType.IsInexact() {
 			x := c.Promote(aten.ToFloat, 0, 1)
-			return x[0].Mul(c.Rounded(exp2(x[1])))
+			return x[0].Mul(c.Rounded(x[1].Const(2).Pow(x[1])))
 		}
 		c.Follow(c.View("self"))
 		c.Follow(c.View("other"))

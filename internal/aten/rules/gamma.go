@@ -14,7 +14,7 @@ var evenBernoulli = []float64{1.0 / 6, -1.0 / 30, 1.0 / 42, -1.0 / 30, 5.0 / 66,
 const asymptoticFrom = 10
 
 func init() {
-	aten.Unary("lgamma", aten.ToRealFloat, hlo.Value.Lgamma)
+	aten.Unary("lgamma", aten.ToRealFloat, logGamma)
 	aten.Unary("digamma", aten.ToRealFloat, digamma)
 	aten.Register("polygamma", func(c *aten.Call) hlo.Value {
 		x, n := c.Promote(aten.ToRealFloat, c.Position("self"))[0], c.Int("n")
@@ -33,23 +33,73 @@ func init() {
 		c.Order(0, x.AllDims())
 		// PyTorch composes this from other ops, each of which rounds.
 		halves := c.Iota(hlo.Int32, []int{p}, 0).Convert(x.DType()).Mul(0.5)
-		terms := c.Rounded(c.Rounded(x.Unsqueeze(x.Rank()).Sub(halves)).Lgamma())
+		terms := c.Rounded(logGamma(c.Rounded(x.Unsqueeze(x.Rank()).Sub(halves))))
 		return c.Rounded(terms.Sum(x.Rank())).Add(c.Rounded(x.Const(float64(p*(p-1)) * math.Log(math.Pi) / 4)))
 	})
 	aten.Binary("special_zeta", toWideFloat, hurwitzZeta)
-	aten.Binary("igamma", aten.OnFloats, func(a, x hlo.Value) hlo.Value {
-		lower, _ := incompleteGamma(a, x)
-		return lower
-	})
-	aten.Binary("igammac", aten.OnFloats, func(a, x hlo.Value) hlo.Value {
-		_, upper := incompleteGamma(a, x)
-		return upper
+}
+
+// The gamma functions are fitted from 1 to here, and go by Stirling's series and its fitted remainder beyond.
+const stirlingFrom = 3
+
+// stirlingRemainder is log Γ(x) less (x - ½)·log x - x + ½·log 2π, for x from stirlingFrom on.
+func stirlingRemainder(x hlo.Value) hlo.Value {
+	return approximatedBeyond(x, stirlingFrom, func(x float64) (sum float64) {
+		// A step from x to x+1 takes off atanh(u)/u - 1, whose series does not cancel.
+		for ; x < 2*asymptoticFrom; x++ {
+			for k := 3.0; k < 25; k += 2 {
+				sum += math.Pow(2*x+1, 1-k) / k
+			}
+		}
+		for i, bernoulli := range evenBernoulli {
+			k := float64(2*i + 1)
+			sum += bernoulli / (k * (k + 1)) * math.Pow(x, -k)
+		}
+		return sum
 	})
 }
 
+// logFactorial is log Γ(1+x) for x from 0 to 2. Its zeros are factors, so it is accurate beside them.
+func logFactorial(x hlo.Value) hlo.Value {
+	return approximated(x, 0, stirlingFrom-1, func(x float64) float64 {
+		y := 1 + x
+		log, _ := math.Lgamma(y)
+		return log / ((y - 1) * (y - 2))
+	}).Mul(x).Mul(x.Sub(1))
+}
+
+// logGamma is log |Γ(x)|. XLA's own is several roundings off, and has no correct digit near 1 and 2.
+func logGamma(x hlo.Value) hlo.Value {
+	size := x.Abs()
+	isSmall := size.Lt(1)
+	stirling := size.Sub(0.5).Mul(size.Log().Sub(1)).Add(stirlingRemainder(size).Add((math.Log(2*math.Pi) - 1) / 2))
+	// This is log Γ(|x|), or log Γ(1+|x|) where |x| is small.
+	log := size.Lt(stirlingFrom).Select(logFactorial(isSmall.Select(size, size.Sub(1))), stirling)
+	sine := size.Sub(size.Round()).Abs().Mul(math.Pi).Sin().Div(math.Pi)
+	reflected := sine.Eq(0).Select(math.Inf(1), isSmall.Select(sine, sine.Mul(size)).Log().Add(log).Neg())
+	return x.IsInf().Select(size, x.Lt(0).Select(reflected, isSmall.Select(log.Sub(size.Log()), log)).Add(0))
+}
+
+// digammaRemainder is log x - ψ(x), on the host.
+func digammaRemainder(x float64) (sum float64) {
+	for ; x < asymptoticFrom; x++ {
+		sum += 1/x - math.Log1p(1/x)
+	}
+	for i, bernoulli := range evenBernoulli {
+		k := float64(2*i + 2)
+		sum += bernoulli / k * math.Pow(x, -k)
+	}
+	return sum + 0.5/x
+}
+
 func digamma(x hlo.Value) hlo.Value {
-	pole := signBit(x).Select(x.Const(math.Inf(1)), math.Inf(-1))
-	return x.Eq(0).Select(pole, x.Eq(math.Inf(1)).Select(x, x.Digamma()))
+	// ψ(x) is ψ(1+x) - 1/x below 1, and ψ(1-x) - π·cot πx below 0.
+	y := x.Lt(1).Select(x.Abs().Add(1), x)
+	fraction := x.Sub(x.Round())
+	cotangent := x.Const(0.5).Sub(fraction.Abs()).Mul(math.Pi).Sin().Div(fraction.Mul(math.Pi).Sin())
+	poles := x.Lt(0).Select(fraction.Eq(0).Select(math.NaN(), cotangent.Mul(math.Pi)), x.Lt(1).Select(reciprocal(x), 0))
+	near := approximated(y, 1, stirlingFrom, func(y float64) float64 { return math.Log(y) - digammaRemainder(y) })
+	return y.Lt(stirlingFrom).Select(near, y.Log().Sub(approximatedBeyond(y, stirlingFrom, digammaRemainder))).Sub(poles)
 }
 
 func trigamma(x hlo.Value) hlo.Value {
@@ -63,102 +113,36 @@ func trigamma(x hlo.Value) hlo.Value {
 	return reflected.Select(x.Const(math.Pi*math.Pi).Div(x.Mul(math.Pi).Sin().Square()).Sub(sum), sum)
 }
 
-// hurwitzZeta sums (q+k)^-s until the Euler-Maclaurin formula can take the rest.
+// hurwitzZeta is the sum of (q+k)^-s over all k from 0. Like PyTorch, it works in double precision.
 func hurwitzZeta(s, q hlo.Value) hlo.Value {
+	// PyTorch's series overflows from this power on, and then makes NaN of a sum that has vanished.
+	const overflowing = 2.5e13
+	dtype := q.DType()
+	s, q = s.Convert(hlo.Float64), q.Convert(hlo.Float64)
 	pole := s.Eq(1).Or(s.Lt(1).Not().And(q.Le(0)).And(q.Eq(q.Floor())))
 	undefined := s.Lt(1).Or(q.Le(0).And(s.Ne(s.Floor())))
-	start := pole.Or(undefined).Select(asymptoticFrom, q)
-	state := hlo.While(append(hlo.Broadcast(s, start, start.Full(0)), s.Const(0)),
-		func(v []hlo.Value) hlo.Value {
-			return v[3].Lt(asymptoticFrom).Or(anywhere(v[1].Add(v[3]).Lt(asymptoticFrom)))
-		},
-		func(v []hlo.Value) []hlo.Value {
-			s, q, sum, k := v[0], v[1], v[2], v[3]
-			return []hlo.Value{s, q, sum.Add(q.Add(k).Pow(s.Neg())), k.Add(1)}
-		})
-	edge := start.Add(state[3])
+	// The terms below zero, however many, are the difference of two sums of their mirror images.
+	sum := positiveZeta(s, q.Lt(0).Select(q.Sub(q.Floor()), q))
+	parity := s.Rem(2).Eq(1).Select(s.Const(-1), 1)
+	nearer, farther := positiveZeta(s, q.Ceil().Sub(q)).Mul(parity), positiveZeta(s, q.Const(1).Sub(q)).Mul(parity)
+	sum = q.Lt(0).Select(sum.Add(nearer).Sub(farther), sum)
+	undefined = undefined.Or(sum.Eq(0).And(s.Gt(overflowing).Or(infinite(q))))
+	return pole.Select(math.Inf(1), undefined.Select(math.NaN(), sum)).Convert(dtype)
+}
+
+// positiveZeta sums (q+k)^-s for a positive q, until the Euler-Maclaurin formula can take the rest.
+func positiveZeta(s, q hlo.Value) hlo.Value {
+	b := q.Builder()
+	zeros := hlo.Broadcast(s, q)[0].Full(0)
+	sum := hlo.For(b.Int(hlo.Int32, 0), b.Int(hlo.Int32, asymptoticFrom), []hlo.Value{zeros}, func(k hlo.Value, sum []hlo.Value) []hlo.Value {
+		return []hlo.Value{sum[0].Add(q.Add(k.Convert(q.DType())).Pow(s.Neg()))}
+	})[0]
+	edge := q.Add(asymptoticFrom)
 	rest, factor := edge.Div(s.Sub(1)).Add(0.5), s.Div(edge)
 	for i, bernoulli := range evenBernoulli {
 		rest = rest.Add(factor.Mul(bernoulli / math.Gamma(float64(2*i+3))))
 		factor = factor.Mul(s.Add(2*i + 1)).Mul(s.Add(2*i + 2)).Div(edge.Square())
 	}
 	next := edge.Pow(s.Neg())
-	sum := state[2].Add(next.Eq(0).Select(0, next.Mul(rest)))
-	undefined = undefined.Or(sum.Eq(0).And(infinite(s).Or(infinite(q))))
-	return pole.Select(math.Inf(1), undefined.Select(math.NaN(), sum))
-}
-
-// logGap is log(x/a) - (x-a)/a, without the cancellation where x is near a.
-func logGap(a, x hlo.Value) hlo.Value {
-	d, u := x.Sub(a).Div(a), x.Sub(a).Div(x.Add(a))
-	var atanhSeries []float64
-	for k := 3.0; k < 20; k += 2 {
-		atanhSeries = append(atanhSeries, 2/k)
-	}
-	return d.Abs().Lt(0.25).Select(horner(u.Square(), atanhSeries...).Mul(u.Square()).Sub(d).Mul(u), x.Div(a).Log().Sub(d))
-}
-
-// logGammaWeight is log(xᵃ·exp(-x)/Γ(a)). For large a its terms cancel, so Stirling's series takes over.
-func logGammaWeight(a, x hlo.Value) hlo.Value {
-	var stirling []float64
-	for i, bernoulli := range evenBernoulli {
-		stirling = append(stirling, bernoulli/float64((2*i+2)*(2*i+1)))
-	}
-	large := logGap(a, x).Mul(a).Add(a.Div(2 * math.Pi).Log().Mul(0.5)).Sub(horner(reciprocal(a.Square()), stirling...).Div(a))
-	return a.Lt(asymptoticFrom).Select(x.Log().Mul(a).Sub(x).Sub(a.Lgamma()), large)
-}
-
-// incompleteGamma returns the shares of the gamma distribution of shape a below and above x.
-func incompleteGamma(a, x hlo.Value) (lower, upper hlo.Value) {
-	// The iterations take about √a steps.
-	const hugeShape = 1e6
-	ordinary := a.Gt(0).And(x.Gt(0)).And(a.IsFinite()).And(x.IsFinite())
-	iterated, below := ordinary.And(a.Lt(hugeShape)), x.Lt(a.Max(1))
-	weight := logGammaWeight(a, x).Exp()
-	lower = lowerGammaSeries(a, x, iterated.And(below)).Mul(weight)
-	upper = upperGammaFraction(a, x, iterated.And(below.Not())).Mul(weight)
-	smaller := iterated.Select(below.Select(lower, upper), hugeGammaTail(a, x))
-
-	// At these edges PyTorch ignores a NaN in the other argument.
-	allAbove, allBelow := x.Eq(0).Or(infinite(a)), infinite(x).Or(a.Eq(0).And(x.Gt(0)))
-	undefined := a.Lt(0).Or(x.Lt(0)).Or(a.Eq(x)).Or(allAbove.Or(allBelow).Not())
-	smaller = ordinary.Select(smaller, undefined.Select(x.Const(math.NaN()), 0))
-	below = ordinary.Select(below, allAbove)
-	larger := smaller.Const(1).Sub(smaller)
-	return below.Select(smaller, larger), below.Select(larger, smaller)
-}
-
-// lowerGammaSeries sums xᵏ / (a(a+1)…(a+k)) where wanted.
-func lowerGammaSeries(a, x, wanted hlo.Value) hlo.Value {
-	first := wanted.Select(reciprocal(a), 0)
-	return hlo.While([]hlo.Value{first, first, a, x, a.Const(1)},
-		func(s []hlo.Value) hlo.Value { return anywhere(s[1].Gt(s[0].Mul(roundoff(a.DType())))) },
-		func(s []hlo.Value) []hlo.Value {
-			sum, term, a, x, k := s[0], s[1], s[2], s[3], s[4]
-			term = term.Mul(x).Div(a.Add(k))
-			return []hlo.Value{sum.Add(term), term, a, x, k.Add(1)}
-		})[0]
-}
-
-// upperGammaFraction evaluates Legendre's continued fraction where wanted, by Steed's method.
-func upperGammaFraction(a, x, wanted hlo.Value) hlo.Value {
-	first := wanted.Select(reciprocal(x.Sub(a).Add(1)), 0)
-	return hlo.While([]hlo.Value{first, first, first, a, x, a.Const(1)},
-		func(s []hlo.Value) hlo.Value { return anywhere(s[1].Abs().Gt(s[0].Abs().Mul(roundoff(a.DType()) / 4))) },
-		func(s []hlo.Value) []hlo.Value {
-			sum, change, ratio, a, x, k := s[0], s[1], s[2], s[3], s[4], s[5]
-			carried := a.Sub(k).Mul(k).Mul(ratio)
-			ratio = reciprocal(x.Sub(a).Add(k.Mul(2).Add(1)).Add(carried))
-			change = change.Mul(carried).Mul(ratio).Neg()
-			return []hlo.Value{sum.Add(change), change, ratio, a, x, k.Add(1)}
-		})[0]
-}
-
-// hugeGammaTail is the share beyond x on the side away from a, by the first term of Temme's expansion.
-func hugeGammaTail(a, x hlo.Value) hlo.Value {
-	exponent, side := logGap(a, x).Mul(a), x.Lt(a).Select(x.Const(-1), 1)
-	eta := logGap(a, x).Mul(-2).Sqrt().Mul(side)
-	// Where eta is too large for this series, the exponential is zero.
-	correction := horner(eta.Max(-1).Min(1), -1.0/3, 1.0/12, -2.0/135, 1.0/864).Mul(exponent.Exp()).Mul(a.Mul(2 * math.Pi).Rsqrt())
-	return exponent.Neg().Sqrt().Erfc().Mul(0.5).Add(correction.Mul(side))
+	return sum.Add(next.Eq(0).Select(0, next.Mul(rest)))
 }

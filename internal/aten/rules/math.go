@@ -20,30 +20,21 @@ func init() {
 	aten.Unary("sin", aten.ToFloat, hlo.Value.Sin)
 	aten.Unary("cos", aten.ToFloat, hlo.Value.Cos)
 	aten.Unary("tan", aten.ToFloat, hlo.Value.Tan)
-	aten.Unary("asin", aten.ToFloat, func(x hlo.Value) hlo.Value { return onSideOf(x.Asin(), x) })
-	aten.Unary("acos", aten.ToFloat, func(x hlo.Value) hlo.Value { return onSideOf(x.Acos(), x.Conj()) })
-	aten.Unary("atan", aten.ToFloat, arctangent)
-	aten.Binary("atan2", aten.ToRealFloat, func(y, x hlo.Value) hlo.Value {
-		// The C library tells a denormal from zero by its bits, and then divides zero by zero.
-		flushed := func(x hlo.Value) hlo.Value { return x.Eq(0).Select(x.Mul(0), x) }
-		return flushed(y).Atan2(flushed(x))
-	})
-	aten.Unary("sinh", aten.ToFloat, hyperbolicSine)
-	aten.Unary("cosh", aten.ToFloat, hyperbolicCosine)
+	aten.Unary("asin", aten.ToFloat, hlo.Value.Asin)
+	aten.Unary("acos", aten.ToFloat, hlo.Value.Acos)
+	aten.Unary("atan", aten.ToFloat, hlo.Value.Atan)
+	aten.Binary("atan2", aten.ToRealFloat, hlo.Value.Atan2)
+	aten.Unary("sinh", aten.ToFloat, hlo.Value.Sinh)
+	aten.Unary("cosh", aten.ToFloat, hlo.Value.Cosh)
 	aten.Unary("tanh", aten.ToFloat, hlo.Value.Tanh)
-	aten.Unary("asinh", aten.ToFloat, func(x hlo.Value) hlo.Value {
-		if !x.DType().IsComplex() {
-			return x.Asinh()
-		}
-		return swapParts(onSideOf(swapParts(x).Asin(), swapParts(x)))
-	})
-	aten.Unary("acosh", aten.ToFloat, func(x hlo.Value) hlo.Value { return onSideOf(x.Acosh(), x) })
-	aten.Unary("atanh", aten.ToFloat, func(x hlo.Value) hlo.Value { return onSideOf(x.Atanh(), x) })
+	aten.Unary("asinh", aten.ToFloat, hlo.Value.Asinh)
+	aten.Unary("acosh", aten.ToFloat, hlo.Value.Acosh)
+	aten.Unary("atanh", aten.ToFloat, hlo.Value.Atanh)
 	aten.Unary("sinc", aten.ToFloat, func(x hlo.Value) hlo.Value { return sineOver(x.Mul(math.Pi)) })
-	aten.Binary("hypot", aten.OnFloats, hypotenuse)
+	aten.Binary("hypot", aten.OnFloats, hlo.Value.Hypot)
 
-	aten.Binary("logaddexp", aten.OnInexact, func(x, y hlo.Value) hlo.Value { return logOfSum(x, y, 1) })
-	aten.Binary("logaddexp2", aten.OnFloats, func(x, y hlo.Value) hlo.Value { return logOfSum(x, y, math.Ln2) })
+	aten.Binary("logaddexp", aten.OnInexact, func(x, y hlo.Value) hlo.Value { return logOfSum(x, y, hlo.Value.Exp, 1) })
+	aten.Binary("logaddexp2", aten.OnFloats, func(x, y hlo.Value) hlo.Value { return logOfSum(x, y, exp2, math.Ln2) })
 	aten.Binary("xlogy", aten.ToRealFloat, timesLog(hlo.Value.Log))
 	aten.Binary("special_xlog1py", aten.ToRealFloat, timesLog(hlo.Value.Log1p))
 	aten.Unary("special_entr", aten.ToRealFloat, func(x hlo.Value) hlo.Value {
@@ -84,9 +75,18 @@ func init() {
 	aten.Unary("sgn", aten.OnAll, sign)
 }
 
+// byParts changes a real x, or each part of a complex one. Unlike a complex product or quotient, it
+// keeps an infinity in one part from making NaN of the other.
+func byParts(x hlo.Value, change func(hlo.Value) hlo.Value) hlo.Value {
+	if x.DType().IsComplex() {
+		return change(x.Real()).Complex(change(x.Imag()))
+	}
+	return change(x)
+}
+
 func exp2(x hlo.Value) hlo.Value {
 	if x.DType().IsComplex() {
-		return x.Mul(math.Ln2).Exp()
+		return byParts(x, func(part hlo.Value) hlo.Value { return part.Mul(math.Ln2) }).Exp()
 	}
 	return x.Const(2).Pow(x)
 }
@@ -94,63 +94,28 @@ func exp2(x hlo.Value) hlo.Value {
 // logarithm is exact at whole powers of the base, since programs take its floor.
 func logarithm(base float64) func(hlo.Value) hlo.Value {
 	return func(x hlo.Value) hlo.Value {
-		y := x.Log()
+		y := byParts(x.Log(), func(part hlo.Value) hlo.Value { return part.Div(math.Log(base)) })
 		if x.DType().IsComplex() {
-			return y.Real().Div(math.Log(base)).Complex(y.Imag().Div(math.Log(base)))
+			return y
 		}
-		y = y.Div(math.Log(base))
 		return x.Const(base).Pow(y.Round()).Eq(x).Select(y.Round(), y)
 	}
-}
-
-func arctangent(x hlo.Value) hlo.Value {
-	if !x.DType().IsComplex() {
-		return x.Atan2(1)
-	}
-	return swapParts(onSideOf(swapParts(x).Atanh(), swapParts(x)))
-}
-
-// swapParts turns an odd circular function into its hyperbolic twin, when applied before and after it.
-func swapParts(z hlo.Value) hlo.Value { return z.Imag().Complex(z.Real()) }
-
-// onSideOf puts a complex y on the same side of the real axis as x. On a branch cut, XLA ignores the sign of zero.
-func onSideOf(y, x hlo.Value) hlo.Value {
-	if !y.DType().IsComplex() {
-		return y
-	}
-	return y.Real().Complex(withSignOf(y.Imag(), x.Imag()))
-}
-
-func hyperbolicSine(x hlo.Value) hlo.Value {
-	if !x.DType().IsComplex() {
-		return x.Sinh()
-	}
-	return x.Real().Sinh().Mul(x.Imag().Cos()).Complex(x.Real().Cosh().Mul(x.Imag().Sin()))
-}
-
-func hyperbolicCosine(x hlo.Value) hlo.Value {
-	if !x.DType().IsComplex() {
-		return x.Cosh()
-	}
-	return x.Real().Cosh().Mul(x.Imag().Cos()).Complex(x.Real().Sinh().Mul(x.Imag().Sin()))
 }
 
 // sineOver is sin(x)/x.
 func sineOver(x hlo.Value) hlo.Value { return x.Eq(0).Select(1, x.Sin().Div(x)) }
 
-// hypotenuse squares only a ratio, which cannot overflow.
-func hypotenuse(x, y hlo.Value) hlo.Value {
-	long, short := x.Abs().Max(y.Abs()), x.Abs().Min(y.Abs())
-	length := long.Eq(0).Select(0, short.Div(long).Square().Add(1).Sqrt().Mul(long))
-	return infinite(x).Or(infinite(y)).Select(math.Inf(1), length)
-}
-
-// logOfSum adds two numbers that are given as logarithms, to the base whose natural logarithm is unit.
-func logOfSum(x, y hlo.Value, unit float64) hlo.Value {
+// logOfSum adds two numbers that are given as logarithms. exp undoes those, and unit is the natural logarithm of their base.
+func logOfSum(x, y hlo.Value, exp func(hlo.Value) hlo.Value, unit float64) hlo.Value {
 	rising := x.Real().Lt(y.Real())
 	high, low := rising.Select(y, x), rising.Select(x, y)
-	sum := low.Sub(high).Mul(unit).Exp().Log1p().Div(unit).Add(high)
-	return infinite(x.Real()).And(x.Real().Eq(y.Real())).Select(x, sum)
+	sum := byParts(exp(low.Sub(high)).Log1p(), func(part hlo.Value) hlo.Value { return part.Div(unit) }).Add(high)
+	bothInfinite := infinite(x.Real()).And(x.Real().Eq(y.Real()))
+	if !x.DType().IsComplex() {
+		return bothInfinite.Select(x, sum)
+	}
+	sum = bothInfinite.Select(x.Real().Lt(0).Select(low, exp(low).Add(exp(high)).Log()), sum)
+	return x.IsNaN().Or(y.IsNaN()).Select(x.Real().Const(math.NaN()).Complex(math.NaN()), sum)
 }
 
 // timesLog makes x·log(y) zero where x is, unless y is NaN.

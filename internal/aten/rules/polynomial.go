@@ -8,14 +8,10 @@ import (
 )
 
 func init() {
-	// The four kinds differ only in their polynomial of degree one.
-	for kind, first := range map[string]struct{ slope, offset int }{"t": {1, 0}, "u": {2, 0}, "v": {2, -1}, "w": {2, 1}} {
-		polynomialOp("special_chebyshev_polynomial_"+kind, func(x, n hlo.Value) hlo.Value {
-			return chebyshev(x, n, x.Mul(first.slope).Add(first.offset))
-		})
-		polynomialOp("special_shifted_chebyshev_polynomial_"+kind, func(x, n hlo.Value) hlo.Value {
-			x = x.Add(x).Sub(1)
-			return chebyshev(x, n, x.Mul(first.slope).Add(first.offset))
+	for name, kind := range chebyshevKinds {
+		polynomialOp("special_chebyshev_polynomial_"+name, func(x, n hlo.Value) hlo.Value { return kind.at(x, n, kind.climbs) })
+		polynomialOp("special_shifted_chebyshev_polynomial_"+name, func(x, n hlo.Value) hlo.Value {
+			return kind.at(x.Add(x).Sub(1), n, kind.climbsShifted)
 		})
 	}
 	polynomialOp("special_hermite_polynomial_h", func(x, n hlo.Value) hlo.Value { return hermite(x, n, 2) })
@@ -53,14 +49,41 @@ func recurrence(x, n, first hlo.Value, next func(x, k, last, before hlo.Value) h
 	return n.Eq(0).Select(1, reached)
 }
 
-// chebyshev uses closed forms for high degrees from -1 to 1, where the recurrence would never overflow and stop.
-func chebyshev(x, n, first hlo.Value) hlo.Value {
-	closed := n.Gt(8).And(x.Abs().Le(1))
-	degree, angle, excess := n.Convert(x.DType()), x.Acos(), first.Sub(x)
-	inside := degree.Mul(angle).Cos().Add(excess.Mul(degree.Mul(angle).Sin()).Div(angle.Sin()))
-	atEnd := excess.Mul(x).Mul(degree).Add(1).Mul(n.And(1).Eq(1).Select(x, 1))
+// chebyshevKind is one of the four families of Chebyshev polynomials.
+type chebyshevKind struct {
+	// These give the polynomial of degree one.
+	slope, offset int
+	// At cos θ, the polynomial of degree n is wave((n+lead)·θ) / wave(lead·θ).
+	wave func(hlo.Value) hlo.Value
+	lead float64
+	// PyTorch uses the recurrence up to these degrees.
+	climbs, climbsShifted int
+}
+
+var chebyshevKinds = map[string]chebyshevKind{
+	"t": {1, 0, hlo.Value.Cos, 0, 6, 6},
+	"u": {2, 0, hlo.Value.Sin, 1, 8, 6},
+	"v": {2, -1, hlo.Value.Cos, 0.5, 8, 6},
+	"w": {2, 1, hlo.Value.Sin, 0.5, 8, 4},
+}
+
+// at uses the closed form for degrees above climbs from -1 to 1, where the recurrence would never overflow and stop.
+func (kind chebyshevKind) at(x, n hlo.Value, climbs int) hlo.Value {
+	first := x.Mul(kind.slope).Sub(-kind.offset)
+	closed := n.Gt(climbs).And(x.Abs().Le(1))
+	// The degree multiplies the angle's error, so even its last bit has to be right.
+	degree, angle := n.Convert(x.DType()), x.Convert(hlo.Float64).Acos().Convert(x.DType())
+	inside := kind.wave(degree.Add(kind.lead).Mul(angle)).Div(kind.wave(angle.Mul(kind.lead)))
+	end := x.Sign()
+	atEnd := end.Mul(kind.offset).Add(kind.slope - 1).Mul(degree).Add(1).Mul(n.And(1).Eq(1).Select(end, 1))
+	isAtEnd := x.Abs().Eq(1)
+	if kind.offset != 0 {
+		// Beside the end at which the closed form is 0/0, PyTorch takes the value at that end.
+		half := angle.Mul(0.5)
+		isAtEnd = isAtEnd.Or(x.Mul(kind.offset).Gt(0).And(half.Sin().Max(half.Cos()).Eq(1)))
+	}
 	climbed := recurrence(x, closed.Select(0, n), first, func(x, _, last, before hlo.Value) hlo.Value { return x.Add(x).Mul(last).Sub(before) })
-	return closed.Select(x.Abs().Eq(1).Select(atEnd, inside), climbed)
+	return closed.Select(isAtEnd.Select(atEnd, inside), climbed)
 }
 
 // hermite has scale 2 for the physicists' polynomials, and 1 for the probabilists'.
@@ -68,6 +91,6 @@ func hermite(x, n hlo.Value, scale int) hlo.Value {
 	// PyTorch gives NaN beyond these degrees.
 	tooHigh := n.Gt(map[hlo.DType]int{hlo.Float32: 128, hlo.Float64: 512}[x.DType()])
 	return tooHigh.Select(math.NaN(), recurrence(x, tooHigh.Select(0, n), x.Mul(scale), func(x, k, last, before hlo.Value) hlo.Value {
-		return x.Mul(last).Sub(k.Mul(before)).Mul(scale)
+		return x.Mul(scale).Mul(last).Sub(k.Mul(scale).Mul(before))
 	}))
 }
