@@ -47,7 +47,13 @@ def errors(values: Tensor, exact: Tensor) -> Tensor:
 
 
 def scores(
-    ours: Tensor, cpus: Tensor, exact: Tensor, *, epsilons: float = EPSILONS, pooled: bool = False
+    ours: Tensor,
+    cpus: Tensor,
+    exact: Tensor,
+    *,
+    epsilons: float = EPSILONS,
+    pooled: bool = False,
+    cpu_error: Tensor | None = None,
 ) -> Tensor:
     """Score each element of `ours`. `exact` is what the CPU computes from widened operands.
 
@@ -56,6 +62,7 @@ def scores(
 
     With `pooled`, each element may be as far off as the CPU's worst one. That suits results of
     one scale, such as the sums of like rows, where the CPU's error in one element is luck.
+    `cpu_error` is another such measure, for each element.
     """
     ours, cpus, exact = parts(ours), parts(cpus), parts(exact)
     if ours.shape != cpus.shape or ours.dtype != cpus.dtype:
@@ -67,6 +74,8 @@ def scores(
     cpu_errors = errors(cpus, exact).nan_to_num(posinf=0)
     if pooled and cpu_errors.numel():
         cpu_errors = cpu_errors.max()
+    if cpu_error is not None:
+        cpu_errors = cpu_errors.maximum(cpu_error)
     limits = torch.finfo(cpus.dtype)
     magnitudes = exact.double().abs().nan_to_num(0, 0).clamp(min=limits.tiny)
     allowed = torch.maximum(TIMES_THE_CPU * cpu_errors, epsilons * limits.eps * magnitudes)
