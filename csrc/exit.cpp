@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 #include "shim.h"
 
@@ -15,7 +16,9 @@ TORCHTPU_EXPORT void torchtpu_stop_at_exit(int (*stop)(int)) {
   on_exit(
       [](int status, void* stop) {
         if (is_forked()) return;
-        if (status = reinterpret_cast<int (*)(int)>(stop)(status & 0xff); status >= 0) {
+        // Python's faulthandler has by now freed this thread's signal stack, on which Go counts.
+        std::thread([&] { status = reinterpret_cast<int (*)(int)>(stop)(status & 0xff); }).join();
+        if (status >= 0) {
           std::fflush(nullptr);
           _exit(status);
         }
