@@ -28,7 +28,7 @@ def comparisons(x, y):
 
 def reductions(x):
     rows = x.view(-1, 4)
-    truths = rows.any(1), rows.all(1), rows.count_nonzero(1)
+    truths = rows.any(1), rows.all(1), rows.count_nonzero(1), rows.nonzero()
     extremes = rows.max(1), rows.min(1), rows.aminmax(dim=0), rows.argmax(1), x.max(), x.min()
     return truths, extremes, rows.cummax(1), rows.cummin(1)
 

@@ -35,6 +35,8 @@ def exact_sizes():
         "var/middle/offset/float32",
         "foreach norm/middle/tiny/float32",
         "norm of order 3/middle/tiny/float32",
+        "running statistics/middle/large/float32",
+        "batch_norm/middle/tiny/float32",
         "layer_norm with no eps/middle/tiny/float32",
     ],
 )

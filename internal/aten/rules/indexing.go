@@ -44,11 +44,11 @@ func init() {
 			return c.Zeros(hlo.Int64, count, 0)
 		}
 		c.Order(0, []int{1, 0})
-		return hlo.Stack(1, coordinates(x.Ne(0), count)...).Convert(hlo.Int64)
-	}).Measuring(func(c *aten.Call) hlo.Value { return countTrue(c.Tensor("self").Ne(0)) }).
+		return hlo.Stack(1, coordinates(x.IsNonZero(), count)...).Convert(hlo.Int64)
+	}).Measuring(func(c *aten.Call) hlo.Value { return countTrue(c.Tensor("self").IsNonZero()) }).
 		AtMost(func(c *aten.Call) []int { return []int{c.View("self").Type().Elements()} })
 	aten.Register("nonzero_static", func(c *aten.Call) hlo.Value {
-		mask, size := c.Tensor("self").Ne(0), c.Int("size")
+		mask, size := c.Tensor("self").IsNonZero(), c.Int("size")
 		if mask.Rank() == 0 {
 			return c.Zeros(hlo.Int64, size, 0)
 		}
@@ -191,7 +191,7 @@ func subscriptOf(c *aten.Call, x hlo.Value) (s subscript) {
 			}
 			covered := hlo.Range(dim, dim+index.Rank())
 			c.Require(slices.Equal(index.Dims(), hlo.Pick(x.Dims(), covered)), "a mask does not match self")
-			s.dims, s.indices = append(s.dims, covered...), append(s.indices, coordinates(index.Ne(0), counts[0])...)
+			s.dims, s.indices = append(s.dims, covered...), append(s.indices, coordinates(index.IsNonZero(), counts[0])...)
 			s.layouts = append(s.layouts, &tensor.View{Sizes: counts[:1], Strides: []int{1}})
 			dim, counts = dim+index.Rank(), counts[1:]
 		default:

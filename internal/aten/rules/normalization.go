@@ -70,10 +70,12 @@ type normalization struct {
 	parameterDims []int
 	// stateDType is that of the parameters and statistics: the input's, or Float32 beside a narrow input.
 	stateDType hlo.DType
+	// scales has the variance taken with care for its range, which costs two more passes.
+	scales bool
 }
 
 func newNormalization(c *aten.Call, x hlo.Value, over, along []int) normalization {
-	n := normalization{c, x, over, along, hlo.Pick(x.Dims(), along), c.NarrowDType}
+	n := normalization{c, x, over, along, hlo.Pick(x.Dims(), along), c.NarrowDType, c.Branch() == 1}
 	for _, name := range []string{"running_mean", "bias", "weight"} {
 		if c.Has(name) {
 			n.stateDType = c.View(name).DType
@@ -96,7 +98,10 @@ func batchNorm(c *aten.Call) normalization {
 	if v := c.View("input"); !v.IsContiguous() {
 		c.FormatLike(0, "input")
 	}
-	return newNormalization(c, x, hlo.Others(x.Rank(), 1), []int{1})
+	n := newNormalization(c, x, hlo.Others(x.Rank(), 1), []int{1})
+	// The CPU's general kernel keeps the variance in float64.
+	n.scales = n.scales || !n.isPacked()
+	return n
 }
 
 // groupNorm sees its input as [batch, group, channel in the group, pixel].
@@ -174,11 +179,17 @@ func (n normalization) mean(x hlo.Value) hlo.Value { return x.Mean(n.over...).Un
 
 // moments takes two passes, since one pass cancels badly when the mean is large.
 func (n normalization) moments() (mean, variance hlo.Value) {
+	if n.scales {
+		s := n.spread()
+		return s.mean, s.variance()
+	}
 	mean = n.mean(n.x)
 	return mean, n.mean(n.x.Sub(mean).Square())
 }
 
-// lacksEpsilon marks the calls whose eps is too small to hide the squares that vanish.
+func (n normalization) spread() spread { return reduction{n.x, n.over, true}.spread(0) }
+
+// lacksEpsilon marks the calls whose eps is too small to hide the squares that vanish. It is the branch of each forward rule.
 func lacksEpsilon(a aten.Args) int { return aten.BoolArg(a.Get("eps").AsFloat() < 0x1p-100).Int }
 
 func (n normalization) standardising() (mean, rstd hlo.Value) {
@@ -186,14 +197,16 @@ func (n normalization) standardising() (mean, rstd hlo.Value) {
 	return mean, n.reciprocalDeviation(variance)
 }
 
-// reciprocalDeviation is 1 / sqrt(variance + eps). The rule must branch on lacksEpsilon.
+// reciprocalDeviation is 1 / sqrt(variance + eps).
 func (n normalization) reciprocalDeviation(variance hlo.Value) hlo.Value {
 	eps := n.c.Scalar("eps", variance.DType())
-	if n.c.Branch() == 0 {
+	if !n.scales {
 		return variance.Add(eps).Rsqrt()
 	}
-	s := reduction{n.x, n.over, true}.spread(0)
-	return s.scaledVariance.Add(eps.Mul(s.scale).Mul(s.scale)).Rsqrt().Mul(s.scale)
+	// In the scaled units eps may overflow, and then it is all that counts.
+	s := n.spread()
+	total := s.scaledVariance.Add(eps.Mul(s.scale).Mul(s.scale))
+	return infinite(total).Select(eps.Rsqrt(), total.Rsqrt().Mul(s.scale))
 }
 
 // parameter returns an argument that lies along n.along, shaped to broadcast against x.
