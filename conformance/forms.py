@@ -17,7 +17,7 @@ Seen = dict[str, Any]
 Form = Callable[[OpInfo, SampleInput], Seen]
 
 # These warnings are about the speed of one device, or greet the first sparse tensor of a process.
-NOT_ABOUT_THE_CALL = re.compile(r"\btpu\b|this will lower the performance|support is in beta state")
+NOT_ABOUT_THE_CALL = re.compile(r"\btpu\b|oneDNN|lower the performance|support is in beta state")
 # A warning ends with its place in the source, and may give sizes as a kernel has them midway.
 INCIDENTAL = re.compile(r" \(Triggered internally.*|\[[\d, ]*\]")
 # What the memory around an `out` holds.

@@ -100,6 +100,12 @@ def test_an_op_that_does_not_cast_to_its_out_refuses_another_dtype(op):
     assert_raises_as_cpu(lambda x: op(x, out=x.double()), torch.ones(2))
 
 
+def test_a_number_that_overflows_is_refused_for_a_list_too():
+    assert_raises_as_cpu(lambda x: x.lerp(x, 1e39), torch.ones(2))
+    assert_raises_as_cpu(lambda x: torch._foreach_lerp([x, x], [x, x], [0.5, 1e39]), torch.ones(2))
+    assert_raises_as_cpu(lambda x: torch._foreach_maximum_([x], 1e5), torch.ones(2).half())
+
+
 WARNED = {
     "complex to real": lambda x: x.cfloat().float(),
     "complex into real": lambda x: x.copy_(x.cfloat()),

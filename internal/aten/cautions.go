@@ -3,6 +3,8 @@ package aten
 import (
 	"math"
 	"strings"
+
+	"torchtpu-go/internal/hlo"
 )
 
 // Caution says how an op comes by the warnings of PyTorch's CPU kernel. Like its errors, those are not
@@ -30,5 +32,21 @@ func Heed(names string, caution Caution) {
 			panic("aten: two cautions for " + name)
 		}
 		cautions["aten::"+name] = caution
+	}
+}
+
+// bindCaution follows bindRule. If a caution picks an item of a _foreach_ op's lists, the rule refuses
+// it. PyTorch then calls the plain op for each item, and those calls heed the caution.
+func (op *Op) bindCaution() {
+	caution := cautions[strings.Replace(op.Family(), foreachPrefix, "", 1)]
+	if !strings.Contains(op.Name, foreachPrefix) {
+		op.Caution = caution
+	} else if op.Foreach && caution.Picks != nil {
+		guarded, build := *op.Rule, op.Rule.build
+		guarded.build = func(c *Call) []hlo.Value {
+			c.EachCall("the CPU may warn of it", func(a Args) bool { return !caution.Picks(a) })
+			return build(c)
+		}
+		op.Rule = &guarded
 	}
 }

@@ -78,7 +78,7 @@ func ParseOp(schema string) (*Op, error) {
 		op.destinations = []int{0}
 	}
 	op.bindRule()
-	op.Caution = cautions[op.Family()]
+	op.bindCaution()
 	return op, nil
 }
 

@@ -48,8 +48,10 @@ func init() {
 	// Pointwise ops that do not cast their result to out=, and arguments that a kernel is stricter about than its rule.
 	when("abs neg sign sgn ceil floor trunc round frac conj_physical bitwise_not", castsToOut)
 	when("elu gelu hardshrink hardsigmoid leaky_relu mish silu softplus softshrink", castsToOut)
-	when("lerp", func(a aten.Args) bool { return castsToOut(a) || overflowsFloat32(a.At(2)) })
-	when("logit", func(a aten.Args) bool { return overflowsFloat32(a.At(1)) })
+	when("lerp", func(a aten.Args) bool {
+		return castsToOut(a) || overflows(a.At(2), aten.OpMathType(a.At(0).View.DType))
+	})
+	when("logit maximum minimum", func(a aten.Args) bool { return overflows(a.At(1), a.At(0).View.DType) })
 	when("_fused_sgd", func(a aten.Args) bool {
 		return a.Get("momentum").Float == 0 && len(a.Get("momentum_buffer_list").Items) > 0
 	})
@@ -68,7 +70,10 @@ func castsToOut(a aten.Args) bool {
 	return a.Op.Params[last].Out && out != dtype && out != dtype.Real()
 }
 
-func overflowsFloat32(number *aten.Arg) bool { return math.Abs(number.Float) > math.MaxFloat32 }
+// overflows reports a finite number that is too large for a float dtype.
+func overflows(number *aten.Arg, dtype hlo.DType) bool {
+	return dtype.IsFloat() && math.Abs(number.Float) > dtype.LargestFloat() && !math.IsInf(number.Float, 0)
+}
 
 // discardsImaginary reports a copy from complex numbers to real ones.
 func discardsImaginary(a aten.Args) bool {

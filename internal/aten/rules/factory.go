@@ -19,9 +19,6 @@ func init() {
 	aten.Register("_efficientzerotensor", func(c *aten.Call) hlo.Value { return c.Zeros(c.DType(c.DefaultDType()), c.Ints("size")...) })
 	aten.Register("copy", func(c *aten.Call) hlo.Value {
 		self := c.View("self")
-		if c.Args().Op.Foreach && discardsImaginary(c.Args()) {
-			aten.Decline("only a single copy gives the warning")
-		}
 		c.StridesLike(0, "self")
 		return c.ConvertedAt(1, self.DType).BroadcastTo(self.Sizes)
 	}).Foreach()
