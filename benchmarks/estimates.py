@@ -3,12 +3,13 @@
 import torch
 
 from benchmarks.workloads import GPTTraining
+from torchtpu.tpu.numerics import Precision
 
 TOPOLOGY = "v6e:1x1"
 
 
-def ours(workload: GPTTraining) -> torch.tpu.Estimate:
-    with torch.tpu.dry_run():
+def ours(workload: GPTTraining, precision: Precision = Precision.HIGHEST) -> torch.tpu.Estimate:
+    with torch.tpu.dry_run(), torch.tpu.precision(precision):
         step = workload.start("tpu")
         for _ in range(workload.warm_up_rounds):
             step()
@@ -17,7 +18,8 @@ def ours(workload: GPTTraining) -> torch.tpu.Estimate:
     return torch.tpu.estimate(programs, TOPOLOGY)
 
 
-def twins(workload: GPTTraining) -> torch.tpu.Estimate:
+def twins(workload: GPTTraining, precision: Precision = Precision.HIGHEST) -> torch.tpu.Estimate:
     from benchmarks.twins.gpt import stablehlo_for_tpu  # It imports JAX.
 
-    return torch.tpu.estimate([torch.tpu.Program(stablehlo_for_tpu(workload), [])], TOPOLOGY)
+    text = stablehlo_for_tpu(workload, precision.name.lower())
+    return torch.tpu.estimate([torch.tpu.Program(text, [])], TOPOLOGY)

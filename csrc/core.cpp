@@ -1,4 +1,5 @@
 // The connection to the Go core, and the encoding of what crosses it.
+#include <ATen/Context.h>
 #include <pthread.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -13,7 +14,6 @@
 namespace torchtpu {
 
 thread_local int64_t current_trace = 0;
-thread_local bool at_full_precision = false;
 
 namespace {
 
@@ -125,7 +125,7 @@ Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
   raw.op = op;
   raw.device = device;
   raw.trace = current_trace;
-  raw.at_full_precision = at_full_precision;
+  raw.at_full_precision = at::NoTF32Guard::should_disable_tf32();
   raw.in_backward = torch::autograd::get_current_graph_task_id() >= 0;
   // A backward pass may run on a thread of autograd's. Its ops belong to the thread that built it.
   const bool may_be_autograds =
@@ -135,6 +135,7 @@ Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
       static_cast<int64_t>(node ? node->thread_id() : at::RecordFunction::currentThreadId());
   raw.default_dtype = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
   raw.interrupted = poll_signals;
+  raw.passes = passes_asked_for;
   raw.reply_capacity = std::ssize(short_reply_);
   raw.reply = short_reply_;
 }

@@ -80,8 +80,6 @@ class Exchange {
 
 // The trace that this thread is recording into, or zero.
 extern thread_local int64_t current_trace;
-// Whether this thread's matmuls keep full precision, whatever the script has chosen.
-extern thread_local bool at_full_precision;
 bool is_forked();
 // The processor time of this thread, less what it took to find the line of each op for a report.
 double script_seconds();
@@ -101,6 +99,10 @@ void synchronize(c10::DeviceIndex device);
 
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* data);
+
+// precision.cpp
+
+tt_passes passes_asked_for();
 
 // profiler.cpp
 

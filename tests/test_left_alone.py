@@ -20,7 +20,7 @@ if not (child := os.fork()):
     os._exit(len(model(batch)))
 print(os.waitpid(child, 0)[1])
 
-for function in (dist.init_process_group, torch.set_float32_matmul_precision, torch.from_dlpack):
+for function in (dist.init_process_group, torch.from_dlpack):
     print(pickle.loads(pickle.dumps(function)) is function)
 print(torch.from_dlpack(batch.numpy()))
 dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)

@@ -121,6 +121,26 @@ def test_a_compiler_is_used_where_there_is_one_and_gives_no_range_of_memory(plan
     assert "It compiles and fits on v4-8." in result.stdout
 
 
+@pytest.mark.slow
+def test_what_a_lower_precision_would_save_is_what_it_then_saves(plan):
+    script = """if True:
+        import contextlib, sys, torch
+        x, images = torch.ones(4096, 4096, device="tpu"), torch.ones(32, 512, 32, 32, device="tpu")
+        setting = eval(sys.argv[1])
+        with setting or contextlib.nullcontext():
+            results = x @ x, torch.conv2d(images, images.new_ones(512, 512, 3, 3))
+            torch.tpu.synchronize()
+    """
+    result, report = plan(script, "--tpu v6e-1 --dry", "None")
+    assert len(report["lower_precisions"]) == 3
+    for saving in report["lower_precisions"]:
+        assert f"{saving['setting']} would save the device" in result.stdout
+        _, after = plan(script, "--tpu v6e-1 --dry", saving["setting"])
+        expected = saving["estimated_seconds_per_step"]
+        assert after["estimated_seconds_per_step"] == pytest.approx(expected)
+    assert after["lower_precisions"] == []
+
+
 def advised(report, change):
     (advice,) = (each for each in report["advice"] if each["changes"] == [change])
     return advice

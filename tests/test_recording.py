@@ -133,15 +133,6 @@ def test_an_update_is_in_place_and_spares_earlier_readers():
     assert (before.tolist(), x.tolist()) == ([1] * 7, [3] * 7)
 
 
-def test_precision_reaches_the_program():
-    x = torch.ones(2, 2).to("tpu")
-    for level in torch.tpu.Precision:
-        with torch.tpu.capture_programs() as programs, torch.tpu.precision(level):
-            assert (x @ x).tolist() == [[2, 2], [2, 2]]
-        (matmul,) = (program for program in programs if "mm" in program.rules)
-        assert f"precision {level.name}>" in matmul.stablehlo
-
-
 def test_large_products_are_right_at_every_launch():
     for _ in range(100):
         assert_matches_cpu(

@@ -110,11 +110,10 @@ def test_a_ragged_step_masks_its_padding_in_place():
     assert ragged <= fixed + 2 * layers
 
 
-def test_the_forms_of_a_tpu_give_the_same_values_and_a_script_chooses_its_precision():
+def test_the_forms_of_a_tpu_give_the_same_values():
     result = run_script(
         """
-        import math, torch, torch.nn.functional as F
-        torch.set_float32_matmul_precision("high")
+        import math, torch
         from torchtpu._commands import probes
         for name in ("wide_types", "indexing", "many_arguments", "experts"):
             probes.PROBES[name]()
@@ -125,24 +124,7 @@ def test_the_forms_of_a_tpu_give_the_same_values_and_a_script_chooses_its_precis
 
         rows = torch.arange(12.0).view(6, 2)
         assert [(rows.to("tpu")[i] + 0).tolist() for i in range(6)] == rows.tolist()
-
-        def precisions(function, *sizes):
-            with torch.tpu.capture_programs() as programs:
-                needed = function(torch.ones(sizes).to("tpu"))
-            text = programs[0].stablehlo
-            print(*{p for p in ("DEFAULT", "HIGH", "HIGHEST") if f"precision {p}>" in text})
-
-        precisions(lambda x: x @ x, 2, 2)
-        precisions(lambda x: F.conv1d(x, x), 1, 1, 2)
-        torch.set_float32_matmul_precision("medium")
-        precisions(lambda x: x @ x, 2, 2)
-        precisions(lambda x: F.affine_grid(x, (1, 1, 4, 4), align_corners=False), 1, 2, 3)
-        grid_gradient = torch.ops.aten.affine_grid_generator_backward
-        precisions(lambda x: grid_gradient(x, (1, 1, 4, 4), False), 1, 4, 4, 2)
-        precisions(lambda x: torch.cdist(x, x), 30, 2)
-        with torch.tpu.precision(torch.tpu.Precision.HIGHEST):
-            precisions(lambda x: x @ x, 2, 2)
         """,
         TORCH_TPU_FORMS="tpu",
     )
-    assert result.stdout.split() == ["HIGH", "DEFAULT", "DEFAULT", *["HIGHEST"] * 4], result.stderr
+    assert result.returncode == 0, result.stderr

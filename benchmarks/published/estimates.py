@@ -16,6 +16,8 @@ from benchmarks.published import rebuilt
 from benchmarks.workloads import SMALL_GPT, GPTTraining
 
 HERTZ = {"v5e": 1.5e9, "v6e": 1.75e9, "tpu7x": 2.2e9}
+# The published runs left float32 at the one bfloat16 pass that JAX and PyTorch/XLA give it.
+ONE_PASS = torch.tpu.Precision.DEFAULT
 
 
 class Estimate(NamedTuple):
@@ -54,7 +56,7 @@ def _timed(estimate: torch.tpu.Estimate, generation: str) -> Estimate:
 
 
 def of_function(topology: str, function, *shapes: tuple[int, ...], dtype=torch.bfloat16):
-    with torch.tpu.dry_run():
+    with torch.tpu.dry_run(), torch.tpu.precision(ONE_PASS):
         inputs = [torch.zeros(shape, dtype=dtype).to("tpu") for shape in shapes]
         with torch.tpu.padding(torch.tpu.Padding.OFF), torch.tpu.capture_programs() as programs:
             _needed = function(*inputs)
@@ -63,12 +65,14 @@ def of_function(topology: str, function, *shapes: tuple[int, ...], dtype=torch.b
 
 def of_gpt(workload: GPTTraining, as_one_program: bool) -> Estimate:
     """The one program is the text that JAX writes for the workload's twin."""
-    return _timed((estimates.twins if as_one_program else estimates.ours)(workload), "v6e")
+    return _timed(
+        (estimates.twins if as_one_program else estimates.ours)(workload, ONE_PASS), "v6e"
+    )
 
 
 def of_small_layers() -> Estimate:
     """A forward and a backward pass through four layers of width 256."""
-    with torch.tpu.dry_run():
+    with torch.tpu.dry_run(), torch.tpu.precision(ONE_PASS):
         layers, x = SMALL_GPT.model().blocks.to("tpu"), torch.zeros(4, 128, 256).to("tpu")
         with torch.tpu.capture_programs() as programs:
             F.mse_loss(layers(x), x).backward()

@@ -134,4 +134,6 @@ def main(run: Run) -> None:
 
 if __name__ == "__main__":
     fields = json.loads(sys.argv[1])
-    main(Run(**fields | {"model": fields["model"] and Transformer(**fields["model"])}))
+    # The published runs gave float32 one bfloat16 pass.
+    with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
+        main(Run(**fields | {"model": fields["model"] and Transformer(**fields["model"])}))

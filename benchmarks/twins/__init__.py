@@ -12,6 +12,12 @@ from torch import Tensor
 
 Arrays = dict[str, jax.Array]
 
+# These match PyTorch's defaults, which ours follow: float32 for matmuls, and TF32 for convolutions.
+# The CPU has only the one way to multiply, so JAX is left at its default there.
+MATMUL_PRECISION, CONVOLUTION_PRECISION = "highest", "high"
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", MATMUL_PRECISION)
+
 
 def arrays_of(tensors: dict[str, Tensor]) -> Arrays:
     """Copy tensors to the device, so that nothing keeps PyTorch's model alive."""

@@ -123,6 +123,9 @@ def twin(workload: GPTTraining) -> Callable[[], np.ndarray]:
     return run
 
 
-def stablehlo_for_tpu(workload: GPTTraining) -> str:
-    traced = step.trace(workload, "tpu", initial_state(workload), workload.tokens().int().numpy())
-    return traced.lower(lowering_platforms=("tpu",)).as_text()
+def stablehlo_for_tpu(workload: GPTTraining, precision: str) -> str:
+    state, tokens = initial_state(workload), workload.tokens().int().numpy()
+    with jax.default_matmul_precision(precision):
+        return (
+            step.trace(workload, "tpu", state, tokens).lower(lowering_platforms=("tpu",)).as_text()
+        )

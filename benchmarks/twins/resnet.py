@@ -11,7 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.twins import Arrays, arrays_of, cross_entropy, normalised, zeros_like
+from benchmarks.twins import (
+    CONVOLUTION_PRECISION,
+    Arrays,
+    arrays_of,
+    cross_entropy,
+    normalised,
+    zeros_like,
+)
 from benchmarks.workloads import ResNetTraining
 
 # The parameters, their momenta, and the running statistics.
@@ -36,8 +43,9 @@ def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     padding = [(size // 2, size // 2)] * 2
     if not is_on_cpu() or (size > 1 and rows // stride > MOST_ROWS_FOR_MATMUL):
         layout = "NHWC", "HWIO", "NHWC"
+        precision = None if jax.default_backend() == "cpu" else CONVOLUTION_PRECISION
         return jax.lax.conv_general_dilated(
-            x, kernel, [stride] * 2, padding, dimension_numbers=layout
+            x, kernel, [stride] * 2, padding, dimension_numbers=layout, precision=precision
         )
     x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
     shifted = (

@@ -7,6 +7,7 @@ package main
 #include <abi.h>
 
 static inline int poll_interrupt(tt_exchange* exchange) { return exchange->interrupted(); }
+static inline tt_passes ask_passes(tt_exchange* exchange) { return exchange->passes(); }
 */
 import "C"
 
@@ -44,6 +45,10 @@ var frames = sync.Pool{New: func() any {
 	f := &frame{}
 	f.request.Data = func(bytes int) []byte { return unsafe.Slice((*byte)(f.exchange.data), bytes) }
 	f.request.Interrupted = func() bool { return C.poll_interrupt(f.exchange) != 0 }
+	f.request.Passes = func() (ofMatMuls, ofConvolutions int) {
+		passes := C.ask_passes(f.exchange)
+		return int(passes.matmul), int(passes.convolution)
+	}
 	return f
 }}
 

@@ -206,6 +206,11 @@ typedef char* (*tt_peers)(void* group, const tt_transfer* transfer);
 // set.
 typedef char* (*tt_store)(const char* key, char** value, int64_t* size);
 
+// The bfloat16 passes that PyTorch's settings ask of a float32 product: one, three or six.
+typedef struct {
+  int64_t matmul, convolution;
+} tt_passes;
+
 // One message and its answer. If `reply` is too short, Go points it to memory from malloc instead.
 // The shim frees that, and `warning`.
 typedef struct {
@@ -220,6 +225,8 @@ typedef struct {
   tt_peers peers;
   // Polled on the calling thread during a wait. Not zero ends the wait with TT_INTERRUPTED.
   int (*interrupted)(void);
+  // Called on the calling thread, and only for an op that heeds the answer.
+  tt_passes (*passes)(void);
 
   int64_t status;
   int64_t* reply;

@@ -100,7 +100,8 @@ type Args struct {
 	Op           *Op
 	Values       []Arg
 	DefaultDType hlo.DType
-	Precision    hlo.Precision
+	// Precision is that of the op's own products. A compiled graph has both kinds, so its convolutions have another.
+	Precision, ConvolutionPrecision hlo.Precision
 	// Measured holds what the rule's measuring part found.
 	Measured []int
 }

@@ -12,7 +12,7 @@ func HeedsPrecision(name string) bool {
 
 // HeedsPrecision also holds for an op that calls the user's code.
 func (op *Op) HeedsPrecision() bool {
-	return op.Rule != nil && op.Rule.heavy || op.Caller != nil || op.IsGraph()
+	return op.Rule != nil && op.Rule.IsHeavy() || op.Caller != nil || op.IsGraph()
 }
 
 // IsConvolution reports whether an op takes the precision of convolutions, and not that of matmuls.

@@ -121,7 +121,9 @@ func (e *Engine) attempt(request *Request, d *device.Device, reply *Reply, measu
 // headingOf returns all of a call but its values.
 func (e *Engine) headingOf(request *Request) aten.Args {
 	o := e.tiers.ops[request.Op]
-	return aten.Args{Op: o.Op, DefaultDType: aten.DTypeOf(request.DefaultDType), Precision: e.precisionFor(request, o)}
+	args := aten.Args{Op: o.Op, DefaultDType: aten.DTypeOf(request.DefaultDType)}
+	args.Precision, args.ConvolutionPrecision = e.precisionsFor(request, o)
+	return args
 }
 
 func (e *Engine) argsOf(request *Request) aten.Args {

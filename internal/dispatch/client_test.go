@@ -65,6 +65,7 @@ func (c client) send(verb Verb, op int, words []int, data []byte) (Status, *deco
 	c.Serve(&Request{
 		Verb: verb, Op: op, Trace: c.trace, Words: words, DefaultDType: aten.CodeOf(hlo.Float32), Generator: &device.Generator{},
 		Data: func(int) []byte { return data }, Interrupted: func() bool { return false },
+		Passes: func() (int, int) { return 6, 3 },
 	}, &reply)
 	return reply.Status, &decoder{words: reply.Words}
 }

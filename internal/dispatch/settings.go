@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"maps"
 	"slices"
-	"strings"
 	"sync/atomic"
 
+	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/bucket"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
@@ -31,8 +31,6 @@ type settings struct {
 	blocks        atomic.Pointer[blocks]
 	syncDebugMode atomic.Int32
 	lastBlock     int
-	// Outside a block that sets their precision, matmuls have what the script has told PyTorch, if anything.
-	matMulPrecision hlo.Precision
 }
 
 func (s *settings) of(thread int) *Choices { return s.blocks.Load().of(thread) }
@@ -69,23 +67,25 @@ func (e *Engine) heedSettings(thread int, d *device.Device) {
 	}
 }
 
-// precisionFor returns the precision of an op's matmuls and convolutions. Those that are only a means to some other
-// op, as in affine_grid, keep all their bits.
-func (e *Engine) precisionFor(request *Request, o *op) hlo.Precision {
-	isMeans := request.AtFullPrecision || o.Rule != nil && !o.Rule.IsHeavy()
-	if request.Trace != 0 {
-		t := e.traces.open[request.Trace]
-		isMeans = isMeans || !t.op.IsGraph() && t.op.Caller == nil
+var precisionOfPasses = [...]hlo.Precision{1: hlo.Default, 3: hlo.High, 6: hlo.Highest}
+
+// precisionsFor returns the precision of an op's own products, and that of any convolutions that it calls.
+func (e *Engine) precisionsFor(request *Request, o *op) (own, ofConvolutions hlo.Precision) {
+	if request.AtFullPrecision || !o.HeedsPrecision() {
+		return hlo.Highest, hlo.Highest
 	}
-	switch chosen := e.settings.of(request.Thread).Precision; {
-	case isMeans:
-		return hlo.Highest
-	case chosen != nil:
-		return *chosen
-	case e.settings.matMulPrecision == hlo.Default || strings.Contains(o.Name, "convolution"):
-		return hlo.Default
+	if t := e.traces.open[request.Trace]; t != nil {
+		own, ofConvolutions = t.ofMatMuls, t.ofConvolutions
+	} else if chosen := e.settings.of(request.Thread).Precision; chosen != nil {
+		own, ofConvolutions = *chosen, *chosen
+	} else {
+		matMul, convolution := request.Passes()
+		own, ofConvolutions = precisionOfPasses[matMul], precisionOfPasses[convolution]
 	}
-	return e.settings.matMulPrecision
+	if aten.IsConvolution(o.Name) {
+		own = ofConvolutions
+	}
+	return own, ofConvolutions
 }
 
 func eagerModeOf(machine host.Host) (EagerMode, error) {
@@ -167,11 +167,6 @@ func (e *Engine) changeSettings(cause block, next *blocks) {
 	for _, d := range e.runtime.Devices {
 		e.heedSettings(cause.thread, d)
 	}
-}
-
-// SetMatMulPrecision follows torch.set_float32_matmul_precision.
-func (e *Engine) SetMatMulPrecision(precision hlo.Precision) {
-	e.locked(func() { e.settings.matMulPrecision = precision })
 }
 
 // ForgetSizes lets programs start at their exact sizes again, so that one test does not pad those of another.

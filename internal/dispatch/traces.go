@@ -7,6 +7,7 @@ import (
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/tensor"
 )
 
@@ -19,6 +20,8 @@ type trace struct {
 	key    []byte
 	// function is the number of the Python function that is traced, or zero.
 	function int
+	// The ops within the trace take the precisions in its key, whatever the settings are by then.
+	ofMatMuls, ofConvolutions hlo.Precision
 	// signature is kept for an op whose rule calls what is traced.
 	signature aten.Signature
 	// isDynamic marks a callee, or a captured graph, whose numbers and sizes may change.
@@ -73,6 +76,7 @@ func (e *Engine) beginTrace(request *Request, reply *Reply) {
 	t := &trace{op: e.tiers.ops[request.Op], parent: e.traces.open[request.Trace]}
 	args := e.argsOf(request)
 	t.key, t.function = slices.Clone(e.tiers.keyOf(byTrace, args, nil)), functionOf(args)
+	t.ofMatMuls, t.ofConvolutions = args.Precision, args.ConvolutionPrecision
 	t.isDynamic = t.op.IsGraph() && args.Get("dynamic").Int != 0
 	var sizes map[string][]int
 	if t.op.Caller != nil {

@@ -87,7 +87,7 @@ type Request struct {
 	graph.Caller
 	// Probed says that the CPU kernel has accepted the call, and Traced that it has just been traced.
 	Probed, Traced bool
-	// AtFullPrecision says that one of PyTorch's composite kernels made the call, as a means to another op.
+	// AtFullPrecision says that PyTorch made the call as a means to another op, in a composite kernel or a gradient.
 	AtFullPrecision bool
 	DefaultDType    int
 	Generator       *device.Generator
@@ -98,6 +98,8 @@ type Request struct {
 	Peers collective.Peers
 	// Interrupted is polled during waits.
 	Interrupted func() bool
+	// Passes returns the bfloat16 passes that PyTorch's settings ask of float32 products.
+	Passes func() (ofMatMuls, ofConvolutions int)
 }
 
 // Reply is the answer to a Request.

@@ -20,6 +20,15 @@ func (b *Builder) precision() Attributes {
 	return Attributes{IntAttribute(precisionAttribute, int(b.Precision))}
 }
 
+// precision is the builder's, unless one pass takes all the bits of x. The programs of a narrow model are then the
+// same at any setting.
+func (x Value) precision() Attributes {
+	if d := x.DType(); d == BFloat16 || d.Size() == 1 {
+		return Attributes{IntAttribute(precisionAttribute, int(Default))}
+	}
+	return x.b.precision()
+}
+
 // Precision returns that of a matmul or a convolution.
 func (in Instr) Precision() Precision { return Precision(in.get().attributes.Int(precisionAttribute)) }
 
@@ -80,7 +89,7 @@ func (x Value) Dot(y Value, c Contraction) Value {
 	}
 	return x.b.emit(instr{
 		prim: matmulOp, typ: Type{accumulator(x.DType()), dims},
-		ints: [][]int{c.LeftBatch, c.RightBatch, c.Left, c.Right}, attributes: x.b.precision(),
+		ints: [][]int{c.LeftBatch, c.RightBatch, c.Left, c.Right}, attributes: x.precision(),
 	}, x, y)
 }
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchtpu import _groups, _host, _jagged, _linear_loss, _runtime, _timeline
+from torchtpu import _groups, _host, _jagged, _linear_loss, _timeline
 from torchtpu._patches import data_parallel, sharing, steps
 from torchtpu._patching import PATCHES, Patch, patch
 
@@ -42,7 +42,6 @@ def apply_at_import(compile_graph: _Function) -> None:
     _compile_for_tpu_by_default.apply(compile_graph)
     _print_from_the_host.apply()
     _take_linear_losses_in_blocks.apply()
-    _follow_matmul_precision.apply()
     _count_launches_as_device_time.apply()
     data_parallel.apply()
     sharing.apply()
@@ -199,22 +198,6 @@ def _take_linear_losses_in_blocks(spelt_out: _Function) -> _Function:
         return spelt_out(input, *rest, **named) if loss is None else loss
 
     return linear_cross_entropy
-
-
-@patch("torch:set_float32_matmul_precision", otherwise="matmuls heed only torch.tpu.precision")
-def _follow_matmul_precision(set_precision: _Function) -> _Function:
-    """PyTorch's default is "highest", which would take a TPU six passes for each matmul.
-
-    So the setting counts only once a script has made it, and PyTorch keeps no record of that.
-    """
-
-    @functools.wraps(set_precision)
-    def set_for_tpu_too(precision: str) -> None:
-        set_precision(precision)
-        level = ["medium", "high", "highest"].index(torch.get_float32_matmul_precision())
-        _runtime.when_started(lambda: _runtime.command("set_matmul_precision", precision=level))
-
-    return set_for_tpu_too
 
 
 # The patches below are made when something else imports their modules.
