@@ -124,6 +124,9 @@ func TestALoopCountsEachTrip(t *testing.T) {
 		"a triangle": {1 + 2 + 3 + 4 + 5, func(x, zero hlo.Value, sum []hlo.Value) []hlo.Value {
 			return hlo.For(zero, zero.Const(5), sum, func(i hlo.Value, sum []hlo.Value) []hlo.Value { return hlo.For(zero, i.Add(1), sum, visit(x)) })
 		}},
+		"rare": {0, func(x, zero hlo.Value, sum []hlo.Value) []hlo.Value {
+			return hlo.Rarely(x.At(0, 0).At(0, 0).IsNaN(), sum, func(hlo.Value) []hlo.Value { return visit(x)(zero, sum) })
+		}},
 		"by data": {side / 256, func(x, zero hlo.Value, sum []hlo.Value) []hlo.Value {
 			return hlo.For(zero, x.At(0, 0).At(0, 0).Convert(hlo.Int32), sum, visit(x))
 		}},

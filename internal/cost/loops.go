@@ -46,6 +46,10 @@ func (known scalars) trips(loop *op) (trips int, inside scalars) {
 	// A counted loop compares a part of its state with an end, and adds a step to that part.
 	if test := source(condition.Results[0]).Op; test != nil && test.Name == "compare" {
 		if i := slices.Index(condition.Params, source(test.Operands[0])); i >= 0 {
+			if bound := slices.Index(condition.Params, source(test.Operands[1])); bound >= 0 && isFromBool(loop.Operands[bound]) {
+				// This is hlo.Rarely's loop.
+				return 0, inside
+			}
 			first, hasFirst := known.of(loop.Operands[i])
 			end, hasEnd := inside.of(test.Operands[1])
 			inside[body.Params[i]] = first
@@ -59,6 +63,11 @@ func (known scalars) trips(loop *op) (trips int, inside scalars) {
 		}
 	}
 	return blocksSliced(body.Ops), inside
+}
+
+func isFromBool(v *value) bool {
+	o := source(v).Op
+	return o != nil && o.Name == "convert" && o.Operands[0].DType == "i1"
 }
 
 // blocksSliced stands in for trips that depend on data, as those over the tiles that a mask leaves. The loop is

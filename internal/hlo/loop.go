@@ -46,6 +46,24 @@ func For(from, to Value, state []Value, step func(index Value, state []Value) []
 	return outer.emitMany(instr{prim: whileOp, regions: []*Func{condition, advance}}, types, operands...)[2:len(params)]
 }
 
+// Rarely replaces some values by what compute returns, if a scalar condition holds. Estimates of time leave that work
+// out. It is a loop of at most one trip, and a compiler may move out of a loop whatever does not depend on its
+// counter. So compute must make its heavy work depend on isRunning, which is always true.
+func Rarely(condition Value, values []Value, compute func(isRunning Value) []Value) []Value {
+	trips := condition.Convert(Int32)
+	return For(trips.Const(0), trips, values, func(index Value, _ []Value) []Value { return compute(index.Eq(0)) })
+}
+
+// IsRare reports whether an instruction comes from Rarely.
+func (in Instr) IsRare() bool {
+	loop := in.get()
+	if loop.prim != whileOp || len(loop.operands) < 2 {
+		return false
+	}
+	trips := &in.f.instrs[loop.operands[1]]
+	return trips.prim == &convertOp.primitive && len(trips.typ.Dims) == 0 && in.f.instrs[trips.operands[0]].typ.DType == Bool
+}
+
 // closure holds what the body of a For takes from the function around it.
 type closure struct {
 	outer    *Builder

@@ -47,6 +47,9 @@ func workOf(f *hlo.Func) (elements float64, instructions int) {
 		case hlo.LinkedName:
 			return math.Inf(1), 0
 		case "stablehlo.while", "func.call":
+			if in.IsRare() {
+				continue
+			}
 			for _, region := range in.Regions() {
 				inner, count := workOf(region)
 				elements, instructions = elements+float64(tripsOf(in))*inner, instructions+count

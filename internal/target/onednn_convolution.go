@@ -85,6 +85,9 @@ func (k libraryKernels) convolve(p convolutionParts, x, y hlo.Value) hlo.Value {
 	if !ok {
 		return hlo.Value{}
 	}
+	if k.overreads(p, x.DType()) {
+		p, x, y = p.withEvenChannels(x, y)
+	}
 	const input, weight, output = 0, 1, 2
 	roles := map[onednn.Operation][3]int{
 		onednn.Convolution: {input, weight, output}, onednn.InputGradient: {output, weight, input}, onednn.WeightGradient: {input, output, weight},
@@ -126,6 +129,36 @@ func (k libraryKernels) convolve(p convolutionParts, x, y hlo.Value) hlo.Value {
 	// Each part of the batch gives a gradient of the whole weight.
 	task.Result.Steps[0] = weights
 	return k.call(task, left, right, append([]int{v.tiles}, dims...)).Sum(0)
+}
+
+// summed returns the dimension of the weight whose channels a convolution or an input's gradient sums over.
+func (p convolutionParts) summed() int {
+	if p.operation == onednn.InputGradient {
+		return 1
+	}
+	return 2
+}
+
+// overreads reports whether the library would read beyond a group's channels. It multiplies those of bfloat16 in pairs.
+// An odd one is paired with the first of the next group or pixel, under a weight of zero, and zero times NaN is NaN.
+func (k libraryKernels) overreads(p convolutionParts, dtype hlo.DType) bool {
+	isDepthwise := p.weight[0] > 1 && p.weight[1] == 1 && p.weight[2] == 1
+	return dtype == hlo.BFloat16 && k.takes(dtype) && p.operation != onednn.WeightGradient && !isDepthwise && p.weight[p.summed()]%2 == 1
+}
+
+// withEvenChannels adds a channel of zeros to each group of the images that are read, and of the weight.
+func (p convolutionParts) withEvenChannels(images, weight hlo.Value) (convolutionParts, hlo.Value, hlo.Value) {
+	groups, channels, dims := p.weight[0], p.weight[p.summed()], images.Dims()
+	pixels := hlo.Product(dims[2:])
+	zeros := images.Builder().Zeros(images.DType(), dims[0]*groups, pixels)
+	images = hlo.Concat(1, images.Reshape(dims[0]*groups, channels*pixels), zeros).Reshape(hlo.With(dims, 1, groups*(channels+1))...)
+	p.weight = hlo.With(p.weight, p.summed(), channels+1)
+	if p.operation == onednn.InputGradient {
+		p.output = images.Dims()
+	} else {
+		p.input = images.Dims()
+	}
+	return p, images, weight.Resize(p.weight)
 }
 
 // distinctOf views x such that no two of its elements are one in the buffer.

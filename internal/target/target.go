@@ -59,7 +59,7 @@ var (
 			"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": true,
 			"xla_cpu_use_fusion_emitters": false, "xla_cpu_parallel_codegen_split_count": 1,
 		},
-		Passes: []Pass{splitLongContractions, chooseKernels, inlineComposites, widenLongSums, findExtremaInLanes, pinBFloat16Operands, moveNarrowFloatsAsBits, addFences},
+		Passes: []Pass{splitLongContractions, chooseKernels, convolveGroupsApart, inlineComposites, widenLongSums, findExtremaInLanes, pinBFloat16Operands, moveNarrowFloatsAsBits, addFences},
 		Kernels: map[string]hlo.Rewrite{
 			hlo.MatMulName: cpuMatMul, hlo.MaxPositionsName: cpuMaxPositions, hlo.MaxGradientName: cpuMaxGradient,
 		},

@@ -74,7 +74,7 @@ func (t tile) accumulated(state []hlo.Value) []hlo.Value {
 	shift := shiftFor(top)
 	powers, decay := s.scores.Sub(shift.Unsqueeze(4)).Exp(), earlierTop.Sub(shift).Exp()
 	state[0], state[1] = top, total.Mul(decay).Add(powers.Sum(4))
-	state[2] = mixed.Mul(decay.Unsqueeze(4)).Add(t.overKeys(t.dropped(powers), t.value))
+	state[2] = mixed.Mul(decay.Unsqueeze(4)).Add(t.overVisible(s, t.overKeys, t.dropped(powers), t.value))
 	for i, failed := range s.failures {
 		state[3+i] = state[3+i].Or(failed)
 	}

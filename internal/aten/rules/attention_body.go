@@ -25,6 +25,8 @@ type attention struct {
 	grad, output, logSums, toLogSums hlo.Value
 
 	isCausal bool
+	// hasDocuments says that first and end keep samples apart. isCareful marks the pass in which no hidden pair counts.
+	hasDocuments, isCareful bool
 	// An attention with the user's functions in it is no composite, since no target has a kernel for it.
 	flex *flex
 }
@@ -45,7 +47,7 @@ func (a attention) composite(name string, body func(attention) []hlo.Value) []hl
 	attributes := hlo.Attributes{
 		hlo.BoolAttribute("is_causal", a.isCausal), hlo.BoolAttribute("has_bias", a.bias.Exists()),
 		hlo.BoolAttribute("has_dropout", a.randomKey.Exists()), hlo.BoolAttribute("has_bounds", a.first.Exists()),
-		hlo.BoolAttribute("has_log_sums_gradient", a.toLogSums.Exists()),
+		hlo.BoolAttribute("has_log_sums_gradient", a.toLogSums.Exists()), hlo.BoolAttribute("has_documents", a.hasDocuments),
 	}
 	var operands []hlo.Value
 	for _, operand := range a.operands() {
@@ -78,7 +80,7 @@ func (a attention) forward() attended {
 	if a.isLong() {
 		body = attention.forwardInBlocks
 	}
-	results := a.composite("attention", body)
+	results := a.composite("attention", func(a attention) []hlo.Value { return a.isolating(body) })
 	return attended{results[0], results[1], results[2], results[3:]}
 }
 
@@ -90,7 +92,7 @@ func (a attention) backward(wantsBias bool) []hlo.Value {
 		body = attention.backwardInBlocks
 	}
 	return a.composite("attention_backward", func(a attention) []hlo.Value {
-		sums := body(a, wantsBias)
+		sums := a.isolating(func(a attention) []hlo.Value { return body(a, wantsBias) })
 		sums[0], sums[1], sums[2] = a.narrowed(sums[0].Mul(a.scale)), a.narrowed(sums[1].Mul(a.scale)), a.narrowed(sums[2])
 		if wantsBias {
 			sums[3] = sums[3].Reshape(a.bias.Dims()...).Convert(a.bias.DType())
@@ -104,7 +106,7 @@ func (a attention) forwardAtOnce() []hlo.Value {
 	s := t.scored()
 	top := s.scores.Amax(4)
 	powers := s.scores.Sub(shiftFor(top).Unsqueeze(4)).Exp()
-	return append(a.normalised(top, powers.Sum(4), t.overKeys(t.dropped(powers), a.value)), s.failures...)
+	return append(a.normalised(top, powers.Sum(4), t.overVisible(s, t.overKeys, t.dropped(powers), a.value)), s.failures...)
 }
 
 // shiftFor returns what is subtracted from a row's scores, given the greatest of them.

@@ -138,6 +138,9 @@ func (t tile) modified(scores hlo.Value) scored {
 
 // throughModifier takes the gradient of a tile's modified scores back through score_mod.
 func (t tile) throughModifier(s scored, toModified hlo.Value) (toScores hlo.Value, toCaptured []hlo.Value) {
+	if t.isCareful {
+		s.unmodified, toModified = s.visible.Select(s.unmodified, 0), s.visible.Select(toModified, 0)
+	}
 	inputs := t.calleeInputs(s.unmodified)
 	inputs["to_scores"] = t.merged(toModified)
 	results, _ := t.flex.Apply(inputs)

@@ -93,11 +93,11 @@ func packedOf(c *aten.Call, randomKey hlo.Value) packed {
 	query, key, value = p.headsFirst(query), p.headsFirst(key), p.headsFirst(value)
 	c.Require(key.Dim(1) > 0 && query.Dim(1)%key.Dim(1) == 0, "the heads of the key must divide those of the query")
 
-	// What lies between documents may be anything, as in a cache, and zero times NaN would reach the results.
+	// What lies between documents may be anything, as in a cache, and a NaN there would cost a second pass at each call.
 	document, hasQuery := queries.locate(query.Dim(2))
 	_, hasKey := keys.locate(key.Dim(2))
 	p.attention = attentionOn(c, zeroedUnless(hasQuery, query), zeroedUnless(hasKey, key), zeroedUnless(hasKey, value), randomKey)
-	p.hasQuery = hasQuery
+	p.hasQuery, p.hasDocuments = hasQuery, p.hasOffsets
 
 	of := func(x hlo.Value) hlo.Value { return x.Gather([]int{0}, document) }
 	p.first, p.end = of(keys.starts), hasQuery.Select(of(keys.ends), 0)

@@ -58,6 +58,9 @@ func (t tile) scored() scored {
 		}
 		s.visible = condition
 	}
+	if t.flex != nil && t.isCareful {
+		limit(t.hiddenByModifier(s.unmodified).Not())
+	}
 	rows, columns := t.queries.positions().Unsqueeze(1), t.keys.positions()
 	if !t.keys.isWhole() {
 		limit(t.queries.owns().Unsqueeze(1).And(t.keys.owns()))
@@ -104,6 +107,8 @@ func (t tile) gradients(s scored, weights, toWeights, expected hlo.Value, wantsB
 		others = []hlo.Value{sumToShape(t.merged(toScores), t.bias.Dims())}
 	}
 	return append([]hlo.Value{
-		t.merged(t.overKeys(toScores, t.key)), t.overQueries(toScores, t.split(t.query)), t.overQueries(t.dropped(weights), t.split(t.grad)),
+		t.merged(t.overVisible(s, t.overKeys, toScores, t.key)),
+		t.overVisible(s, t.overQueries, toScores, t.split(t.query)),
+		t.overVisible(s, t.overQueries, t.dropped(weights), t.split(t.grad)),
 	}, others...)
 }
