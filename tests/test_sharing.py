@@ -116,6 +116,15 @@ def test_views_that_are_sent_together_still_share_their_storage():
     assert (type(whole), whole.is_tpu, whole.tolist()) == (nn.Parameter, True, [0, 1, 0, 3, 0, 5])
 
 
+def test_memory_that_other_processes_could_not_share_is_refused():
+    x = torch.zeros(3, device="tpu")
+    model = nn.Linear(2, 2).to("tpu")
+    for share in (x.share_memory_, x.untyped_storage().share_memory_, model.share_memory):
+        with pytest.raises(RuntimeError, match="another process would get a copy"):
+            share()
+    assert (x.is_shared(), x.cpu().share_memory_().is_shared()) == (False, True)
+
+
 @pytest.mark.slow
 def test_a_loaders_spawned_workers_may_make_tensors_on_the_device(tmp_path):
     (tmp_path / "load.py").write_text("""if True:
@@ -145,7 +154,6 @@ def written(storage):
         lambda storage: storage.fill_(7).tolist(),
         lambda storage: storage.__setitem__(1, 9),
         lambda storage: (storage[2], storage[1:3].tolist()),
-        lambda storage: storage.share_memory_().tolist(),
         lambda storage: copy.deepcopy(storage).tolist(),
         lambda storage: storage._set_from_file(
             io.BytesIO(b"\4" + bytes(7) + b"abcd"), None, False, 1

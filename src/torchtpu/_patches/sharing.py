@@ -22,6 +22,7 @@ def apply() -> None:
     _import_own_tensors_in_place.apply()
     _work_on_bytes_on_the_host.apply()
     _send_storages_as_copies.apply()
+    _refuse_to_share_memory.apply()
 
 
 @patch("torch:Tensor.__dlpack__", "torch:Tensor.__dlpack_device__", otherwise="DLPack raises")
@@ -98,3 +99,27 @@ def _send_storages_as_copies(reduce: _Function) -> _Function:
 
     ForkingPickler.register(UntypedStorage, reduce_by_way_of_the_host)
     return reduce_by_way_of_the_host
+
+
+@patch(
+    "torch:UntypedStorage.share_memory_",
+    "torch:UntypedStorage.is_shared",
+    otherwise="share_memory_() on tpu shares nothing, and does not say so",
+)
+def _refuse_to_share_memory(share: _Function, is_shared: _Function) -> tuple[_Function, ...]:
+    """PyTorch takes it for granted that other processes can map a device's memory, as on CUDA."""
+
+    @functools.wraps(share)
+    def share_unless_on_tpu(storage: UntypedStorage, *rest: Any, **named: Any) -> Any:
+        if storage.device.type == "tpu":
+            raise RuntimeError(
+                "share_memory_() is not possible on tpu: another process would get a copy, and "
+                "neither would see the other's changes. Share a tensor on the CPU, or train with "
+                "torch.distributed. To send a copy, leave this call out."
+            )
+        return share(storage, *rest, **named)
+
+    def is_shared_off_tpu(storage: UntypedStorage) -> Any:
+        return storage.device.type != "tpu" and is_shared(storage)
+
+    return share_unless_on_tpu, is_shared_off_tpu
