@@ -5,10 +5,14 @@
 #define TORCHTPU_HAS_GRAPH_REGISTRY
 #endif
 
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/record_function.h>
+
 #include <atomic>
 #include <fstream>
 #include <map>
 #include <mutex>
+#include <string_view>
 
 #include "shim.h"
 
@@ -24,12 +28,101 @@ std::mutex kept_mutex;
 // Never destroyed: a graph may outlive static destructors.
 auto& kept_generators = *new std::map<int64_t, std::map<const void*, at::Generator>>();
 
+// A replay runs no work of the CPU and reads none of its memory. So a capture notes the CPU tensors
+// that its results may depend on, and a replay refuses to run once one of them has changed.
+class HostInputs {
+ public:
+  void note(const at::RecordFunction& call) {
+    std::vector<at::Tensor> on_host;
+    bool uses_device = false;
+    for (const c10::IValue& input : call.inputs()) {
+      uses_device |= input.isDevice() && input.toDevice().type() == kTPU;
+      for (const c10::IValue& item : input.isList() ? input.toListRef() : c10::ArrayRef(input)) {
+        if (!item.isTensor() || !item.toTensor().defined()) continue;
+        const at::Tensor& tensor = item.toTensor();
+        uses_device |= is_ours(tensor);
+        if (tensor.is_cpu() && tensor.has_storage()) on_host.push_back(tensor);
+      }
+    }
+    const std::string_view name = call.name();
+    const bool copies = name == "aten::copy_" || name == "aten::copy" || name == "aten::_to_copy";
+    for (const at::Tensor& tensor : on_host) {
+      Input& input = inputs_[tensor.storage().unsafeGetStorageImpl()];
+      input.storage = tensor.storage();
+      input.meets_device |= uses_device;
+      uploads_ |= uses_device && copies;
+    }
+  }
+
+  // What has been uploaded may have been computed from any CPU tensor that the block has used.
+  void close() {
+    uploads_draws_ = uploads_ && !draws_.equal(state_of_generator());
+    std::erase_if(inputs_, [&](const auto& entry) {
+      const c10::Storage& storage = entry.second.storage;
+      // One that cannot be resized may be a view of another library's memory.
+      const bool is_temporary = storage.use_count() == 1 && storage.resizable();
+      return is_temporary || !(uploads_ || entry.second.meets_device);
+    });
+    for (auto& [_, input] : inputs_) input.captured = bytes_of(input.storage);
+  }
+
+  void require_unchanged() const {
+    TORCH_CHECK(!uploads_draws_,
+                "this graph's block drew random numbers on the CPU and copied data from the CPU, "
+                "and a replay does neither again. Draw them on tpu, or before each replay.");
+    for (const auto& [_, input] : inputs_) {
+      TORCH_CHECK(input.captured == bytes_of(input.storage),
+                  "a CPU tensor that this graph's block used has changed since the capture, and a "
+                  "replay would not see that. Keep the tensor on tpu, and copy new values into it "
+                  "before each replay.");
+    }
+  }
+
+ private:
+  static std::string_view bytes_of(const c10::Storage& storage) {
+    return {static_cast<const char*>(storage.data()), storage.data() ? storage.nbytes() : 0};
+  }
+  static at::Tensor state_of_generator() {
+    return at::detail::getDefaultCPUGenerator().get_state();
+  }
+
+  struct Input {
+    c10::Storage storage;
+    bool meets_device = false;
+    std::string captured;
+  };
+  std::map<const void*, Input> inputs_;
+  at::Tensor draws_ = state_of_generator();
+  bool uploads_ = false, uploads_draws_ = false;
+};
+
+// This needs kept_mutex, as do its items while their graph is open.
+auto& host_inputs = *new std::map<int64_t, std::shared_ptr<HostInputs>>();
+at::CallbackHandle host_observer;
+
+std::shared_ptr<HostInputs> host_inputs_of(int64_t graph) {
+  const std::lock_guard lock(kept_mutex);
+  const auto found = host_inputs.find(graph);
+  return found == host_inputs.end() ? nullptr : found->second;
+}
+
+std::unique_ptr<at::ObserverContext> note_host_inputs(const at::RecordFunction& call) {
+  if (const auto inputs = host_inputs_of(open_graph)) {
+    const std::lock_guard lock(kept_mutex);
+    inputs->note(call);
+  }
+  return nullptr;
+}
+
 void act_on_graph(int64_t action, int64_t graph) {
   Exchange(TT_GRAPH, 0).word(action).word(graph).send();
 }
 
 void note_closed(int64_t graph) {
-  if (open_graph.compare_exchange_strong(graph, 0)) capturing_device = -1;
+  if (graph == 0 || !open_graph.compare_exchange_strong(graph, 0)) return;
+  capturing_device = -1;
+  at::removeCallback(host_observer);
+  host_inputs_of(graph)->close();
 }
 
 int64_t begin_graph(int64_t earlier) {
@@ -38,7 +131,14 @@ int64_t begin_graph(int64_t earlier) {
   exchange.raw.generator = default_state(device);
   exchange.word(TT_BEGIN_GRAPH).word(earlier).send();
   capturing_device = device;
-  return open_graph = exchange.next();
+  const int64_t graph = exchange.next();
+  auto inputs = std::make_shared<HostInputs>();
+  host_observer = at::addThreadLocalCallback(at::RecordFunctionCallback(note_host_inputs)
+                                                 .needsInputs(true)
+                                                 .scopes({at::RecordScope::FUNCTION}));
+  const std::lock_guard lock(kept_mutex);
+  host_inputs[graph] = std::move(inputs);
+  return open_graph = graph;
 }
 
 void end_graph(int64_t graph) {
@@ -46,16 +146,24 @@ void end_graph(int64_t graph) {
   act_on_graph(TT_END_GRAPH, graph);
 }
 
-void replay_graph(int64_t graph) { act_on_graph(TT_REPLAY_GRAPH, graph); }
+void replay_graph(int64_t graph) {
+  // Go says what is wrong with a graph that is open, or that does not exist.
+  if (const auto inputs = host_inputs_of(graph); inputs && graph != open_graph) {
+    inputs->require_unchanged();
+  }
+  act_on_graph(TT_REPLAY_GRAPH, graph);
+}
 
 void drop_graph(int64_t graph) {
   if (graph == 0 || is_forked()) return;
   note_closed(graph);
   act_on_graph(TT_DROP_GRAPH, graph);
-  // Python may own a generator, so it is let go only once the lock is.
+  // Python may own a generator or a storage, so they are let go only once the lock is.
   decltype(kept_generators.extract(graph)) generators;
+  decltype(host_inputs.extract(graph)) inputs;
   const std::lock_guard lock(kept_mutex);
   generators = kept_generators.extract(graph);
+  inputs = host_inputs.extract(graph);
 }
 
 void dump_graph(int64_t graph, const std::string& path) {

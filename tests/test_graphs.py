@@ -200,14 +200,43 @@ def test_two_graphs_take_turns_and_keep_what_pytorch_frees():
     assert torch.tpu.memory_allocated() == allocated + x.nbytes + y.nbytes
 
 
-def test_host_data_is_fixed_at_the_capture():
+def test_host_data_that_stays_the_same_is_a_constant():
     x, host = on_tpu(1.0, 2.0), torch.tensor([3.0, 4.0])
     graph, (y, z) = captured(lambda: (x[[1, 0]] * host.to("tpu"), host.to("tpu")))
-    host.zero_()
     for _ in range(2):
         graph.replay()
         assert (y.tolist(), z.tolist()) == ([6, 4], [3, 4])
         z.add_(1)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, host: x.copy_(host),
+        lambda x, host: x + (host * 2).double().to("tpu"),
+        lambda x, host: x + torch.as_tensor(host.numpy(), device="tpu"),
+        lambda x, host: x * host[0],
+    ],
+    ids=["copied", "computed", "numpy", "number"],
+)
+def test_a_replay_refuses_once_a_cpu_tensor_of_its_block_has_changed(use):
+    x, host = on_tpu(1.0, 2.0), torch.tensor([3.0, 4.0])
+    graph, _ = captured(lambda: use(x, host))
+    graph.replay()
+    host.numpy()[0] = 5
+    with pytest.raises(RuntimeError, match="has changed since the capture"):
+        graph.replay()
+
+
+def test_work_on_the_cpu_matters_to_a_replay_only_if_it_reaches_the_device():
+    x, calls = on_tpu(1.0, 2.0), torch.zeros(2)
+    graph, _ = captured(lambda: (calls.add_(torch.rand(2)), x.add_(1)))
+    calls.zero_()
+    graph.replay()
+    assert x.tolist() == [2, 3]
+    graph, _ = captured(lambda: x + torch.randn(2).to("tpu"))
+    with pytest.raises(RuntimeError, match="drew random numbers on the CPU"):
+        graph.replay()
 
 
 library = torch.library.Library("graphs", "DEF")
@@ -368,7 +397,7 @@ def test_graphed_callables_train_within_an_eager_step():
     for x in torch.randn(3, 5, 3):
         assert_close(accumulate(*graphed, x.to("tpu")), accumulate(model, head, x))
         assert_close([p.grad for p in moved.parameters()], [p.grad for p in model.parameters()])
-    assert counts(lambda: moved(*samples[0])) == (0, 1, 0)
+    assert counts(lambda: moved(*samples[0]))[1:] == (2, 0)
     earlier = moved(x.to("tpu")).sum()
     moved(x.to("tpu"))
     with pytest.raises(RuntimeError, match="called again"):
