@@ -46,9 +46,11 @@ class Overlay:
         is_link = follows and self.found(whole) == whole and whole.is_symlink()
         return whole.resolve() if is_link else whole
 
+    def is_device(self, path: Path) -> bool:
+        return path.parts[1:2] in (("dev",), ("proc",), ("sys",)) and "shm" not in path.parts
+
     def is_real(self, path: Path) -> bool:
-        is_device = path.parts[1:2] in (("dev",), ("proc",), ("sys",)) and "shm" not in path.parts
-        return is_device or any(map(path.is_relative_to, self.real_folders))
+        return self.is_device(path) or any(map(path.is_relative_to, self.real_folders))
 
     def _shadow_of(self, path: Path) -> Path:
         return path if self.is_real(path) else self.shadow / path.relative_to("/")
@@ -167,9 +169,11 @@ def _stand_ins(files: Overlay) -> dict[str, _Function]:
         return real(path, *rest, **named)
 
     def open_(real: _Function, path: Any, flags: int, mode: int = 0o777, **named: Any) -> Any:
-        if not flags & _WRITES or files.is_real(at(path, named.get("dir_fd"))):
+        if not flags & _WRITES or files.is_device(at(path, named.get("dir_fd"))):
             return read(real, path, flags, mode, **named)
-        whole = at(path, named.get("dir_fd"), follows=True)
+        # A link in a real folder may lead out of it.
+        if files.is_real(whole := at(path, named.get("dir_fd"), follows=True)):
+            return real(path, flags, mode, **named)
         if flags & os.O_CREAT and flags & os.O_EXCL:
             return real(files.created(whole), flags, mode)
         return real(files.writable(whole, keeps_content=not flags & os.O_TRUNC), flags, mode)
@@ -198,13 +202,17 @@ def _stand_ins(files: Overlay) -> dict[str, _Function]:
     def link(real: _Function, src: Any, dst: Any, **named: Any) -> None:
         source = files.found(at(src, named.get("src_dir_fd")))
         made = files.created(at(dst, named.get("dst_dir_fd")))
-        real(source, made) if files.is_real(source) else made.symlink_to(source)
+        real(source, made) if files.is_real(source.resolve()) else made.symlink_to(source)
 
     def truncate(real: _Function, path: Any, length: int) -> None:
         real(path if isinstance(path, int) else files.writable(at(path, follows=True)), length)
 
     def describe(real: _Function, path: Any, *rest: Any, **named: Any) -> None:
         """The times, owner and permissions of a real file are left as they are."""
+        if isinstance(path, int):
+            if files.is_real(Path(f"/proc/self/fd/{path}").resolve()):
+                real(path, *rest, **named)
+            return
         found = files.found(at(path, named.pop("dir_fd", None))).resolve(strict=True)
         if files.is_real(found):
             real(found, *rest, **named)
@@ -219,7 +227,16 @@ def _stand_ins(files: Overlay) -> dict[str, _Function]:
         symlink: ("symlink",),
         link: ("link",),
         truncate: ("truncate",),
-        describe: ("chmod", "chown", "utime", "setxattr"),
+        describe: (
+            "chmod",
+            "fchmod",
+            "chown",
+            "fchown",
+            "lchown",
+            "utime",
+            "setxattr",
+            "removexattr",
+        ),
     }
     return {name: stand_in for stand_in, names in serving.items() for name in names}
 

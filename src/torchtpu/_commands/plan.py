@@ -1,15 +1,18 @@
 """Say whether a script fits on a TPU, how fast it runs and what it costs, with no TPU at hand."""
 
 import argparse
+import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torchtpu._commands import landlock, rehearsal
+from torchtpu._commands import hub_cache, hub_relay, landlock, rehearsal, seccomp, staging
 from torchtpu._messages import PlanRequest, Presentation
 from torchtpu._runtime import ask
 
@@ -35,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=_positive, metavar="N", help="stop after N optimizer steps")
     add("--price", action="append", metavar="SLICE=DOLLARS_PER_HOUR", help="may be repeated")
     add("--estimator", default="", help="model or libtpu; default: libtpu if it is installed")
+    add("--network", action="store_true", help="let a dry plan's script use the network freely")
     add("--unguarded", action="store_true", help="allow --dry on a kernel with no Landlock")
     add("--json", type=_output, metavar="FILE", help="write the plan as JSON")
     add("--html", type=_output, metavar="FILE", help="write the plan as a page, with plots")
@@ -52,12 +56,35 @@ def _await(child: subprocess.Popen[bytes]) -> None:
         signal.signal(number, handler)
 
 
-def _rehearse(task: rehearsal.Task) -> list[dict[str, Any]] | None:
+@contextlib.contextmanager
+def _start_dry(
+    command: list[str], scratch: Path, options: argparse.Namespace
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Start the script behind the guards that must be outside its process."""
+    with contextlib.ExitStack() as stack:
+        relay = None if options.network else stack.enter_context(hub_relay.running())
+        downloads = stack.enter_context(hub_cache.lent(relay.digests if relay else set()))
+        variables = {**os.environ, "HF_HUB_CACHE": str(downloads)}
+        if options.network and options.unguarded:
+            yield subprocess.Popen(command, env=variables)
+            return
+        folders = staging.writable_folders(scratch, downloads)
+        supervisor = seccomp.Supervisor(folders, [relay.socket] if relay else None)
+        yield supervisor.start(command, variables | (relay.variables() if relay else {}))
+    if places := [f"{host} port {port}" for port, host in supervisor.refused.copy().items()]:
+        print(f"torchtpu: {', '.join(places)} refused: {hub_relay.REFUSAL}", file=sys.stderr)
+
+
+def _rehearse(task: rehearsal.Task, options: argparse.Namespace) -> list[dict[str, Any]] | None:
     """Run the script in a process of its own. Return its reports, unless that process died."""
     with tempfile.TemporaryDirectory(prefix="torchtpu-plan-") as scratch:
         Path(scratch, rehearsal.TASK).write_text(json.dumps(task))
-        child = subprocess.Popen([sys.executable, "-P", "-m", rehearsal.__name__, scratch])
-        _await(child)
+        command = [sys.executable, "-P", "-m", rehearsal.__name__, scratch]
+        if options.dry:
+            with _start_dry(command, Path(scratch), options) as child:
+                _await(child)
+        else:
+            _await(child := subprocess.Popen(command))
         if (reports := Path(scratch, rehearsal.REPORTS)).exists():
             return list(json.loads(reports.read_text()))
     status = child.returncode
@@ -89,7 +116,8 @@ def run(options: argparse.Namespace) -> int:
                     "arguments": arguments,
                     "dry": options.dry,
                     "steps": options.steps,
-                }
+                },
+                options,
             )
             if more is None:
                 return 1

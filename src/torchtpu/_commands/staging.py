@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchtpu import _groups, _patches
 from torchtpu._commands import landlock, overlay
 from torchtpu._runtime import command
-from torchtpu._shim import cache_home, shim
+from torchtpu._shim import shim
 
 
 class EnoughSteps(BaseException):
@@ -106,24 +106,27 @@ class SimulatedJob:
 DRY_LIMITS = (
     "in a dry plan, reads give zeros, and only Python's own file functions seem to write. Other "
     "programs and native libraries are refused, to keep your files as they are. If that is why the "
-    "script failed, turn its saving or logging off, or plan it without --dry."
+    "script failed, turn its saving or logging off, or plan it without --dry. It can download "
+    "from the Hugging Face Hub, and needs --network to reach anything else."
 )
 
 
+def writable_folders(scratch: Path, downloads: Path) -> list[Path]:
+    """Processes share memory and locks through files in /dev/shm."""
+    return [scratch, downloads, Path("/dev/shm")]
+
+
 def _protect_files(scratch: Path) -> None:
-    """Leave the script nowhere to write but a scratch folder, and the models it downloads."""
+    """Leave the script nowhere to write but folders that are discarded."""
     # Native code writes these caches, and a dry run could fill them with zeros.
     for name in ("TMPDIR", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE"):
         (scratch / name).mkdir()
         os.environ[name] = str(scratch / name)
     os.environ["TORCH_TPU_CACHE_DIR"], tempfile.tempdir = "off", None
-    home = os.environ.get("HF_HOME") or cache_home().with_name("huggingface")
-    downloads = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
-    if not downloads.is_dir():
-        os.environ["HF_HUB_CACHE"] = str(downloads := scratch / "downloads")
+    # `torchtpu plan` has made this cache for the script.
+    downloads = Path(os.environ["HF_HUB_CACHE"])
     if landlock.version():
-        # Processes share memory and locks through files in /dev/shm.
-        landlock.allow_writes_only_in([scratch, downloads, Path("/dev/shm")])
+        landlock.allow_writes_only_in(writable_folders(scratch, downloads))
     overlay.install(overlay.Overlay(scratch / "files", [scratch, downloads]))
 
 
