@@ -66,6 +66,15 @@ def test_a_tiny_signal_is_standardised():
     )
 
 
+def test_huge_numbers_are_normalised():
+    x = torch.randn(3, 4, 16)
+    for normalise in (
+        lambda x: F.layer_norm(x, (16,), eps=1e-12),
+        lambda x: F.group_norm(x, 2, eps=1e-12),
+    ):
+        torch.testing.assert_close(normalise((x * 1e21).to("tpu")).cpu(), normalise(x))
+
+
 def test_a_running_sum_keeps_a_small_term_between_large_ones():
     x = torch.tensor([[1e8, 1, -1e8], [3e38, 3e38, -3e38]])
     assert_matches_cpu(lambda x: x.cumsum(1), x, **EXACT)

@@ -1,6 +1,7 @@
 package rules
 
 import (
+	"math"
 	"slices"
 
 	"torchtpu-go/internal/aten"
@@ -190,11 +191,19 @@ func (n normalization) moments() (mean, variance hlo.Value) {
 func (n normalization) spread() spread { return reduction{n.x, n.over, true}.spread(0) }
 
 // lacksEpsilon marks the calls whose eps is too small to hide the squares that vanish. It is the branch of each forward rule.
-func lacksEpsilon(a aten.Args) int { return aten.BoolArg(a.Get("eps").AsFloat() < 0x1p-100).Int }
+func lacksEpsilon(a aten.Args) int { return aten.BoolArg(a.Get("eps").AsFloat() < 0x1p-60).Int }
 
 func (n normalization) standardising() (mean, rstd hlo.Value) {
-	mean, variance := n.moments()
-	return mean, n.reciprocalDeviation(variance)
+	if n.scales {
+		mean, variance := n.moments()
+		return mean, n.reciprocalDeviation(variance)
+	}
+	// A fixed scale costs no pass, and keeps deviations of up to 1e21 in range. Beyond that the CPU gives NaN too.
+	const scale = 0x1p-20
+	mean = n.mean(n.x)
+	variance := n.mean(n.x.Sub(mean).Mul(scale).Square())
+	rstd = variance.Add(n.c.Scalar("eps", variance.DType()).Mul(scale * scale)).Rsqrt().Mul(scale)
+	return mean, infinite(variance).Select(math.NaN(), rstd)
 }
 
 // reciprocalDeviation is 1 / sqrt(variance + eps).
