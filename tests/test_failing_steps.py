@@ -200,7 +200,7 @@ def test_a_step_is_whole_whichever_launch_is_refused_and_wherever_memory_ends(tm
         attempt(lambda: plugin.refuse("launches", 0, 1 << 20))
         attempt(lambda: plugin.refuse("launches", 1, 1 << 20))
         attempt(lambda: loop.fill_memory(100))
-        for seed in (1, 2, 3):
+        for seed in (1, 2, 214):
             print(fuzzer.try_seed(seed, loop.BAD_DATA + loop.DEVICE_FAULTS)[1])
         """,
         TORCH_TPU_BACKEND=plugin.build_refusing(tmp_path),

@@ -54,7 +54,7 @@ def main() -> int:
     options, started, raised, failed = parse_arguments(), time.monotonic(), 0, 0
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCH_TPU_BACKEND"] = plugin.build_refusing(Path(folder))
-        os.environ["TORCH_TPU_CACHE_DIR"] = "off"
+        os.environ["TORCH_TPU_CACHE_DIR"] = str(Path(folder, "cache"))
         seeds = range(options.first, options.first + options.seeds)
         attempt = functools.partial(try_seed, faults=tuple(options.faults))
         with ProcessPoolExecutor(options.workers, multiprocessing.get_context("fork")) as workers:

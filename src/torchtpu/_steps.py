@@ -124,9 +124,7 @@ class Step:
         if _thread.open is not self:
             return
         _thread.open = None
-        for owner, changes in self.changes:
-            changes.narrow()
-            _thread.ended.setdefault(owner, []).append((self.id, changes))
+        self.file_changes()
         if kind is not None:
             undo(self.id, has_gradients=False)
             undo(0, has_gradients=bool(_ops.abandon_step(self.id)[0]))
@@ -137,6 +135,13 @@ class Step:
             steps[:] = [step for step in steps if 0 < oldest <= step[0]]
         if self.is_optimizers and not has_collectives:
             _world.refuse_training_apart()
+
+    def file_changes(self) -> None:
+        """Put what the step has changed so far where `undo` finds it."""
+        for owner, changes in self.changes:
+            changes.narrow()
+            _thread.ended.setdefault(owner, []).append((self.id, changes))
+        self.changes.clear()
 
 
 def _require_capturable(optimizer: torch.optim.Optimizer) -> None:
@@ -152,6 +157,9 @@ def _require_capturable(optimizer: torch.optim.Optimizer) -> None:
 
 def undo(first_step: int, has_gradients: bool) -> None:
     """Put back what void calls have changed in Python. The shim calls this before it raises."""
+    if first_step and _thread.open:
+        # The open step is void too, and must be undone before those that it follows.
+        _thread.open.file_changes()
     undone = []
     for steps in _thread.ended.values() if first_step else ():
         undone += [step for step in steps if step[0] >= first_step]
