@@ -61,6 +61,14 @@ def test_a_buffer_survives_one_bad_row(make):
     assert buffer[:2].tolist() == [[5, 5]] * 2
 
 
+def test_a_bad_first_batch_leaves_no_void_cast_in_autocasts_cache():
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 2), torch.nn.Linear(2, 1)).to("tpu")
+    with torch.autocast("tpu"):
+        with pytest.raises(IndexError):
+            model(on_tpu(9)).item()
+        assert model(on_tpu(1)).isfinite().item()
+
+
 def test_a_failure_on_one_device_stops_the_writes_on_another():
     weight = torch.ones(2).to("tpu:1")
     with pytest.raises(IndexError):

@@ -40,19 +40,12 @@ func (e *Engine) serveOnce(request *Request, reply *Reply) (wait interlude, err 
 	return nil, e.serve(request, reply)
 }
 
-// addError adds the words of a failed reply.
+// addError adds the words of a failed reply. If calls are void, those tell Python what to undo of its own state.
 func (r *Reply) addError(err error) {
 	r.add(int(fault.KindOf(err)))
 	r.addText(err.Error())
 	var raised *graph.Raised
 	if errors.As(err, &raised) {
-		r.addUndone(raised)
-	}
-}
-
-// addUndone tells Python what it must undo of its own state, if anything.
-func (r *Reply) addUndone(raised *graph.Raised) {
-	if raised.FirstStep != 0 || raised.HasGradients {
 		r.add(raised.FirstStep, aten.BoolArg(raised.HasGradients).Int)
 	}
 }

@@ -127,7 +127,8 @@ class Step:
         self.file_changes()
         if kind is not None:
             undo(self.id, has_gradients=False)
-            undo(0, has_gradients=bool(_ops.abandon_step(self.id)[0]))
+            if _ops.abandon_step(self.id)[0]:
+                _drop_void_gradients()
             return
         end = _ops.end_optimizer_step if self.is_optimizers else _ops.end_step
         oldest, has_collectives = end(self.id)
@@ -166,6 +167,8 @@ def undo(first_step: int, has_gradients: bool) -> None:
         steps[:] = [step for step in steps if step[0] < first_step]
     for _, changes in sorted(undone, key=operator.itemgetter(0))[::-1]:
         changes.undo()
+    # Autocast keeps its casts of the weights until its block ends, and those may be void.
+    torch.clear_autocast_cache()
     if has_gradients:
         _drop_void_gradients()
 
