@@ -47,6 +47,29 @@ void refuse_packing(const c10::OperatorHandle& op, Stack*) {
                               "tensor on tpu. Move its arguments to the CPU.");
 }
 
+// One key serves the nested tensors of every device in autograd, so the others must pass.
+void refuse_nested(const c10::OperatorHandle& op, Stack* stack) {
+  for (const auto& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!argument.isTensor() || !is_ours(argument.toTensor()),
+                                op.operator_name(), " takes no nested tensor on tpu");
+  }
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
+// Of the kernels that serve every device, only the composite-implicit ones get nested tensors.
+void guard_nested(torch::Library& library) {
+  using Names = c10::ArrayRef<const char*>;
+  for (const auto names : {Names(kReadOnHost), Names(kPackOnHost)}) {
+    for (const char* name : names) {
+      const auto op = c10::Dispatcher::singleton().findSchema(
+          torch::jit::parseName(std::string("aten::") + name));
+      if (op && op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
+        library.impl(name, torch::CppFunction::makeFromBoxedFunction<&refuse_nested>());
+      }
+    }
+  }
+}
+
 at::Tensor reshape_from_tensor(const at::Tensor& self, const at::Tensor& shape) {
   return at::native::_reshape_from_tensor(self, shape.cpu());
 }
@@ -66,5 +89,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
   library.impl("_reshape_from_tensor", TORCH_FN(reshape_from_tensor));
 }
+
+TORCH_LIBRARY_IMPL(aten, NestedTensorPrivateUse1, library) { guard_nested(library); }
+
+TORCH_LIBRARY_IMPL(aten, AutogradNestedTensor, library) { guard_nested(library); }
 
 }  // namespace torchtpu

@@ -35,15 +35,15 @@ def test_deterministic_mode_fills_memory_that_nothing_has_written(dtype):
         assert_matches_cpu(made, torch.ones(2, dtype=dtype))
 
 
-def test_the_fill_can_be_turned_off_and_costs_a_loop_no_program():
-    def step():
-        return (torch.zeros(3, device="tpu") + torch.ones(3).to("tpu")).clone().tolist()
+def test_the_fill_can_be_turned_off_and_is_not_computed_if_it_is_overwritten():
+    def arrays_made():
+        with torch.tpu.capture_programs() as programs:
+            total = torch.zeros(3, device="tpu") + torch.ones(3).to("tpu")
+            assert total.clone().tolist() == [1, 1, 1]
+        return [program.stablehlo.count("broadcast_in_dim") for program in programs]
 
-    step()
-    compiles = torch.tpu.stats()["compiles"]
     with DeterministicGuard(True):
-        assert step() == [1, 1, 1]
-    assert torch.tpu.stats()["compiles"] == compiles
+        assert arrays_made() == [1]
     with DeterministicGuard(True, fill_uninitialized_memory=False):
         assert not torch.empty(3, device="tpu").isnan().any()
 
@@ -203,6 +203,7 @@ def test_an_encoder_layer_takes_a_nested_batch_with_no_padding_in_it():
     assert_matches_cpu(encoded, torch.randn(1, 4), torch.randn(3, 4))
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_packing_for_the_cpu_is_refused():
     weight = torch.ones(4, 4, device="tpu")
     for pack, argument in [
@@ -211,6 +212,9 @@ def test_packing_for_the_cpu_is_refused():
     ]:
         with pytest.raises(NotImplementedError, match="packed for the CPU"):
             pack(argument)
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode(), pytest.raises(NotImplementedError, match="no nested tensor"):
+            torch.fbgemm_pack_gemm_matrix_fp16(nested(weight.clone()))
 
 
 def test_a_shape_may_be_a_tensor_on_the_device():
@@ -262,6 +266,7 @@ FALLING_BACK = """
 """
 
 
+@pytest.mark.slow
 def test_what_falls_back_keeps_its_aliases_and_its_process():
     result = run_script(FALLING_BACK)
     assert result.returncode == 0, result.stderr[-2000:]
