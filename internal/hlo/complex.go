@@ -142,7 +142,7 @@ func complexAsin(z Value) Value {
 
 func complexAcos(z Value) Value {
 	w := acosOp.unary(z)
-	return z.Real().Eq(0).Select(math.Pi/2, w.Real().orNaN(z)).Complex(w.Imag().orNaN(z).withSignOf(z.Imag()).Neg())
+	return z.Real().Eq(0).Select(math.Pi/2, w.Real().Abs().orNaN(z)).Complex(w.Imag().orNaN(z).withSignOf(z.Imag()).Neg())
 }
 
 func complexAcosh(z Value) Value {

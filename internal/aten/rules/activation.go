@@ -16,13 +16,22 @@ func init() {
 			// PyTorch widens only bfloat16 here.
 			return c.Rounded(grad.Mul(c.Rounded(y.Neg().Add(1)))).Mul(y)
 		}
-		return grad.Mul(y.Neg().Add(1).Mul(y).Conj())
+		if y.DType().IsComplex() {
+			return grad.Mul(y.Neg().Add(1).Mul(y).Conj())
+		}
+		return grad.Mul(y.Neg().Add(1)).Mul(y)
 	})
-	aten.Binary("tanh_backward", aten.OnInexact, func(grad, y hlo.Value) hlo.Value { return grad.Mul(y.Square().Neg().Add(1).Conj()) })
-	aten.Unary("silu", aten.OnInexact, func(x hlo.Value) hlo.Value { return x.Mul(x.Logistic()) })
+	aten.Binary("tanh_backward", aten.OnInexact, func(grad, y hlo.Value) hlo.Value {
+		if y.DType().IsComplex() {
+			return grad.Mul(y.Const(1).Sub(y.Square()).Conj())
+		}
+		// Near ±1, the rounding of y² would be much of 1 - y².
+		return grad.Mul(y.Const(1).Sub(y).Mul(y.Add(1)))
+	})
+	aten.Unary("silu", aten.OnInexact, func(x hlo.Value) hlo.Value { return x.Div(x.Neg().Exp().Add(1)) })
 	aten.Binary("silu_backward", aten.OnInexact, func(grad, x hlo.Value) hlo.Value {
 		gate := x.Logistic()
-		return grad.Mul(gate.Mul(x.Mul(gate.Neg().Add(1)).Add(1)).Conj())
+		return grad.Mul(gate).Mul(x.Mul(gate.Neg().Add(1)).Add(1))
 	})
 
 	aten.Pointwise("gelu", 1, aten.OnFloats, func(c *aten.Call, x []hlo.Value) hlo.Value {

@@ -100,6 +100,10 @@ func isUnscaled(position int) func(aten.Args) int {
 // scaled multiplies x by the optional factor at position. The rule must branch on isUnscaled.
 func scaled(c *aten.Call, x hlo.Value, position int) hlo.Value {
 	if c.Branch() == 1 {
+		if x.DType().IsComplex() {
+			// PyTorch multiplies by 1 all the same, so an infinity in one part makes NaN of the other.
+			return x.Mul(1)
+		}
 		return x
 	}
 	factor := c.ArgAt(position).DType()
@@ -182,10 +186,6 @@ func power(c *aten.Call, operands []hlo.Value) hlo.Value {
 	}
 	if x.DType().IsInteger() {
 		return integerPower(x, exponent)
-	}
-	if x.DType().IsComplex() {
-		// XLA goes through the logarithm of zero, unless the exponent is real.
-		return x.Eq(0).And(exponent.Real().Gt(0)).Select(0, x.Pow(exponent))
 	}
 	return x.Pow(exponent)
 }
