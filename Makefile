@@ -83,6 +83,7 @@ conformance: build
 	rm -rf build/programs/tests
 	$(BIN)/python -m pytest $(if $(LIBTPU),-m "" --save-programs build/programs/tests,-m "not libtpu")
 	$(UNVERIFIED) $(BIN)/python -m conformance.crashes
+	$(UNVERIFIED) $(BIN)/python -m conformance.edges.values
 	$(UNVERIFIED) $(BIN)/python -m conformance.edges.reductions
 	$(PORTABLE) $(BIN)/python -m conformance.edges.reductions
 	$(UNVERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000

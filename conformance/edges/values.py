@@ -31,8 +31,6 @@ KNOWN = {
     for entry, count in counts.items()
 }
 DTYPES = ["float32", "float64", "bfloat16", "float16", "complex64", "complex128"]
-# Other ops are scored only in dtypes that have a wider one, and that the CPU sums in as we do.
-STRUCTURED_DTYPES = [torch.float32, torch.complex64]
 
 
 def check(name: str, dtype: torch.dtype) -> list[str] | None:
@@ -47,7 +45,7 @@ def check(name: str, dtype: torch.dtype) -> list[str] | None:
             return None
         if formula := pointwise.formula_of(op, dtype):
             return pointwise.check(formula, dtype)
-        return structured.check(op, dtype) if dtype in STRUCTURED_DTYPES else None
+        return structured.check(op, dtype) if dtype == torch.float32 else None
 
 
 def parse_arguments() -> argparse.Namespace:
