@@ -86,6 +86,7 @@ conformance: build
 	$(UNVERIFIED) $(BIN)/python -m conformance.edges.values
 	$(UNVERIFIED) $(BIN)/python -m conformance.edges.reductions
 	$(PORTABLE) $(BIN)/python -m conformance.edges.reductions
+	$(UNVERIFIED) $(BIN)/python -m conformance.loops --seeds 2000
 	$(UNVERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
 	$(VERIFIED) $(BIN)/python -m conformance.fuzz --seeds 2000
 	$(PORTABLE) $(BIN)/python -m conformance.fuzz --seeds 2000

@@ -117,7 +117,6 @@ tt_passes passes_asked_for() { return {passes_for_matmuls(), passes_for(at::Floa
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   using enum c10::DispatchKey;
   keep_precision<CompositeExplicitAutograd>(library, "affine_grid_generator");
-  keep_precision<CompositeExplicitAutograd>(library, "_euclidean_dist");
   keep_precision<CompositeExplicitAutogradNonFunctional>(library, "linalg_pinv.atol_rtol_tensor");
   // Inference mode skips the key below.
   mark_recurrent_layers(library);

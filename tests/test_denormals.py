@@ -23,7 +23,7 @@ def comparisons(x, y):
     tests = [x == y, x != y, x < y, x <= y, x > y, x >= y, x > 0, x == 0, torch.isin(x, y[:2])]
     tests += [x.logical_not(), x.logical_and(y), x.logical_or(y), x.logical_xor(y)]
     choices = [x.maximum(y), x.minimum(y), x.fmax(y), x.fmin(y), x.clamp(min=0), x.clamp(y, y)]
-    return tests, choices, x.relu(), F.hardtanh(x, 0), x.heaviside(y)
+    return tests, choices, x.bool(), x.sign(), x.relu(), F.hardtanh(x, 0), x.heaviside(y)
 
 
 def reductions(x):

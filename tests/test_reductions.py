@@ -34,6 +34,7 @@ def exact_sizes():
         "std/middle/huge/float32",
         "var/middle/offset/float32",
         "foreach norm/middle/tiny/float32",
+        "cdist by matmul/middle/tiny/float32",
         "norm of order 3/middle/tiny/float32",
         "running statistics/middle/large/float32",
         "batch_norm/middle/tiny/float32",

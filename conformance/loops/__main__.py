@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 from conformance.loops import plugin
 from conformance.loops.lockstep import MismatchError
@@ -58,7 +59,8 @@ def main() -> int:
         seeds = range(options.first, options.first + options.seeds)
         attempt = functools.partial(try_seed, faults=tuple(options.faults))
         with ProcessPoolExecutor(options.workers, multiprocessing.get_context("fork")) as workers:
-            for count, problem in workers.map(attempt, seeds):
+            outcomes = workers.map(attempt, seeds)
+            for count, problem in tqdm(outcomes, total=len(seeds), unit="seed", disable=None):
                 raised, failed = raised + count, failed + (problem is not None)
                 if problem:
                     print(problem, flush=True)

@@ -291,7 +291,7 @@ func (x Value) Convert(to DType) Value {
 	case to == Float8E8M0FNU:
 		return x.Convert(Float32).nearestExponent()
 	case to == Bool:
-		return x.Ne(0)
+		return x.IsNonZero()
 	case to.IsComplex():
 		return x.Real().Convert(to.Real()).Complex(x.Imag().Convert(to.Real()))
 	case from.IsComplex():

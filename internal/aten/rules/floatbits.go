@@ -13,9 +13,9 @@ func init() {
 	aten.Binary("nextafter", aten.Promotion{Accepts: hlo.DType.IsFloat, Exact: true}, func(x, y hlo.Value) hlo.Value {
 		from, to := ordinal(x), ordinal(y)
 		outward := from.Lt(to).Ne(signBit(x))
-		stepped := outward.Select(floatBits(x).Add(1), floatBits(x).Sub(1))
-		next := from.Eq(to).Select(floatBits(y), from.Eq(0).Select(floatBits(y).And(signMask(y)).Or(1), stepped))
-		return x.IsNaN().Or(y.IsNaN()).Select(floatBits(x.Const(math.NaN())), next).Bitcast(x.DType())
+		stepped := outward.Select(x.SignedBits().Add(1), x.SignedBits().Sub(1))
+		next := from.Eq(to).Select(y.SignedBits(), from.Eq(0).Select(y.SignedBits().And(signMask(y)).Or(1), stepped))
+		return x.IsNaN().Or(y.IsNaN()).Select(x.Const(math.NaN()).SignedBits(), next).Bitcast(x.DType())
 	})
 	aten.RegisterN("frexp", func(c *aten.Call) []hlo.Value {
 		x := c.RealOpMath("self")
@@ -35,40 +35,28 @@ func init() {
 	})
 }
 
-// floatBits returns a float's bits as a signed integer.
-func floatBits(x hlo.Value) hlo.Value {
-	return x.Bitcast([...]hlo.DType{1: hlo.Int8, 2: hlo.Int16, 4: hlo.Int32, 8: hlo.Int64}[x.DType().Size()])
-}
-
 func signMask(x hlo.Value) int { return -1 << (8*x.DType().Size() - 1) }
-
-func magnitudeBits(x hlo.Value) hlo.Value { return floatBits(x).And(^signMask(x)) }
 
 func signBit(x hlo.Value) hlo.Value {
 	if x.DType().IsFloat() {
-		x = floatBits(x)
+		x = x.SignedBits()
 	}
 	return x.Lt(0)
 }
 
 func withSignOf(x, y hlo.Value) hlo.Value {
-	return magnitudeBits(x).Or(floatBits(y).And(signMask(y))).Bitcast(x.DType())
-}
-
-// ordinal numbers floats in their order, with zero for both zeros.
-func ordinal(x hlo.Value) hlo.Value {
-	return signBit(x).Select(magnitudeBits(x).Neg(), magnitudeBits(x))
+	return x.MagnitudeBits().Or(y.SignedBits().And(signMask(y))).Bitcast(x.DType())
 }
 
 // splitFloat returns a mantissa of magnitude in [0.5, 1), and an exponent. Zero, infinity and NaN stay whole.
 func splitFloat(x hlo.Value) (mantissa, exponent hlo.Value) {
 	shift, bias := exponentField(x.DType())
-	magnitude := magnitudeBits(x)
+	magnitude := x.MagnitudeBits()
 	// A subnormal's bits count multiples of the smallest one.
 	subnormal := magnitude.Lt(1 << shift)
-	bits := subnormal.Select(floatBits(magnitude.Convert(x.DType())), magnitude)
+	bits := subnormal.Select(magnitude.Convert(x.DType()).SignedBits(), magnitude)
 	exponent = bits.ShiftRight(shift).Sub(subnormal.Select(bits.Const(2*(bias-1)+shift), bias-1))
-	mantissa = bits.And(1<<shift - 1).Or((bias - 1) << shift).Or(floatBits(x).And(signMask(x))).Bitcast(x.DType())
+	mantissa = bits.And(1<<shift - 1).Or((bias - 1) << shift).Or(x.SignedBits().And(signMask(x))).Bitcast(x.DType())
 	ordinary := x.IsFinite().And(magnitude.Ne(0))
 	return ordinary.Select(mantissa, x), ordinary.Select(exponent, 0)
 }
@@ -76,7 +64,7 @@ func splitFloat(x hlo.Value) (mantissa, exponent hlo.Value) {
 // timesPowerOfTwo scales in three steps, since the power may be out of range where the product is not.
 func timesPowerOfTwo(x, exponent hlo.Value) hlo.Value {
 	shift, bias := exponentField(x.DType())
-	left := exponent.Convert(hlo.Int64).Max(-3 * bias).Min(3 * bias).Convert(floatBits(x).DType())
+	left := exponent.Convert(hlo.Int64).Max(-3 * bias).Min(3 * bias).Convert(x.SignedBits().DType())
 	for range 3 {
 		step := left.Max(1 - bias).Min(bias)
 		x, left = x.Mul(step.Add(bias).ShiftLeft(shift).Bitcast(x.DType())), left.Sub(step)

@@ -98,7 +98,7 @@ func stepAway(x hlo.Value, step int) hlo.Value {
 	if !x.DType().IsFloat() {
 		return x.Add(step)
 	}
-	bits := floatBits(x)
+	bits := x.SignedBits()
 	return x.Add(step).Eq(x).Select(bits.Add(bits.Lt(0).Select(bits.Const(-step), step)).Bitcast(x.DType()), x.Add(step))
 }
 

@@ -150,6 +150,6 @@ func sign(x hlo.Value) hlo.Value {
 	case dtype.IsComplex():
 		return x.Sign()
 	default:
-		return x.Gt(0).Convert(dtype).Sub(x.Lt(0).Convert(dtype))
+		return isGreater(x, 0).Convert(dtype).Sub(isLess(x, 0).Convert(dtype))
 	}
 }

@@ -4,8 +4,8 @@ import "torchtpu-go/internal/hlo"
 
 // These comparisons and extremes tell denormals from zero, and from each other.
 
-// rankOf numbers floats in their order, with zero for both zeros.
-func rankOf(x hlo.Value) hlo.Value {
+// ordinal numbers floats in their order, with zero for both zeros.
+func ordinal(x hlo.Value) hlo.Value {
 	magnitude := x.MagnitudeBits()
 	return signBit(x).Select(magnitude.Neg(), magnitude)
 }
@@ -13,7 +13,7 @@ func rankOf(x hlo.Value) hlo.Value {
 func ordering(compare func(hlo.Value, hlo.Operand) hlo.Value, x hlo.Value, other hlo.Operand) hlo.Value {
 	y := x.Const(other)
 	return hlo.Unflushed(x.DType(), func() hlo.Value { return compare(x, y) }, func() hlo.Value {
-		return compare(rankOf(x), rankOf(y)).And(x.Eq(x)).And(y.Eq(y))
+		return compare(ordinal(x), ordinal(y)).And(x.Eq(x)).And(y.Eq(y))
 	})
 }
 
@@ -65,7 +65,7 @@ func extreme(x hlo.Value, winner func(hlo.DType) hlo.Value, reduce func(hlo.Valu
 	// This orders the bits as their floats, and is its own inverse. It turns either winner into a NaN.
 	flipped := func(bits hlo.Value) hlo.Value { return bits.Lt(0).Select(bits.Xor(^signMask(x)), bits) }
 	return hlo.Unflushed(x.DType(), func() hlo.Value { return reduce(x) }, func() hlo.Value {
-		keys := flipped(floatBits(x))
+		keys := flipped(x.SignedBits())
 		return flipped(reduce(x.IsNaN().Select(winner(keys.DType()), keys))).Bitcast(x.DType())
 	})
 }

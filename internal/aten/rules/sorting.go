@@ -86,7 +86,7 @@ func sorted(x hlo.Value, dim int, descending bool) (values, indices hlo.Value) {
 	}
 	plain := sync.OnceValue(func() []hlo.Value { return sort(x) })
 	onBits := sync.OnceValue(func() []hlo.Value {
-		results := sort(x.IsNaN().Select(^signMask(x), rankOf(x)), floatBits(x))
+		results := sort(x.IsNaN().Select(^signMask(x), ordinal(x)), x.SignedBits())
 		return []hlo.Value{results[1].Bitcast(x.DType()), results[2]}
 	})
 	result := func(i int) hlo.Value {
