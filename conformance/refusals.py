@@ -34,6 +34,7 @@ FAULTS_OF_THE_CPU = {
     # These write to `out` as if it had no gaps.
     ("narrow_copy", with_strided_out),
     ("nn.functional.avg_pool3d", with_strided_out),
+    ("nn.functional.gelu", with_strided_out),
     # It ignores a rate of dropout that is negative or NaN, unless it picks its fused kernel.
     ("nn.functional.scaled_dot_product_attention", called),
 }

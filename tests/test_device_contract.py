@@ -124,6 +124,7 @@ WARNED = {
 QUIET = {
     "two samples": lambda x: x.var(0),
     "exact integers": lambda x: x.random_(0, 2**24),
+    "resized identity": lambda x: torch.eye(3, out=x),
     "resized permutation": lambda x: torch.randperm(5, out=x),
     "reshaped range": lambda x: torch.arange(4, out=x),
     "resized linspace": lambda x: torch.linspace(0, 1, 5, out=x),

@@ -60,7 +60,7 @@ func init() {
 		out := a.Get("out")
 		return out.Kind == aten.Tensor && !out.View.IsEmpty() && out.View.Type().Elements() != rangeLength(a)
 	}})
-	aten.Heed("range linspace logspace randperm bernoulli multinomial addbmm log_sigmoid_forward narrow_copy", aten.Caution{ResizesQuietly: true})
+	aten.Heed("range linspace logspace eye randperm bernoulli multinomial addbmm log_sigmoid_forward narrow_copy", aten.Caution{ResizesQuietly: true})
 }
 
 // castsToOut reports an out= that has neither the dtype of the first argument nor that of its real part.
