@@ -38,7 +38,6 @@ var commands = map[string]command{
 	"set_eager_mode":      define((*dispatch.Engine).SetEagerMode, "thread", "eager_mode"),
 	"sync_debug_mode":     define((*dispatch.Engine).SyncDebugMode),
 	"set_sync_debug_mode": define((*dispatch.Engine).SetSyncDebugMode, "mode"),
-	"swap_dry":            define(setDry, "dry"),
 	"forget_sizes":        define((*dispatch.Engine).ForgetSizes),
 	"forget_novelty":      define((*dispatch.Engine).ForgetNovelty),
 	"mark_region":         define((*dispatch.Engine).MarkRegion, "device", "on"),
@@ -146,9 +145,6 @@ func start(machine host.Host) (dispatch.Description, error) {
 	engine = started
 	return engine.Describe(), nil
 }
-
-// setDry begins a block that belongs to no thread and never ends.
-func setDry(e *dispatch.Engine, isDry bool) { e.BeginBlock(0, dispatch.Choices{IsDry: &isDry}, false) }
 
 func endCapture(id int) ([]plan.Program, error) { return engine.EndCapture(id).Programs() }
 

@@ -42,6 +42,9 @@ func (r *Recorder) Enter(caller Caller) {
 	}
 }
 
+// CutThread returns the thread whose work a cut is launching. That need not be the caller's thread.
+func (r *Recorder) CutThread() int { return int(r.thread) }
+
 // FlushAll cuts the pending work of every thread.
 func (r *Recorder) FlushAll() {
 	r.flushParked(func(*sequence) bool { return true })

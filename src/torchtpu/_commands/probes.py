@@ -72,10 +72,11 @@ def wide_types() -> None:
 
 @_probe
 def precision() -> None:
-    """A matmul takes one pass of bfloat16 unless it is asked for more."""
+    """A matmul keeps float32 at the highest precision, and is near it with one bfloat16 pass."""
     x = torch.randn(256, 256) / 16
     _compare(lambda x: x @ x, x)
-    assert_close((x.to("tpu") @ x.to("tpu")).cpu(), x @ x, rtol=0, atol=1e-2)
+    with numerics.precision(numerics.Precision.DEFAULT):
+        assert_close((x.to("tpu") @ x.to("tpu")).cpu(), x @ x, rtol=0, atol=1e-2)
 
 
 @_probe

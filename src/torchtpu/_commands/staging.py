@@ -14,9 +14,8 @@ from torch import nn
 from torch._C._distributed_c10d import FakeProcessGroup
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torchtpu import _groups, _patches
+from torchtpu import _blocks, _groups, _patches
 from torchtpu._commands import landlock, overlay
-from torchtpu._runtime import command
 from torchtpu._shim import shim
 
 
@@ -41,8 +40,6 @@ class RoleTracker:
         self.step_began: float = torch.ops.torchtpu.script_seconds()
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        # The runtime's own hook, which ends the step's programs, must come first.
-        torch.get_device_module("tpu").init()
         register_optimizer_step_post_hook(self.after_step)
         nn.modules.module.register_module_forward_pre_hook(self.before_forward)
         warnings.filterwarnings(
@@ -135,5 +132,5 @@ def go_dry(scratch: Path) -> None:
     for saver in _patches.SAVERS:
         saver.require()
     _protect_files(scratch)
-    command("swap_dry", dry=True)
+    _blocks.begin({"dry": True})
     shim().torchtpu_skip_large_cpu_work()
