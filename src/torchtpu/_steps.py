@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 from torchtpu import _runtime, _world
 from torchtpu._shim import shim
@@ -88,7 +89,7 @@ class Step:
         self.changes: list[tuple[object, Changes]] = []
         self.id = 0
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __enter__(self) -> None:
         if not _runtime.is_started():
             return
@@ -107,7 +108,7 @@ class Step:
         _ops.begin_step(self.id)
         _thread.open = self
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def pause(self) -> bool:
         """Leave the step for a closure, unless it has already written to a tensor."""
         is_paused = _thread.open is self and bool(_ops.pause_step(self.id)[0])
@@ -115,11 +116,11 @@ class Step:
             _thread.open = None
         return is_paused
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def resume(self) -> None:
         self._begin()
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __exit__(self, kind: object, *_: object) -> None:
         if _thread.open is not self:
             return
