@@ -124,15 +124,18 @@ class Step:
     def __exit__(self, kind: object, *_: object) -> None:
         if _thread.open is not self:
             return
-        _thread.open = None
-        self.file_changes()
-        if kind is not None:
-            undo(self.id, has_gradients=False)
-            if _ops.abandon_step(self.id)[0]:
-                _drop_void_gradients()
-            return
-        end = _ops.end_optimizer_step if self.is_optimizers else _ops.end_step
-        oldest, has_collectives = end(self.id)
+        try:
+            if kind is not None:
+                undo(self.id, has_gradients=False)
+                if _ops.abandon_step(self.id)[0]:
+                    _drop_void_gradients()
+                return
+            end = _ops.end_optimizer_step if self.is_optimizers else _ops.end_step
+            oldest, has_collectives = end(self.id)
+        finally:
+            # The device is at work by now, and need not wait for this.
+            _thread.open = None
+            self.file_changes()
         for steps in _thread.ended.values():
             steps[:] = [step for step in steps if 0 < oldest <= step[0]]
         if self.is_optimizers and not has_collectives:
