@@ -48,7 +48,9 @@ def test_products_round_as_one_three_or_six_bfloat16_passes():
 @pytest.fixture(autouse=True)
 def pytorchs_settings():
     state = backends._get_fp32_precision_state()
-    yield
+    # PyTorch's test databases forbid changing these flags, once anything has imported them.
+    with backends.__allow_nonbracketed_mutation():
+        yield
     backends._set_fp32_precision_state(state)
 
 

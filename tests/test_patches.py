@@ -117,7 +117,8 @@ def test_a_staged_script_is_one_rank_of_many_and_saves_nothing(tmp_path, tmp_pat
         dist.init_process_group("gloo")
         dist.all_reduce(state["x"])
         print(dist.get_world_size(), dist.get_backend())
-        """
+        """,
+        HF_HUB_CACHE=str(tmp_path_factory.mktemp("downloads")),
     )
     assert (result.stdout, result.stderr.count("is skipped")) == ("4 tpu_dist\n", 4), result.stderr
     assert not list(tmp_path.iterdir())

@@ -137,7 +137,7 @@ def test_a_failure_that_nobody_read_is_printed_at_exit():
         """
     )
     assert "out of bounds" in result.stderr
-    assert result.returncode == 0
+    assert result.returncode == 1
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def test_the_source_agrees_with_the_core(declared):
         ("_runtime.py", "core.torchtpu_release", "core.torchtpu_free", "torchtpu_attach takes"),
         ("_groups.py", "torchtpu.make_group", "torchtpu.new_group", "no op torchtpu::new_group"),
         ("_registration.py", '"call_site()', '"site()', "core.cpp: there is no op"),
-        ("abi.h", "TT_AWAIT_CHECKS,", "TT_AWAIT_CHECKS, TT_NOVEL,", "TT_NOVEL has no Go constant"),
+        ("abi.h", "TT_UNSHARE,", "TT_UNSHARE, TT_NOVEL,", "TT_NOVEL has no Go constant"),
         ("abi.go", "C.TT_UPLOAD", "C.TT_DOWNLOAD", "TT_UPLOAD has no Go constant"),
     ],
 )

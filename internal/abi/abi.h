@@ -273,7 +273,7 @@ void torchtpu_set_device(int device);
 void torchtpu_set_rank(int rank);
 void torchtpu_skip_large_cpu_work(void);
 char* torchtpu_store(const char* key, char** value, int64_t* size);
-void torchtpu_stop_at_exit(__typeof__(torchtpu_stop)* stop);
+void torchtpu_stop_at_exit(__typeof__(torchtpu_stop)* stop, void* after_python);
 int torchtpu_swap_trace(int trace);
 int torchtpu_thread(void);
 

@@ -116,4 +116,4 @@ def _at_exit() -> None:
     """Leave the stop to the end of the process, since other exit handlers may use the device."""
     if is_started():
         _send("drain")
-        shim().torchtpu_stop_at_exit(_load_core().torchtpu_stop)
+        shim().torchtpu_stop_at_exit(_load_core().torchtpu_stop, ctypes.pythonapi.Py_AtExit)
