@@ -32,7 +32,7 @@ def and_resumed(*libraries):
 @pytest.mark.parametrize(
     ("style", "checks"),
     [
-        pytest.param("ddp", ["accelerate", "trainer:resumed", "sft"], id="sample"),
+        pytest.param("ddp", ["accelerate", "trainer:resumed"], id="sample"),
         pytest.param("ddp", and_resumed(*HUGGING_FACE), id="ddp", marks=slow),
         pytest.param("fsdp2", and_resumed(*HUGGING_FACE), id="fsdp2", marks=slow),
     ],

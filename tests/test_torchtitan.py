@@ -74,7 +74,7 @@ def case(name, count, model, layout):
 @pytest.mark.parametrize(
     ("count", "model", "layout"),
     [
-        pytest.param(2, {**LLAMA, "layers": 1}, {"eager": True}, id="sample"),
+        case("eager", 2, {**LLAMA, "layers": 1}, {"eager": True}),
         case("fsdp", 2, LLAMA, {}),
         case("tensor", 2, LLAMA, TENSOR),
         case("context", 2, LLAMA, CONTEXT),
