@@ -69,6 +69,8 @@ class Loop:
     def run(self) -> None:
         with self.loader, self.logger:
             try:
+                # No failure may reach the calls that have made the world.
+                self.both.call(World.synchronize)
                 if self.habits.captures:
                     self.load()
                     self.both.call(World.whole_step)
