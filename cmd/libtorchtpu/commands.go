@@ -12,6 +12,7 @@ import (
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/plan"
 	"torchtpu-go/internal/segment"
+	"torchtpu-go/internal/target/platforms"
 	"torchtpu-go/internal/tpus"
 )
 
@@ -104,13 +105,14 @@ var enums = map[string]map[string]any{
 }
 
 type backend struct {
-	Name   string `json:"name"`
-	Reason string `json:"reason"`
+	Name     string `json:"name"`
+	Reason   string `json:"reason"`
+	IsOnHost bool   `json:"is_on_host"`
 }
 
 func chooseBackend(machine host.Host) (backend, error) {
 	name, err := machine.ChooseBackend()
-	return backend{name, machine.ReasonFor(name)}, err
+	return backend{name, machine.ReasonFor(name), platforms.TargetOf(name).IsOnHost}, err
 }
 
 func misfits(machine host.Host) ([]string, error) {

@@ -14,7 +14,7 @@ import (
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/pjrt"
-	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/cpu"
 )
 
 // Host returns a host whose CPU plugin is the one at the path in TORCH_TPU_BACKEND.
@@ -113,7 +113,7 @@ func Compile(t testing.TB, f *hlo.Func) func(args ...[]byte) []Array {
 	client := Client(t)
 	text, err := f.Module(nil)
 	Must(t, err)
-	executable, err := client.Compile(text, len(f.Results()), pjrt.CompileOptions{Flags: target.CPU.Flags})
+	executable, err := client.Compile(text, len(f.Results()), pjrt.CompileOptions{Flags: cpu.Target.Flags})
 	Must(t, err)
 	t.Cleanup(executable.Destroy)
 	return func(args ...[]byte) (results []Array) {

@@ -11,6 +11,9 @@ import (
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/pjrt"
 	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/cpu"
+	"torchtpu-go/internal/target/cuda"
+	"torchtpu-go/internal/target/tpu"
 )
 
 // matmulProgram multiplies its input by its transpose, within a composite of its own.
@@ -51,19 +54,19 @@ func TestATargetsKernelReplacesACompositeThereAlone(t *testing.T) {
 	plugin, err := bt.Host(t).LoadPlugin("cpu")
 	bt.Must(t, err)
 	bt.Must(t, plugin.RegisterHandler("test_matmul", bt.MatMulHandler()))
-	cpu := target.CPU
-	cpu.Kernels = map[string]hlo.Rewrite{hlo.MatMulName: func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+	custom := cpu.Target
+	custom.Kernels = map[string]hlo.Rewrite{hlo.MatMulName: func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 		return operands[0].Builder().CustomCall("test_matmul", nil, in.Results(), operands...)
 	}}
 	x := bt.Array{Dims: []int{2, 3}, Values: []float32{1, 2, 3, 4, 5, 6}}
 	want, before := bt.Array{Dims: []int{2, 2}, Values: []float32{14, 32, 32, 77}}, bt.MatMulCalls()
-	for _, chosen := range []target.Target{cpu, cpu.Portable(), target.CPU, target.CPU.RoundingAsTPU()} {
+	for _, chosen := range []target.Target{custom, custom.Portable(), cpu.Target, tpu.WithRounding(cpu.Target)} {
 		bt.RequireClose(t, run(t, chosen, x), want)
 		if calls := bt.MatMulCalls() - before; calls != 1 {
 			t.Errorf("the handler has run %d times", calls)
 		}
 	}
-	for _, other := range []target.Target{target.TPU, target.CUDA} {
+	for _, other := range []target.Target{tpu.Target, cuda.Target} {
 		source, err := compile.Lower(matmulProgram(), other, true)
 		if err != nil || !strings.Contains(source.Text, "stablehlo.dot_general") || strings.Contains(source.Text, "custom_call") {
 			t.Errorf("got %v and\n%s", err, source.Text)
@@ -72,7 +75,7 @@ func TestATargetsKernelReplacesACompositeThereAlone(t *testing.T) {
 }
 
 func TestVerifyingNamesThePassThatBrokeAProgram(t *testing.T) {
-	broken := target.TPU
+	broken := tpu.Target
 	broken.Passes = slices.Insert(slices.Clone(broken.Passes), 1, target.Pass{Name: "careless", Run: func(_ target.Target, f *hlo.Func) *hlo.Func {
 		return f.Rewritten(func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 			return []hlo.Value{in.Repeat(hlo.Float32, append(operands[1:], operands[0].Convert(hlo.Float64))...)}

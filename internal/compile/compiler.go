@@ -12,9 +12,9 @@ import (
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/host"
-	"torchtpu-go/internal/onednn"
 	"torchtpu-go/internal/pjrt"
 	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/platforms"
 )
 
 // Each executable for the CPU takes many memory mappings, of which Linux allows a process 65,530.
@@ -22,48 +22,6 @@ const maxPrograms = 512
 
 // ErrStopping is the outcome of work that was dropped at exit.
 var ErrStopping = errors.New("the process is exiting")
-
-// Settings are the user's choices for a Compiler.
-type Settings struct {
-	// Verifies has every hit in a cache built anew and compared, and the IR checked after each pass.
-	Verifies                                                 bool
-	isPortable, roundsAsTPU, isAtFullEffort, takesFormsOfTPU bool
-	// disk is nil if the cache is off.
-	disk *cache.Disk
-	// progress is nil if none is shown.
-	progress *progress
-}
-
-// SettingsOf reads the host's variables. It starts nothing, so a bad value can still be corrected.
-func SettingsOf(machine host.Host) (s Settings, err error) {
-	disk, diskErr := machine.Disk()
-	numerics, numericsErr := machine.Keyword("TORCH_TPU_NUMERICS", "native", "tpu")
-	kernels, kernelsErr := machine.Keyword("TORCH_TPU_KERNELS", "tuned", "portable", "pallas")
-	effort, effortErr := machine.Keyword("TORCH_TPU_EFFORT", "auto", "full")
-	forms, formsErr := machine.Keyword("TORCH_TPU_FORMS", "native", "tpu")
-	verifies, verifyErr := machine.Switch("TORCH_TPU_VERIFY", false)
-	progress, progressErr := progressOn(os.Stderr, machine)
-	return Settings{verifies, kernels == "portable", numerics == "tpu", effort == "full", forms == "tpu", disk, progress},
-		errors.Join(diskErr, numericsErr, kernelsErr, effortErr, formsErr, verifyErr, progressErr)
-}
-
-// TargetOf returns the target for a platform, as the settings change it.
-func (s Settings) TargetOf(platform string) target.Target {
-	t := target.Of(platform)
-	if s.takesFormsOfTPU && platform != "tpu" {
-		t = t.WithFormsOfTPU()
-	}
-	if s.isPortable {
-		t = t.Portable()
-	}
-	if s.isAtFullEffort {
-		t = t.AtFullEffort()
-	}
-	if s.roundsAsTPU && platform != "tpu" {
-		t = t.RoundingAsTPU()
-	}
-	return t
-}
 
 // Compiler makes the executables of one client. It is safe for concurrent use.
 type Compiler struct {
@@ -90,14 +48,13 @@ type Compiler struct {
 // New returns the compiler for a client that has started. warn may be called from any goroutine, once for each cause.
 func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(string)) *Compiler {
 	c := &Compiler{
-		Settings: settings, Target: settings.TargetOf(client.Platform), OnBuilt: func(string, *graph.Program, time.Time) {},
+		Settings: settings, Target: settings.Apply(platforms.TargetOf(client.Platform)), OnBuilt: func(string, *graph.Program, time.Time) {},
 		client: client, programs: cache.NewPrograms(maxPrograms),
 	}
-	if client.Platform == "cpu" && !settings.isPortable && !settings.takesFormsOfTPU && machine.OneDNN != "" {
-		if library, err := onednn.Load(machine.OneDNN, client.Plugin()); err != nil {
+	if load := c.Target.LoadLibrary; load != nil {
+		var err error
+		if c.Target, err = load(c.Target, target.Machine{Plugin: client.Plugin(), OneDNN: machine.OneDNN, Threads: machine.Threads}); err != nil {
 			warn(fmt.Sprintf("tpu's matmuls and convolutions will be slower, since %v", err))
-		} else {
-			c.Target = c.Target.WithOneDNN(library, max(machine.Threads, 1))
 		}
 	}
 	warningOnce := func(consequence string) func(error) {
@@ -120,7 +77,7 @@ func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(st
 		fmt.Fprintf(os.Stderr, "torchtpu: waiting for another process that is compiling the same program into %s\n", c.disk.Folder)
 	})
 	// The identity may take a checksum of the whole plugin, so it is begun at once.
-	c.identity = sync.OnceValue(machine.Identity(client, c.disk))
+	c.identity = sync.OnceValue(machine.Identity(client, c.Target.IsOnHost, c.disk))
 	go c.identity()
 	return c
 }

@@ -51,8 +51,7 @@ func (c *Compiler) load(key cache.Key, s Source) cache.Built {
 		return cache.Built{}
 	}
 	c.DiskHits.Add(1)
-	// The GPU's compiler chooses kernels by timing them, so two of its results need not agree.
-	if c.Verifies && c.client.Platform != "cuda" {
+	if c.Verifies && !c.Target.CompilesByTiming {
 		err = c.verify(executable, s)
 	}
 	return cache.Built{Executable: executable, Err: err}

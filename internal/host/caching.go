@@ -60,7 +60,7 @@ var identities canon.Encoder[identity]
 
 // Identity returns what encodes the identity of a client, as a part of the keys on an open disk. The variables
 // are read at once, as the plugin has just read them. The slow rest may run on any goroutine.
-func (h Host) Identity(client *pjrt.Client, disk *cache.Disk) func() string {
+func (h Host) Identity(client *pjrt.Client, isOnHost bool, disk *cache.Disk) func() string {
 	id := identity{
 		version: h.Version, platform: client.Platform,
 		kind: client.Devices[0].Kind, devices: len(client.Devices),
@@ -73,7 +73,7 @@ func (h Host) Identity(client *pjrt.Client, disk *cache.Disk) func() string {
 	}
 	return func() string {
 		id.plugin = buildOf(client.PluginPath(), disk, time.Now())
-		if client.Platform == "cpu" {
+		if isOnHost {
 			// The CPU compiler uses every instruction that this processor has.
 			text, _ := os.ReadFile("/proc/cpuinfo")
 			id.processor = slices.Compact(slices.Sorted(slices.Values(cpuDescription.FindAllString(string(text), -1))))

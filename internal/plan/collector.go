@@ -5,7 +5,7 @@ import (
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/stablehlo"
-	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/tpu"
 	"torchtpu-go/internal/tpus"
 )
 
@@ -60,19 +60,19 @@ type Program struct {
 
 // TextFor returns the program as a TPU would get it, given a generation, a slice or a topology. Every
 // generation has the same target so far.
-func (p Program) TextFor(tpu string) (string, error) {
-	if _, err := tpus.GenerationOf(tpu); err != nil {
+func (p Program) TextFor(name string) (string, error) {
+	if _, err := tpus.GenerationOf(name); err != nil {
 		return "", err
 	}
 	return p.StableHLO, nil
 }
 
 // CheckFor lists what such a TPU would refuse, or would run badly.
-func (p Program) CheckFor(tpu string) ([]string, error) {
-	text, err := p.TextFor(tpu)
+func (p Program) CheckFor(name string) ([]string, error) {
+	text, err := p.TextFor(name)
 	main, _ := stablehlo.Read(text)
 	findings := []string{}
-	for _, finding := range target.CheckForTPU(main, p.TuplesArguments) {
+	for _, finding := range tpu.Check(main, p.TuplesArguments) {
 		findings = append(findings, finding.String())
 	}
 	return findings, err
@@ -80,7 +80,7 @@ func (p Program) CheckFor(tpu string) ([]string, error) {
 
 // render gives the text of the collected program, or of a variant of it with other scopes.
 func (p *collected) render(variant *graph.Program) (Program, error) {
-	source, err := compile.Lower(p.starts.Pinned(variant), target.TPU, false)
+	source, err := compile.Lower(p.starts.Pinned(variant), tpu.Target, false)
 	return Program{source.Text, p.Rules(false), p.Rules(true), p.launches, p.otherBytes, p.Devices(), p.Options, source.Options.TuplesArguments}, err
 }
 

@@ -3,12 +3,11 @@ package plan
 import (
 	"errors"
 	"fmt"
+	"github.com/dustin/go-humanize"
+	"golang.org/x/sync/errgroup"
 	"math"
 	"regexp"
 	"runtime"
-
-	"github.com/dustin/go-humanize"
-	"golang.org/x/sync/errgroup"
 
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/cost"
@@ -17,7 +16,7 @@ import (
 	"torchtpu-go/internal/optimized"
 	"torchtpu-go/internal/pjrt"
 	"torchtpu-go/internal/stablehlo"
-	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/tpu"
 	"torchtpu-go/internal/tpus"
 )
 
@@ -82,7 +81,7 @@ func (e Estimator) compiled(w weighed, topology string, program Program) weighed
 	var cycles int
 	plugin, err := e.machine.LoadPlugin("tpu")
 	if err == nil {
-		source := compile.Source{Text: program.StableHLO, Options: compile.Options(target.TPU.Flags, program.Options, program.Devices)}
+		source := compile.Source{Text: program.StableHLO, Options: compile.Options(tpu.Target.Flags, program.Options, program.Devices)}
 		source.Options.TuplesArguments = program.TuplesArguments
 		result, err = compile.ForTopology(plugin, topology, source)
 	}
@@ -126,7 +125,7 @@ func (e Estimator) weigh(topology string, program Program) (_ weighed, err error
 	if !hasMain {
 		return weighed{}, errors.New("the program is not the text of a StableHLO module with a function called main")
 	}
-	for _, finding := range target.CheckForTPU(main, program.TuplesArguments) {
+	for _, finding := range tpu.Check(main, program.TuplesArguments) {
 		if finding.IsRefusal {
 			return weighed{}, fmt.Errorf("a program would not compile for %s: %v", topology, finding)
 		}

@@ -12,7 +12,7 @@ import (
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/stablehlo"
-	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/tpu"
 	"torchtpu-go/internal/tpus"
 )
 
@@ -76,7 +76,7 @@ type weighing struct {
 	slice tpus.Slice
 	costs map[*collected]weighed
 	// findings holds what the checker says of each program.
-	findings map[*collected][]target.Finding
+	findings map[*collected][]tpu.Finding
 }
 
 // Reports weighs the run against each slice of a request that it answers for. A distributed script has other programs
@@ -100,7 +100,7 @@ func (r *Run) Reports(machine host.Host, request Request, script Script, events 
 }
 
 func (r *Run) weigh(e Estimator, slice tpus.Slice, script Script, progress *Progress) (weighing, error) {
-	costs, findings := make([]weighed, len(r.programs)), make([][]target.Finding, len(r.programs))
+	costs, findings := make([]weighed, len(r.programs)), make([][]tpu.Finding, len(r.programs))
 	err := inParallel(len(r.programs), func(i int) error {
 		defer progress.Done.Add(1)
 		p := r.programs[i]
@@ -110,7 +110,7 @@ func (r *Run) weigh(e Estimator, slice tpus.Slice, script Script, progress *Prog
 			return nil
 		}
 		main, _ := stablehlo.Read(program.StableHLO)
-		costs[i], findings[i] = modelled(main, slice), target.CheckForTPU(main, program.TuplesArguments)
+		costs[i], findings[i] = modelled(main, slice), tpu.Check(main, program.TuplesArguments)
 		costs[i].sharesSaved = sharesSaved(main, slice, costs[i].Seconds.Total())
 		if e.name == byLibtpu {
 			topology := slice.Slices()[0].Topology()
@@ -121,7 +121,7 @@ func (r *Run) weigh(e Estimator, slice tpus.Slice, script Script, progress *Prog
 		}
 		return nil
 	})
-	w := weighing{r, script, slice, map[*collected]weighed{}, map[*collected][]target.Finding{}}
+	w := weighing{r, script, slice, map[*collected]weighed{}, map[*collected][]tpu.Finding{}}
 	for i, p := range r.programs {
 		w.costs[p], w.findings[p] = costs[i], findings[i]
 	}

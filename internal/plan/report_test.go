@@ -10,7 +10,7 @@ import (
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
-	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/tpu"
 	"torchtpu-go/internal/tpus"
 )
 
@@ -24,7 +24,7 @@ func onV5e(t *testing.T) weighing {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return weighing{NewRun(), script, slice, map[*collected]weighed{}, map[*collected][]target.Finding{}}
+	return weighing{NewRun(), script, slice, map[*collected]weighed{}, map[*collected][]tpu.Finding{}}
 }
 
 func (w weighing) add(c weighed, names string, sites ...int32) *collected {
@@ -120,7 +120,7 @@ func TestAProgramThatDoesNotCompileIsBlamedOnItsLines(t *testing.T) {
 
 func TestTheCheckersRefusalsAreFailuresUnlessACompilerHasSeenTheProgram(t *testing.T) {
 	w := onV5e(t)
-	w.findings[w.add(weighed{}, "sin fft", 1, 2)] = []target.Finding{{Origin: "1/aten::fft", What: "refused", IsRefusal: true}, {Origin: "0/aten::sin", What: "slow"}}
+	w.findings[w.add(weighed{}, "sin fft", 1, 2)] = []tpu.Finding{{Origin: "1/aten::fft", What: "refused", IsRefusal: true}, {Origin: "0/aten::sin", What: "slow"}}
 	refused, slow := Finding{What: "aten::fft: refused", Where: "train.py:2", Count: 1}, Finding{What: "aten::sin: slow", Where: "train.py:1", Count: 1}
 	modelled, compiled := w.report(byModel, 0, nil), w.report(byLibtpu, 0, nil)
 	requireEqual(t, modelled.Failures, refused)

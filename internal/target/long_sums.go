@@ -9,7 +9,7 @@ import (
 // The error of a running sum grows with its length: in float32 it stops counting at 2^24. Kernels for matmuls of thin
 // matrices keep just one such sum for each result, where PyTorch's keep dozens. So a long contraction becomes a batch
 // of short ones, and a sum over that batch. The matmuls within other composites are left alone.
-var splitLongContractions = Pass{"split long contractions", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(inBlocks) }}
+var SplitLongContractions = Rewriting("split long contractions", inBlocks)
 
 // With these, `python -m conformance.edges.reductions` passes from ten thousand elements on.
 const (
@@ -32,7 +32,7 @@ func inBlocks(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	count := func(x hlo.Value, dims []int) int { return hlo.Product(hlo.Pick(x.Dims(), dims)) }
 	batch, rows, terms, columns := hlo.Pick(x.Dims(), c.LeftBatch), count(x, leftFree), count(x, c.Left), count(y, rightFree)
 	thin, thick, last := min(rows, columns), max(rows, columns), len(batch)+1
-	isDot := thick == 1 && terms > maxFusedTerms
+	isDot := thick == 1 && terms > MaxFusedTerms
 	if !isDot && (terms < max(minSplitTerms, termsPerSide*thick) || thin > maxThinSide) {
 		return nil
 	}
@@ -42,7 +42,7 @@ func inBlocks(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 		return []hlo.Value{x.Convert(result[0].DType).Mul(y.Convert(result[0].DType)).Sum(last).Reshape(result[0].Dims...)}
 	}
 	size := blockSize(terms, max(blockTerms, termsPerSide*thin))
-	blocks := ceilDiv(terms, size)
+	blocks := CeilDiv(terms, size)
 	split := func(x hlo.Value) hlo.Value {
 		if terms%size != 0 {
 			x = x.Pad(0, nil, hlo.With(hlo.Repeat(0, last+1), last, blocks*size-terms), nil)
@@ -65,17 +65,5 @@ func blockSize(terms, most int) int {
 	return most
 }
 
-// XLA's CPU compiler adds 32 terms at a time, and then 32 of those sums, and so on. That loses up to ten times what
-// PyTorch does. Its code is scalar, and so is as fast in float64.
-var widenLongSums = Pass{"widen long sums", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(widenedSum) }}
-
-func widenedSum(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-	if !in.IsSum() || operands[0].DType().Real() != hlo.Float32 {
-		return nil
-	}
-	x, dims := operands[0], in.Dimensions()
-	if hlo.Product(hlo.Pick(x.Dims(), dims)) <= maxFusedTerms {
-		return nil
-	}
-	return []hlo.Value{x.Convert(x.DType().Double()).Sum(dims...).Convert(x.DType())}
-}
+// CeilDiv divides, and rounds up.
+func CeilDiv(x, y int) int { return (x + y - 1) / y }

@@ -5,8 +5,8 @@ import "torchtpu-go/internal/hlo"
 // A quantised matmul reaches a target as a plain one whose operands have been widened, whether a rule has built it or
 // a library such as torchao. Each target looks through that widening, so the wide arrays are never made.
 
-// beforeWidening returns x as it was before it was converted from a type of one byte, or else the zero Value.
-func beforeWidening(x hlo.Value) hlo.Value {
+// BeforeWidening returns x as it was before it was converted from a type of one byte, or else the zero Value.
+func BeforeWidening(x hlo.Value) hlo.Value {
 	producer, sources := x.Producer()
 	switch producer.Name() {
 	case "stablehlo.convert":
@@ -17,22 +17,13 @@ func beforeWidening(x hlo.Value) hlo.Value {
 			return sources[0]
 		}
 	case "stablehlo.transpose":
-		if narrow := beforeWidening(sources[0]); narrow.Exists() {
+		if narrow := BeforeWidening(sources[0]); narrow.Exists() {
 			return narrow.Transpose(producer.Dimensions()...)
 		}
 	case "stablehlo.reshape":
-		if narrow := beforeWidening(sources[0]); narrow.Exists() {
+		if narrow := BeforeWidening(sources[0]); narrow.Exists() {
 			return narrow.Reshape(x.Dims()...)
 		}
 	}
 	return hlo.Value{}
-}
-
-// narrowMatMul gives a TPU's matrix unit two narrow operands as they are. With only one, XLA fuses its widening.
-func narrowMatMul(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-	x, y, result := beforeWidening(operands[0]), beforeWidening(operands[1]), in.Results()[0].DType
-	if !x.Exists() || !y.Exists() || x.DType().IsFloat() != result.IsFloat() || y.DType().IsFloat() != result.IsFloat() || result.Size() != 4 {
-		return nil
-	}
-	return []hlo.Value{in.Repeat(result, x, y)}
 }

@@ -1,5 +1,5 @@
-// Package target holds all that is known of each backend: its compiler flags, its passes, and its
-// kernels for composites. A target is data, so a program for any of them can be built on any machine.
+// Package target says what a target is, and holds the passes that several share. Each target is a package below this
+// one. A target is data, so a program for any of them can be built on any machine.
 package target
 
 import (
@@ -8,19 +8,34 @@ import (
 	"strings"
 
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/pjrt"
 )
 
-// Target is what a program is compiled for.
+// Target is what a program is compiled for. Other packages read its fields, and never ask which platform it stands for.
 type Target struct {
+	Forms
 	// Flags are XLA's debug options, by name.
 	Flags map[string]any
 	// QuickFlags go on top of those for a program with too little work to be worth optimising.
 	QuickFlags map[string]any
 	// Passes run in order, and leave no composite.
 	Passes []Pass
-	// Kernels holds the replacement for each composite that has one. A replacement may decline, by
-	// returning nil. The composite's body then runs.
-	Kernels map[string]hlo.Rewrite
+
+	// IsOnHost says that the device is the host's processor. Its buffers lie in the host's memory, and its collectives
+	// run through Gloo. No setting changes this.
+	IsOnHost bool
+	// RoundsToBFloat16 says that matmuls and convolutions work on bfloat16 pieces of their operands.
+	RoundsToBFloat16 bool
+	// CompilesByTiming says that the compiler chooses kernels by timing them, so two of its results need not agree.
+	CompilesByTiming bool
+}
+
+// Forms are the choices that one target can take over from another, so that their values can be checked on its backend.
+type Forms struct {
+	Kernels Kernels
+	// LoadLibrary, if set, returns the target with the kernels of a library that the machine may have. With an error,
+	// it returns the target as it was.
+	LoadLibrary func(Target, Machine) (Target, error)
 	// Above MostArguments, if that is set, a program takes its arguments in one tuple.
 	MostArguments int
 	// PinsStarts makes the start of a slice a constant until it has been seen to change. That costs a compile.
@@ -29,96 +44,63 @@ type Target struct {
 	InFlight int
 }
 
+// Machine is what a library of kernels needs to know of a backend that has started.
+type Machine struct {
+	Plugin *pjrt.Plugin
+	// OneDNN is the path of that library, if it is installed, and Threads the number that it may use.
+	OneDNN  string
+	Threads int
+}
+
 // Pass is one rewrite of a whole program. It keeps the results, and may add parameters only at the end.
 type Pass struct {
 	Name string
 	Run  func(Target, *hlo.Func) *hlo.Func
 }
 
+// Rewriting returns the pass that applies a rewrite to each instruction.
+func Rewriting(name string, rewrite hlo.Rewrite) Pass {
+	return Pass{name, func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(rewrite) }}
+}
+
+// Every target has these passes.
 var (
-	chooseKernels    = Pass{"choose kernels", Target.withKernels}
-	inlineComposites = Pass{"inline composites", func(_ Target, f *hlo.Func) *hlo.Func { return f.Inlined() }}
-	addFences        = Pass{"add fences", func(_ Target, f *hlo.Func) *hlo.Func { return f.Fenced() }}
+	ChooseKernels    = Pass{"choose kernels", Target.withKernels}
+	InlineComposites = Pass{"inline composites", func(_ Target, f *hlo.Func) *hlo.Func { return f.Inlined() }}
+	AddFences        = Pass{"add fences", func(_ Target, f *hlo.Func) *hlo.Func { return f.Fenced() }}
 )
 
-// PyTorch rounds after every op. By default XLA skips a round trip through a narrow float.
-const excessPrecision = "xla_allow_excess_precision"
+// ExcessPrecision is a flag that every target turns off. PyTorch rounds after every op, and by default XLA skips a
+// round trip through a narrow float.
+const ExcessPrecision = "xla_allow_excess_precision"
 
-var (
-	CPU = Target{
-		Flags: map[string]any{
-			excessPrecision: false,
-			// With XNNPACK, some launches of a matmul give wrong values.
-			"xla_cpu_use_xnnpack": false,
-			// The fast maximum and minimum lose NaN.
-			"xla_cpu_enable_fast_min_max": false,
-			// A matrix times a vector reads memory faster with AVX-512, where there is one.
-			"xla_cpu_prefer_vector_width": 512,
-		},
-		QuickFlags: map[string]any{
-			"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": true,
-			"xla_cpu_use_fusion_emitters": false, "xla_cpu_parallel_codegen_split_count": 1,
-		},
-		Passes: []Pass{splitLongContractions, chooseKernels, convolveGroupsApart, inlineComposites, widenLongSums, findExtremaInLanes, pinBFloat16Operands, moveNarrowFloatsAsBits, addFences},
-		Kernels: map[string]hlo.Rewrite{
-			hlo.MatMulName: cpuMatMul, hlo.MaxPositionsName: cpuMaxPositions, hlo.MaxGradientName: cpuMaxGradient,
-		},
+// Plain returns the target for an accelerator of which nothing is known. Its programs are portable.
+func Plain() Target {
+	return Target{
+		// JAX lets as many launches be in flight.
+		Forms:  Forms{InFlight: 32},
+		Flags:  map[string]any{ExcessPrecision: false},
+		Passes: []Pass{SplitLongContractions, ChooseKernels, InlineComposites, AddFences},
 	}
-	TPU = Target{
-		Flags: plain.Flags, Passes: []Pass{splitLongContractions, chooseKernels, inlineComposites, takeFormsOfTPU, addFences},
-		Kernels: map[string]hlo.Rewrite{
-			hlo.MatMulName: narrowMatMul, hlo.GroupedMatMulName: raggedDot, hlo.GroupedSumsName: raggedDot,
-			hlo.MaxGradientName: selectAndScatter, hlo.ExportedName: exportedForTPU, hlo.UnflushedName: onNumbers,
-		},
-		MostArguments: mostTPUArguments, PinsStarts: true, InFlight: plain.InFlight,
-	}
-	CUDA = plain
-
-	// JAX lets as many launches be in flight.
-	plain = Target{InFlight: 32, Flags: map[string]any{excessPrecision: false}, Passes: []Pass{splitLongContractions, chooseKernels, inlineComposites, addFences}}
-)
-
-// Of returns the target for a platform, as its plugin names it. An unknown one gets portable programs.
-func Of(platform string) Target {
-	switch platform {
-	case "cpu":
-		return CPU
-	case "tpu":
-		return TPU
-	case "cuda":
-		return CUDA
-	}
-	return plain
 }
 
 // Portable returns the target with no kernels of its own, so that every composite runs its body.
 func (t Target) Portable() Target {
-	t.Kernels = nil
+	t.Kernels, t.LoadLibrary = nil, nil
 	return t
 }
 
-// RoundingAsTPU returns the target with its matmuls and convolutions rounded as a TPU rounds them.
-func (t Target) RoundingAsTPU() Target {
-	t.Passes = slices.Concat([]Pass{roundAsTPU}, t.Passes)
+// HasPass reports whether the target runs a pass of that name.
+func (t Target) HasPass(pass Pass) bool { return t.placeOf(pass) >= 0 }
+
+// WithPassAfterInlining adds a pass that is to see the bodies of composites too.
+func (t Target) WithPassAfterInlining(pass Pass) Target {
+	t.Passes = slices.Insert(slices.Clone(t.Passes), t.placeOf(InlineComposites)+1, pass)
 	return t
 }
 
-// WithFormsOfTPU returns the target with the choices of the tpu target, so that the values of a TPU's programs can
-// be checked on another backend.
-func (t Target) WithFormsOfTPU() Target {
-	t.Kernels, t.MostArguments, t.PinsStarts, t.InFlight = maps.Clone(TPU.Kernels), TPU.MostArguments, TPU.PinsStarts, TPU.InFlight
-	// The CPU plugin can read XLA's ragged dot and a Pallas kernel, but cannot run them.
-	delete(t.Kernels, hlo.ExportedName)
-	delete(t.Kernels, hlo.GroupedMatMulName)
-	delete(t.Kernels, hlo.GroupedSumsName)
-	return t.withPassAfterInlining(takeFormsOfTPU)
-}
-
-// withPassAfterInlining adds a pass that is to see the bodies of composites too.
-func (t Target) withPassAfterInlining(pass Pass) Target {
-	at := slices.IndexFunc(t.Passes, func(other Pass) bool { return other.Name == inlineComposites.Name }) + 1
-	t.Passes = slices.Insert(slices.Clone(t.Passes), at, pass)
-	return t
+func (t Target) placeOf(pass Pass) int {
+	return slices.IndexFunc(t.Passes, func(other Pass) bool { return other.Name == pass.Name })
 }
 
 // Overridden returns flags with the user's on top.
@@ -132,21 +114,4 @@ func Overridden(flags map[string]any, users map[string]string) map[string]any {
 		}
 	}
 	return flags
-}
-
-// withKernels replaces the composites that the target has kernels for, within other composites too.
-func (t Target) withKernels(f *hlo.Func) *hlo.Func {
-	var choose hlo.Rewrite
-	choose = func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-		if !in.IsComposite() {
-			return nil
-		}
-		if kernel := t.Kernels[in.Name()]; kernel != nil {
-			if results := kernel(in, operands); results != nil {
-				return results
-			}
-		}
-		return in.Body(operands, choose)
-	}
-	return f.Rewritten(choose)
 }

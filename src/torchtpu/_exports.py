@@ -25,7 +25,7 @@ Layout = tuple[tuple[int, ...], torch.dtype]
 _WIDE = {torch.int64, torch.uint64, torch.float64, torch.complex128}
 
 # JAX starts a backend even to export, and would take the chip that is ours.
-if choose_backend()["name"] != "cpu":
+if not choose_backend()["is_on_host"]:
     jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
 
 

@@ -42,6 +42,7 @@ class Choices(TypedDict, total=False):
 class Backend(TypedDict):
     name: str
     reason: str
+    is_on_host: bool
 
 
 class Properties(TypedDict):

@@ -94,7 +94,7 @@ def start(world: _world.World | None = None) -> None:
         core, host = _load_core(), describe_host()
         # The CPU plugin cannot join other processes.
         world = world or _world.from_environment()
-        if world and choose_backend()["name"] != "cpu":
+        if world and not choose_backend()["is_on_host"]:
             host["world"] = world.place()
             if world.share_store():
                 core.torchtpu_use_store(bridge.torchtpu_store)

@@ -1,10 +1,12 @@
-package target
+package cpu
 
 import (
 	"slices"
 
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/onednn"
+	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/strided"
 )
 
 const (
@@ -34,7 +36,7 @@ func (k libraryKernels) grouped(in hlo.Instr, operands []hlo.Value) []hlo.Value 
 		return nil
 	}
 	products := x.Type().Elements() * result.Dims[len(result.Dims)-1]
-	return []hlo.Value{onednn.Grouped(in, x, y, operands[2], k.threadsFor(products, materialised(x), materialised(y)))}
+	return []hlo.Value{onednn.Grouped(in, x, y, operands[2], k.threadsFor(products, strided.Materialised(x), strided.Materialised(y)))}
 }
 
 func isMatVec(x, y hlo.Value, c hlo.Contraction) bool {
@@ -47,9 +49,9 @@ func (k libraryKernels) product(x, y hlo.Value, c hlo.Contraction) hlo.Value {
 	leftFree, rightFree := c.Free(x.Rank(), y.Rank())
 	batch := hlo.Pick(x.Dims(), c.LeftBatch)
 	left, right := matricesOf(x, c.LeftBatch, leftFree, c.Left), matricesOf(y, c.RightBatch, c.Right, rightFree)
-	rows, summed, columns := left.sizes[len(batch)], left.sizes[len(batch)+1], right.sizes[len(batch)+1]
+	rows, summed, columns := left.Sizes[len(batch)], left.Sizes[len(batch)+1], right.Sizes[len(batch)+1]
 	sizes := append(slices.Clip(batch), rows, columns)
-	result := strided{sizes: sizes, strides: rowMajorStrides(sizes)}
+	result := strided.View{Sizes: sizes, Strides: strided.RowMajor(sizes)}
 
 	// Each tile reads all of one matrix, so the cut goes through the other, larger one.
 	matrices := hlo.Product(batch)
@@ -58,10 +60,10 @@ func (k libraryKernels) product(x, y hlo.Value, c hlo.Contraction) hlo.Value {
 	if columns > rows {
 		along, length = [...]int{whole, 1, 1}, columns
 	}
-	v := divide(length, ceilDiv(threads, matrices), matrixUnit)
-	tiling := func(s strided, dim int) onednn.Tiling {
-		t := v.tiling(strided{s.buffer, s.sizes[len(batch):], s.strides[len(batch):]}, dim, 1)
-		t.Steps = slices.Concat(s.strides[:len(batch)], t.Steps)
+	v := divide(length, target.CeilDiv(threads, matrices), matrixUnit)
+	tiling := func(s strided.View, dim int) onednn.Tiling {
+		t := v.tiling(strided.View{Buffer: s.Buffer, Sizes: s.Sizes[len(batch):], Strides: s.Strides[len(batch):]}, dim, 1)
+		t.Steps = slices.Concat(s.Strides[:len(batch)], t.Steps)
 		return t
 	}
 	task := onednn.Task{
@@ -75,25 +77,25 @@ func (k libraryKernels) product(x, y hlo.Value, c hlo.Contraction) hlo.Value {
 }
 
 // matricesOf views x as [batch..., rows, columns], with each matrix in row-major or column-major order.
-func matricesOf(x hlo.Value, batch, rows, columns []int) strided {
+func matricesOf(x hlo.Value, batch, rows, columns []int) strided.View {
 	order, r, c := slices.Concat(batch, rows, columns), len(batch), len(batch)+1
 	sizes := append(hlo.Pick(x.Dims(), batch), hlo.Product(hlo.Pick(x.Dims(), rows)), hlo.Product(hlo.Pick(x.Dims(), columns)))
-	for _, candidate := range []strided{stridedOf(x), materialised(x)} {
-		s, ok := candidate.permuted(order).reshaped(sizes)
+	for _, candidate := range []strided.View{strided.Of(x), strided.Materialised(x)} {
+		s, ok := candidate.Permuted(order).Reshaped(sizes)
 		if !ok {
 			continue
 		}
 		// The stride of a dimension of size one means nothing, but the library still judges it.
 		for _, pair := range [][2]int{{r, c}, {c, r}} {
 			outer, inner := pair[0], pair[1]
-			if (sizes[inner] == 1 || s.strides[inner] == 1) && (sizes[outer] == 1 || s.strides[outer] >= sizes[inner]) {
-				s.strides[inner] = 1
+			if (sizes[inner] == 1 || s.Strides[inner] == 1) && (sizes[outer] == 1 || s.Strides[outer] >= sizes[inner]) {
+				s.Strides[inner] = 1
 				if sizes[outer] == 1 {
-					s.strides[outer] = sizes[inner]
+					s.Strides[outer] = sizes[inner]
 				}
 				return s
 			}
 		}
 	}
-	return materialised(x.Transpose(order...).Reshape(sizes...))
+	return strided.Materialised(x.Transpose(order...).Reshape(sizes...))
 }

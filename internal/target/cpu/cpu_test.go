@@ -1,15 +1,16 @@
-package target
+package cpu
 
 import (
-	"math/rand/v2"
 	"slices"
 	"testing"
 
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/onednn"
+	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/tpu"
 )
 
-func lowered(t Target, dtype hlo.DType, dims []int, build func(x hlo.Value) hlo.Value) *hlo.Func {
+func lowered(t target.Target, dtype hlo.DType, dims []int, build func(x hlo.Value) hlo.Value) *hlo.Func {
 	var b hlo.Builder
 	f := b.Finish(build(b.Parameter(hlo.Type{DType: dtype, Dims: dims})))
 	for _, pass := range t.Passes {
@@ -24,7 +25,7 @@ func TestTheLibraryReadsTransposedOperandsInPlace(t *testing.T) {
 		{}:                  {"stablehlo.convert", "stablehlo.convert", "stablehlo.custom_call"},
 	} {
 		var names []string
-		for in := range lowered(CPU.WithOneDNN(library, 2), hlo.BFloat16, []int{8, 128, 256}, func(x hlo.Value) hlo.Value {
+		for in := range lowered(withOneDNN(Target, library, 2), hlo.BFloat16, []int{8, 128, 256}, func(x hlo.Value) hlo.Value {
 			heads := x.Reshape(8, 128, 4, 64).Transpose(0, 2, 1, 3)
 			return heads.MatMul(heads.Transpose(0, 1, 3, 2))
 		}).Walk() {
@@ -36,46 +37,12 @@ func TestTheLibraryReadsTransposedOperandsInPlace(t *testing.T) {
 	}
 }
 
-// offsets lists where each element of a view lies, in row-major order.
-func offsets(s strided) []int {
-	all := []int{0}
-	for d, size := range s.sizes {
-		var next []int
-		for _, offset := range all {
-			for i := range size {
-				next = append(next, offset+i*s.strides[d])
-			}
-		}
-		all = next
-	}
-	return all
-}
-
-func TestAReshapedViewHasTheSameElementsInOrder(t *testing.T) {
-	shapes := [][]int{{24}, {2, 12}, {4, 1, 6}, {3, 8}, {2, 3, 4}, {1, 6, 2, 2}, {2, 2, 3, 2, 1}}
-	random, viewed := rand.New(rand.NewPCG(1, 2)), 0
-	for range 2000 {
-		sizes := shapes[random.IntN(len(shapes))]
-		s := strided{sizes: sizes, strides: rowMajorStrides(sizes)}.permuted(random.Perm(len(sizes)))
-		s.strides[0] *= random.IntN(3)
-		if view, ok := s.reshaped(shapes[random.IntN(len(shapes))]); ok {
-			viewed++
-			if !slices.Equal(offsets(view), offsets(s)) {
-				t.Fatalf("%v with strides %v became %v with %v", s.sizes, s.strides, view.sizes, view.strides)
-			}
-		}
-	}
-	if viewed < 200 {
-		t.Errorf("only %d reshapes were views", viewed)
-	}
-}
-
 func TestEffortFollowsTheWorkOfCompiledCode(t *testing.T) {
-	tuned := CPU.WithOneDNN(onednn.Library{}, 2)
+	tuned := withOneDNN(Target, onednn.Library{}, 2)
 	tanh, gram := hlo.Value.Tanh, func(x hlo.Value) hlo.Value { return x.MatMul(x) }
 	row := func(x hlo.Value) hlo.Value { return x.At(0, 3).Tanh() }
 	for name, c := range map[string]struct {
-		target  Target
+		target  target.Target
 		side    int
 		build   func(hlo.Value) hlo.Value
 		isQuick bool
@@ -84,9 +51,9 @@ func TestEffortFollowsTheWorkOfCompiledCode(t *testing.T) {
 		"a large array":           {tuned, 512, tanh, false},
 		"a row of a large array":  {tuned, 512, row, true},
 		"a matmul in the library": {tuned, 512, gram, true},
-		"a matmul in XLA":         {CPU, 512, gram, false},
+		"a matmul in XLA":         {Target, 512, gram, false},
 		"full effort":             {tuned.AtFullEffort(), 16, tanh, false},
-		"a TPU":                   {TPU, 16, tanh, false},
+		"a TPU":                   {tpu.Target, 16, tanh, false},
 	} {
 		flags := c.target.FlagsFor(lowered(c.target, hlo.Float32, []int{c.side, c.side}, c.build))
 		if isQuick := flags["xla_backend_optimization_level"] == 0; isQuick != c.isQuick {

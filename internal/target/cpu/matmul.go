@@ -1,14 +1,15 @@
-package target
+package cpu
 
 import (
 	"slices"
 
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/target"
 )
 
-// cpuMatMul puts a matmul into the form that XLA's CPU compiler runs best. It sees the whole program, and
+// xlaMatMul puts a matmul into the form that XLA's CPU compiler runs best. It sees the whole program, and
 // so the transposes and broadcasts that other kernels put before it.
-func cpuMatMul(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+func xlaMatMul(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	x, y, c := operands[0], operands[1], in.Contraction()
 	x.Builder().Precision = in.Precision()
 	rewrite := plainMatMul
@@ -23,15 +24,13 @@ func cpuMatMul(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 
 // XLA chooses a bfloat16 kernel for the left operand of a batched matmul as it lies. If it later folds a transpose into that
 // operand, it finds that it has no such kernel, and only when the program runs. This is a pass, since portable bodies need it too.
-var pinBFloat16Operands = Pass{"pin bfloat16 operands", func(_ Target, f *hlo.Func) *hlo.Func {
-	return f.Rewritten(func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-		if in.Name() != "stablehlo.dot_general" || operands[0].DType() != hlo.BFloat16 || len(in.Contraction().LeftBatch) == 0 {
-			return nil
-		}
-		operands[0].Builder().Precision = in.Precision()
-		return []hlo.Value{in.Repeat(in.Results()[0].DType, barrier(operands[0]), operands[1])}
-	})
-}}
+var pinBFloat16Operands = target.Rewriting("pin bfloat16 operands", func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+	if in.Name() != "stablehlo.dot_general" || operands[0].DType() != hlo.BFloat16 || len(in.Contraction().LeftBatch) == 0 {
+		return nil
+	}
+	operands[0].Builder().Precision = in.Precision()
+	return []hlo.Value{in.Repeat(in.Results()[0].DType, barrier(operands[0]), operands[1])}
+})
 
 func barrier(x hlo.Value) hlo.Value { return hlo.Barrier(x)[0] }
 

@@ -1,10 +1,13 @@
-package target
+package tpu
 
-import "torchtpu-go/internal/hlo"
+import (
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/target"
+)
 
-// roundAsTPU does matmuls and convolutions as a TPU's matrix unit does them: on bfloat16 pieces of the
+// round does matmuls and convolutions as a TPU's matrix unit does them: on bfloat16 pieces of the
 // operands, summed in float32. Other composites are opened, so that those within them are reached.
-var roundAsTPU = Pass{"round as a TPU", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(rounded) }}
+var round = target.Rewriting("round as a TPU", rounded)
 
 func rounded(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	switch {

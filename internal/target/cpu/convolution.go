@@ -1,11 +1,14 @@
-package target
+package cpu
 
-import "torchtpu-go/internal/hlo"
+import (
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/target"
+)
 
 // XLA's CPU backend has a kernel for feature groups in float32 alone. It computes any other grouped convolution as a
 // dense one with zeros between the groups, and zero times NaN carries one group's NaN into all. A loop over the groups
 // keeps them apart, and does a fraction of the work.
-var convolveGroupsApart = Pass{"convolve groups apart", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(byGroups) }}
+var convolveGroupsApart = target.Rewriting("convolve groups apart", byGroups)
 
 func byGroups(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	if in.Name() != "stablehlo.convolution" {

@@ -1,10 +1,12 @@
-package target
+package cpu
 
 import (
 	"slices"
 
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/onednn"
+	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/strided"
 )
 
 const (
@@ -93,7 +95,7 @@ func (k libraryKernels) convolve(p convolutionParts, x, y hlo.Value) hlo.Value {
 		onednn.Convolution: {input, weight, output}, onednn.InputGradient: {output, weight, input}, onednn.WeightGradient: {input, output, weight},
 	}[p.operation]
 	left, right, dims := distinctOf(x), distinctOf(y), [...][]int{p.input, p.weight, p.output}[roles[2]]
-	result := strided{sizes: dims, strides: rowMajorStrides(dims)}
+	result := strided.View{Sizes: dims, Strides: strided.RowMajor(dims)}
 	batch, groups, weights, images := p.input[0], p.weight[0], hlo.Product(p.weight), hlo.Product(p.input)+hlo.Product(p.output)
 	threads := k.threadsFor(batch*weights*hlo.Product(p.output[2:]), left, right)
 
@@ -101,17 +103,17 @@ func (k libraryKernels) convolve(p convolutionParts, x, y hlo.Value) hlo.Value {
 	// are indexed by role.
 	var v division
 	along, scale := [...]int{0, whole, 0}, [...]int{1, 1, 1}
-	switch byBatch := divide(batch, threads*ceilDiv(images, threads*maxTileElements), 1); {
+	switch byBatch := divide(batch, threads*target.CeilDiv(images, threads*maxTileElements), 1); {
 	case byBatch.tiles >= threads && byBatch.tiles*weights <= images:
 		v = byBatch
 	case groups > 1:
-		v, along, scale = divide(groups, threads, min(channelUnit, ceilDiv(groups, threads))), [...]int{1, 0, 1}, [...]int{p.weight[2], 1, p.weight[1]}
+		v, along, scale = divide(groups, threads, min(channelUnit, target.CeilDiv(groups, threads))), [...]int{1, 0, 1}, [...]int{p.weight[2], 1, p.weight[1]}
 	case p.operation == onednn.InputGradient:
 		v, along = divide(p.input[1], threads, channelUnit), [...]int{1, 2, whole}
 	default:
 		v, along = divide(p.output[1], threads, channelUnit), [...]int{whole, 1, 1}
 	}
-	tiling := func(s strided, role int) onednn.Tiling {
+	tiling := func(s strided.View, role int) onednn.Tiling {
 		t := v.tiling(s, along[role], scale[role])
 		// The kernels for this layout skip the taps that lie on padding, which in a small image are many.
 		if t.Layout = onednn.ChannelsLast; role == weight || p.operation == onednn.WeightGradient {
@@ -162,16 +164,16 @@ func (p convolutionParts) withEvenChannels(images, weight hlo.Value) (convolutio
 }
 
 // distinctOf views x such that no two of its elements are one in the buffer.
-func distinctOf(x hlo.Value) strided {
-	s := stridedOf(x)
-	if s.repeats() {
-		return materialised(x)
+func distinctOf(x hlo.Value) strided.View {
+	s := strided.Of(x)
+	if s.Repeats() {
+		return strided.Materialised(x)
 	}
 	// The stride of a dimension of size one means nothing, but the library still judges it.
-	s.strides = slices.Clone(s.strides)
-	for d, size := range s.sizes {
+	s.Strides = slices.Clone(s.Strides)
+	for d, size := range s.Sizes {
 		if size == 1 {
-			s.strides[d] = s.buffer.Type().Elements()
+			s.Strides[d] = s.Buffer.Type().Elements()
 		}
 	}
 	return s

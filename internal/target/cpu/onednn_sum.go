@@ -1,15 +1,13 @@
-package target
+package cpu
 
 import (
 	"slices"
 
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/onednn"
+	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/strided"
 )
-
-// XLA fuses a sum of up to this many terms with its neighbours. It turns a longer one into several
-// kernels of scalar code, which are slow both to compile and to run.
-const maxFusedTerms = 32
 
 // sum gives a long sum of float32 to the handler, which keeps its running sums in float64.
 func (k libraryKernels) sum(in hlo.Instr, operands []hlo.Value) []hlo.Value {
@@ -32,12 +30,12 @@ func (k libraryKernels) summed(x hlo.Value, dims []int) hlo.Value {
 		}
 	}
 	outer, terms, inner := hlo.Product(sizes[:begin]), hlo.Product(sizes[begin:end]), hlo.Product(sizes[end:])
-	if hlo.Product(hlo.Pick(sizes, dims)) <= maxFusedTerms || terms < 4 {
+	if hlo.Product(hlo.Pick(sizes, dims)) <= target.MaxFusedTerms || terms < 4 {
 		return x.Sum(dims...)
 	}
 	// If there are fewer sums than threads, each is taken in blocks. The run's first dimension then counts those.
-	threads := k.threadsFor(0, materialised(x))
-	blocks := min(ceilDiv(threads, outer), terms/4)
+	threads := k.threadsFor(0, strided.Materialised(x))
+	blocks := min(target.CeilDiv(threads, outer), terms/4)
 	sums := onednn.Sums(x, outer, terms, inner, blocks, min(threads, outer*blocks))
 	return k.summed(sums.Reshape(slices.Concat(sizes[:begin], []int{blocks}, hlo.Repeat(1, end-begin-1), sizes[end:])...), dims)
 }

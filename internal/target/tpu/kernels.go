@@ -1,10 +1,20 @@
-package target
+package tpu
 
 import (
 	"slices"
 
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/target"
 )
+
+// narrowMatMul gives a TPU's matrix unit two narrow operands as they are. With only one, XLA fuses its widening.
+func narrowMatMul(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+	x, y, result := target.BeforeWidening(operands[0]), target.BeforeWidening(operands[1]), in.Results()[0].DType
+	if !x.Exists() || !y.Exists() || x.DType().IsFloat() != result.IsFloat() || y.DType().IsFloat() != result.IsFloat() || result.Size() != 4 {
+		return nil
+	}
+	return []hlo.Value{in.Repeat(result, x, y)}
+}
 
 // selectAndScatter finds each window's maximum again, as JAX's gradient of max pooling does. That needs no positions,
 // and a TPU's compiler has a kernel for it.

@@ -1,4 +1,4 @@
-package target
+package tpu
 
 import (
 	"fmt"
@@ -20,7 +20,7 @@ type Finding struct {
 
 func (f Finding) String() string { return f.Origin + ": " + f.What }
 
-type tpuCheck struct {
+type check struct {
 	what      string
 	isRefusal bool
 	applies   func(op *stablehlo.Op) bool
@@ -37,7 +37,7 @@ func movesSingleElements(op *stablehlo.Op) bool {
 	return !slicing.MatchString(op.Text) && op.Operands[0].Elements() <= mostComparedPlaces
 }
 
-var tpuChecks = map[string]tpuCheck{
+var checks = map[string]check{
 	"bitcast_convert": {"a TPU refuses a bitcast from float64", true, func(op *stablehlo.Op) bool {
 		return takes("f64")(op) && op.Results[0].DType != "f64"
 	}},
@@ -56,14 +56,14 @@ var tpuChecks = map[string]tpuCheck{
 	}},
 }
 
-// CheckForTPU lists what a TPU would refuse in a main function, or would run badly.
-func CheckForTPU(main *stablehlo.Block, tuplesArguments bool) (findings []Finding) {
-	if count := len(main.Params); count > mostTPUArguments && !tuplesArguments {
+// Check lists what a TPU would refuse in a main function, or would run badly.
+func Check(main *stablehlo.Block, tuplesArguments bool) (findings []Finding) {
+	if count := len(main.Params); count > mostArguments && !tuplesArguments {
 		findings = append(findings, Finding{"main", fmt.Sprintf("%d arguments are too many for a TPU, unless they are in a tuple", count), true})
 	}
 	for op := range main.Walk() {
-		if check, found := tpuChecks[op.Name]; found && len(op.Operands) > 0 && check.applies(op) {
-			if finding := (Finding{op.Origin, check.what, check.isRefusal}); !slices.Contains(findings, finding) {
+		if c, found := checks[op.Name]; found && len(op.Operands) > 0 && c.applies(op) {
+			if finding := (Finding{op.Origin, c.what, c.isRefusal}); !slices.Contains(findings, finding) {
 				findings = append(findings, finding)
 			}
 		}

@@ -1,28 +1,27 @@
-package target
+package tpu
 
 import (
 	"math"
 
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/target"
 )
 
 // JAX passes a tuple above this many arguments.
-const mostTPUArguments = 2000
+const mostArguments = 2000
 
-// takeFormsOfTPU replaces the primitives that a TPU refuses or runs badly. CheckForTPU looks for the same ones.
-var takeFormsOfTPU = Pass{"take the forms of a TPU", func(_ Target, f *hlo.Func) *hlo.Func {
-	return f.Rewritten(func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-		if rewrite := formsOfTPU[in.Name()]; rewrite != nil {
-			if result := rewrite(in, operands); result.Exists() {
-				return []hlo.Value{result}
-			}
+// takeForms replaces the primitives that a TPU refuses or runs badly. Check looks for the same ones.
+var takeForms = target.Rewriting("take the forms of a TPU", func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+	if rewrite := forms[in.Name()]; rewrite != nil {
+		if result := rewrite(in, operands); result.Exists() {
+			return []hlo.Value{result}
 		}
-		return nil
-	})
-}}
+	}
+	return nil
+})
 
 // A rewrite declines by returning the zero Value.
-var formsOfTPU = map[string]func(hlo.Instr, []hlo.Value) hlo.Value{
+var forms = map[string]func(hlo.Instr, []hlo.Value) hlo.Value{
 	"stablehlo.bitcast_convert": bitsOfFloat64,
 	"stablehlo.dynamic_slice":   constantSlice,
 	"stablehlo.gather":          gatherByComparing,

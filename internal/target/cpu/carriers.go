@@ -1,23 +1,24 @@
-package target
+package cpu
 
 import (
 	"slices"
 
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/target"
 )
 
 // moveNarrowFloatsAsBits has narrow floats moved as unsigned integers. XLA's CPU compiler would move them
 // as float32, which changes the payload of a NaN. Such a float may well be the bytes of some other dtype,
 // seen through a view.
-var moveNarrowFloatsAsBits = Pass{"move narrow floats as bits", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(movedAsBits) }}
+var moveNarrowFloatsAsBits = target.Rewriting("move narrow floats as bits", movedAsBits)
 
-// widenedOnCPU holds the operations that only move data, and that the compiler widens all the same.
-var widenedOnCPU = []string{
+// widenedMoves holds the operations that only move data, and that the compiler widens all the same.
+var widenedMoves = []string{
 	"stablehlo.slice", "stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice", "stablehlo.concatenate", "stablehlo.pad", "stablehlo.select",
 }
 
 func movedAsBits(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-	if !in.Overwrites() && !slices.Contains(widenedOnCPU, in.Name()) {
+	if !in.Overwrites() && !slices.Contains(widenedMoves, in.Name()) {
 		return nil
 	}
 	dtype := in.Results()[0].DType

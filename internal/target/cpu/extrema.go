@@ -1,14 +1,15 @@
-package target
+package cpu
 
 import (
 	"slices"
 
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/target"
 )
 
 // XLA's CPU compiler finds the maximum of a row one element at a time, with a branch for each. Across rows it
 // uses vectors, and is over ten times as fast. So a row is first folded into a few lanes, as if it were many rows.
-var findExtremaInLanes = Pass{"find extrema in lanes", func(_ Target, f *hlo.Func) *hlo.Func { return f.Rewritten(inLanes) }}
+var findExtremaInLanes = target.Rewriting("find extrema in lanes", inLanes)
 
 const (
 	lanes = 16
@@ -17,7 +18,7 @@ const (
 )
 
 func inLanes(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-	combine := combinations[in.Combination()]
+	combine := target.Combinations[in.Combination()]
 	if in.Name() != "stablehlo.reduce" || in.Combination() != "stablehlo.maximum" && in.Combination() != "stablehlo.minimum" {
 		return nil
 	}
@@ -26,9 +27,9 @@ func inLanes(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	if x.DType() == hlo.Bool || !slices.Contains(dims, last) || x.Dim(last) < 2*lanes || x.Type().Elements() < minLaneElements {
 		return nil
 	}
-	folds := ceilDiv(x.Dim(last), lanes)
+	folds := target.CeilDiv(x.Dim(last), lanes)
 	x = x.Pad(identity, nil, hlo.With(hlo.Repeat(0, x.Rank()), last, folds*lanes-x.Dim(last)), nil)
-	folded := reduced(x.Reshape(append(hlo.With(x.Dims(), last, folds), lanes)...), identity, []int{last}, combine)
+	folded := target.Reduced(x.Reshape(append(hlo.With(x.Dims(), last, folds), lanes)...), identity, []int{last}, combine)
 	// Without the barrier, XLA would merge the two reductions again.
-	return []hlo.Value{reduced(hlo.Barrier(folded)[0], identity, dims, combine)}
+	return []hlo.Value{target.Reduced(hlo.Barrier(folded)[0], identity, dims, combine)}
 }

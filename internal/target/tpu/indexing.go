@@ -1,20 +1,17 @@
-package target
+package tpu
 
 import (
 	"math"
 	"slices"
 
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/strided"
 )
 
 // A TPU moves one element in about the time that it compares thousands. So a gather or a scatter of single elements
 // compares each index with every place that it could name, unless those are very many. PyTorch/XLA does the same.
 const mostComparedPlaces = 8192
-
-var combinations = map[string]func(hlo.Value, hlo.Operand) hlo.Value{
-	"stablehlo.add": hlo.Value.Add, "stablehlo.multiply": hlo.Value.Mul, "stablehlo.maximum": hlo.Value.Max, "stablehlo.minimum": hlo.Value.Min,
-	"stablehlo.or": hlo.Value.Or, "stablehlo.and": hlo.Value.And,
-}
 
 // comparison lays out an array with an element for each index and each place that it could name. It has the
 // dimensions of the indices, and then the searched ones of the indexed array.
@@ -69,11 +66,11 @@ func countedAlong(parts []hlo.Value, part, count int) int {
 	if len(parts) != count {
 		return -1
 	}
-	view := stridedOf(parts[part])
-	if producer, _ := view.buffer.Producer(); producer.Name() == "stablehlo.iota" {
+	view := strided.Of(parts[part])
+	if producer, _ := view.Buffer.Producer(); producer.Name() == "stablehlo.iota" {
 		counted := producer.Dimensions()[0]
-		for d, size := range view.sizes {
-			if size > 1 && size == view.buffer.Dim(counted) && view.strides[d] == rowMajorStrides(view.buffer.Dims())[counted] {
+		for d, size := range view.Sizes {
+			if size > 1 && size == view.Buffer.Dim(counted) && view.Strides[d] == strided.RowMajor(view.Buffer.Dims())[counted] {
 				return d
 			}
 		}
@@ -95,15 +92,11 @@ func picked(x, mask hlo.Value, dims []int) hlo.Value {
 	case dtype.IsComplex():
 		return picked(x.Real(), mask, dims).Complex(picked(x.Imag(), mask, dims))
 	case dtype == hlo.Float64:
-		return reduced(mask.Select(x, math.Inf(-1)), x.Const(math.Inf(-1)), dims, hlo.Value.Max)
+		return target.Reduced(mask.Select(x, math.Inf(-1)), x.Const(math.Inf(-1)), dims, hlo.Value.Max)
 	case dtype.IsFloat():
 		return picked(x.Bitcast(hlo.Unsigned(dtype.Size())), mask, dims).Bitcast(dtype)
 	}
 	return mask.Select(x, 0).Any(dims...)
-}
-
-func reduced(x, identity hlo.Value, dims []int, combine func(hlo.Value, hlo.Operand) hlo.Value) hlo.Value {
-	return hlo.Reduce([]hlo.Value{x}, []hlo.Value{identity}, dims, hlo.Binary(combine))[0]
 }
 
 func gatherByComparing(in hlo.Instr, operands []hlo.Value) hlo.Value {
@@ -116,7 +109,7 @@ func gatherByComparing(in hlo.Instr, operands []hlo.Value) hlo.Value {
 }
 
 func scatterByComparing(in hlo.Instr, operands []hlo.Value) hlo.Value {
-	x, combine := operands[0], combinations[in.Combination()]
+	x, combine := operands[0], target.Combinations[in.Combination()]
 	c := compare(in, x, operands[1], false)
 	if c == nil || combine == nil && !in.Overwrites() {
 		return hlo.Value{}
@@ -141,5 +134,5 @@ func scatterByComparing(in hlo.Instr, operands []hlo.Value) hlo.Value {
 	case "stablehlo.and":
 		none = none.Not()
 	}
-	return isHit.Select(combine(x, inOrder(reduced(c.matches.Select(updates, none), none, others, combine))), x)
+	return isHit.Select(combine(x, inOrder(target.Reduced(c.matches.Select(updates, none), none, others, combine))), x)
 }

@@ -1,24 +1,25 @@
-package target
+package cpu
 
 import (
 	"slices"
 
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/target/strided"
 )
 
 // A larger window would make too much code.
 const maxUnrolledTaps = 27
 
-// cpuMaxPositions compares the taps of all windows at once, one tap after another. XLA makes vector code
+// maxPositions compares the taps of all windows at once, one tap after another. XLA makes vector code
 // of that, and scalar code with branches of a reduction over windows.
-func cpuMaxPositions(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+func maxPositions(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	x, w, dims := operands[0], in.Attributes().Window(), in.Results()[0].Dims
 	if in.Attributes().Has(hlo.PaddedAttribute) || hlo.Product(w.Sizes) > maxUnrolledTaps {
 		return nil
 	}
 	b, lead := x.Builder(), x.Rank()-len(w.Sizes)
 	withLead := func(value int, list []int) []int { return append(hlo.Repeat(value, lead), list...) }
-	distances := rowMajorStrides(x.Dims()[lead:])
+	distances := strided.RowMajor(x.Dims()[lead:])
 	// A position is that of its window's corner, plus an offset. If no tap is greater than the padding, the
 	// first that lies within the input wins.
 	corner, offset := b.Zeros(hlo.Int32, dims[lead:]...), b.Zeros(hlo.Int32, dims[lead:]...)
@@ -42,8 +43,8 @@ func cpuMaxPositions(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	return []hlo.Value{offset.Add(corner)}
 }
 
-// cpuMaxGradient visits each output once. The body visits each input once for every tap, to avoid a scatter.
-func cpuMaxGradient(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+// maxGradient visits each output once. The body visits each input once for every tap, to avoid a scatter.
+func maxGradient(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	if in.Attributes().Has(hlo.PaddedAttribute) {
 		return nil
 	}

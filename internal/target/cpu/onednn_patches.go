@@ -1,4 +1,4 @@
-package target
+package cpu
 
 import (
 	"encoding/binary"
@@ -6,6 +6,7 @@ import (
 
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/onednn"
+	"torchtpu-go/internal/target/strided"
 )
 
 // The library copies a weight to a layout of its own at each call. In a network's last stages the images are
@@ -54,7 +55,7 @@ func (p convolutionParts) patches(input hlo.Value) hlo.Value {
 
 // pixelUnder returns the position in an input image that a tap reads. For padding, it is one past the end.
 func (p convolutionParts) pixelUnder(place, tap int) (pixel int) {
-	for d, distance := range slices.Backward(rowMajorStrides(p.input[2:])) {
+	for d, distance := range slices.Backward(strided.RowMajor(p.input[2:])) {
 		at := place%p.output[d+2]*p.strides[d] + tap%p.weight[d+3]*p.dilations[d] - p.low[d]
 		if at < 0 || at >= p.input[d+2] {
 			return hlo.Product(p.input[2:])
