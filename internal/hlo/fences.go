@@ -23,7 +23,7 @@ const (
 
 // arithmetic holds the primitives that XLA may merge with their neighbours, and how each uses its operands.
 var arithmetic = func() map[*primitive]use {
-	uses := map[*primitive]use{&mulOp.primitive: scaled, &divOp.primitive: scaled, dotOp: combined, convolveOp: combined, callOp: combined, linkedOp: combined}
+	uses := map[*primitive]use{&mulOp.primitive: scaled, &divOp.primitive: scaled, dotOp: combined, convolveOp: combined, callOp: combined, importedOp: combined}
 	for _, op := range []*elementwise{
 		addOp, subOp, remOp, powOp, atan2Op, expOp, expm1Op, logOp, log1pOp, logisticOp, sqrtOp, rsqrtOp, sinOp, cosOp, tanOp, tanhOp,
 		erfOp, asinOp, acosOp, asinhOp, acoshOp, atanhOp, erfinvOp,

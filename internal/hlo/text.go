@@ -30,15 +30,15 @@ func (f *Func) Module(donated map[int]int) (string, error) {
 	for i := 0; i < len(m.callees); i++ {
 		m.writeFunction(&w, "private "+m.callees[i].symbol, m.callees[i].Func, nil)
 	}
-	w.WriteString(m.linked.String() + "}\n")
+	w.WriteString(m.imported.String() + "}\n")
 	return w.String(), nil
 }
 
 // module holds the functions that the text so far has called.
 type module struct {
 	callees []callee
-	// linked holds the text of those from other modules.
-	linked strings.Builder
+	// imported holds the text of those from other modules.
+	imported strings.Builder
 }
 
 type callee struct {
@@ -101,8 +101,8 @@ func (m *module) writeBody(w *strings.Builder, f *Func, names []string, terminat
 		switch {
 		case in.prim == callOp:
 			fmt.Fprintf(w, " {callee = %s}", m.symbolOf(in.text, in.regions[0]))
-		case in.prim == linkedOp:
-			fmt.Fprintf(w, " {callee = %s}", m.link(in.text))
+		case in.prim == importedOp:
+			fmt.Fprintf(w, " {callee = %s}", m.importFunctions(in.text))
 		case in.prim.render != nil:
 			fmt.Fprintf(w, " {%s}", in.prim.render(f, in))
 		case len(in.attributes) > 0:

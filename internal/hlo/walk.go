@@ -56,8 +56,8 @@ func (in Instr) Name() string {
 	if in.get().prim == compositeOp {
 		return in.get().text
 	}
-	if in.get().prim == linkedOp {
-		return LinkedName
+	if in.get().prim == importedOp {
+		return ImportedName
 	}
 	return in.get().prim.name
 }

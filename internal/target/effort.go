@@ -44,7 +44,7 @@ func workOf(f *hlo.Func) (elements float64, instructions int) {
 		switch in.Name() {
 		case "stablehlo.constant", "stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.custom_call", "stablehlo.optimization_barrier":
 			continue
-		case hlo.LinkedName:
+		case hlo.ImportedName:
 			return math.Inf(1), 0
 		case "stablehlo.while", "func.call":
 			if in.IsRare() {

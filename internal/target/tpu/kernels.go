@@ -39,7 +39,7 @@ func raggedDot(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	return []hlo.Value{result}
 }
 
-// exportedForTPU links the module that JAX has exported for a TPU. With none, it leaves a call that the checker refuses.
+// exportedForTPU calls the module that JAX has exported for a TPU. With none, it leaves a call that the checker refuses.
 func exportedForTPU(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	b, module := operands[0].Builder(), in.Attributes().Text("tpu")
 	// The composite has one operand of its own, and another if it is padded.
@@ -50,7 +50,7 @@ func exportedForTPU(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	if module == "" {
 		return b.CustomCall("not_exported_for_tpu", nil, in.Results(), operands...)
 	}
-	return b.Linked(module, in.Results(), operands...)
+	return b.Imported(module, in.Results(), operands...)
 }
 
 // onNumbers takes the way that needs no bits of a float64.

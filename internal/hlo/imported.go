@@ -11,22 +11,22 @@ import (
 // is the module for the running backend, and its attribute "tpu" the one for a TPU, if there is one.
 const ExportedName = "exported"
 
-// LinkedName is the name of an instruction that calls such a module. Nothing is known of what it does.
-const LinkedName = "linked"
+// ImportedName is the name of an instruction that calls such a module. Nothing is known of what it does.
+const ImportedName = "imported"
 
 // It has the module as its text.
-var linkedOp = &primitive{name: "func.call", form: LinkedName, pad: padOpaque}
+var importedOp = &primitive{name: "func.call", form: ImportedName, pad: padOpaque}
 
-// Linked calls the main function of a module, which must be in MLIR's short form, with no locations.
-func (b *Builder) Linked(module string, results []Type, operands ...Value) []Value {
-	return b.emitMany(instr{prim: linkedOp, text: module}, results, operands...)
+// Imported calls the main function of a module, which must be in MLIR's short form, with no locations.
+func (b *Builder) Imported(module string, results []Type, operands ...Value) []Value {
+	return b.emitMany(instr{prim: importedOp, text: module}, results, operands...)
 }
 
-// Exported is Linked, with another module for a TPU. That may be empty.
+// Exported is Imported, with another module for a TPU. That may be empty.
 func (b *Builder) Exported(module, forTPU string, results []Type, operands ...Value) []Value {
 	// A composite needs an operand, and a module need not have one.
 	return Composite(ExportedName, Attributes{TextAttribute("tpu", forTPU)}, append(operands, b.Zeros(Bool)), func(params []Value) []Value {
-		return params[0].b.Linked(module, results, params[:len(operands)]...)
+		return params[0].b.Imported(module, results, params[:len(operands)]...)
 	})
 }
 
@@ -35,12 +35,12 @@ var (
 	declaredSymbol = regexp.MustCompile(`(?m)^\s*(?:func\.func (?:public |private )?|sdy\.mesh )` + symbol.String())
 )
 
-// link adds the functions of a module once, under names of their own, and returns the symbol of its main one.
-func (m *module) link(text string) string {
+// importFunctions adds the functions of a module once, under names of their own, and returns the symbol of its main one.
+func (m *module) importFunctions(text string) string {
 	digest := sha256.Sum256([]byte(text))
 	renamed := func(name string) string { return fmt.Sprintf(`@"linked_%x_%s"`, digest[:8], strings.Trim(name, `"`)) }
 	main := renamed("main")
-	if strings.Contains(m.linked.String(), main) {
+	if strings.Contains(m.imported.String(), main) {
 		return main
 	}
 	isDeclared := map[string]bool{}
@@ -49,7 +49,7 @@ func (m *module) link(text string) string {
 	}
 	_, body, _ := strings.Cut(text, "\n")
 	body = strings.ReplaceAll(body[:max(strings.LastIndex(body, "}"), 0)], "func.func public ", "func.func private ")
-	m.linked.WriteString(symbol.ReplaceAllStringFunc(body, func(use string) string {
+	m.imported.WriteString(symbol.ReplaceAllStringFunc(body, func(use string) string {
 		if isDeclared[use[1:]] {
 			return renamed(use[1:])
 		}
