@@ -1,6 +1,7 @@
 """`torch.tpu.pallas.jax_op`. JAX itself, on the CPU, gives the right values."""
 
 import functools
+import os
 from pathlib import Path
 
 import jax
@@ -15,7 +16,8 @@ from parity import run_script
 
 from torchtpu import _exports, _functions
 
-jax_op, TESTS = torch.tpu.pallas.jax_op, Path(__file__).parent
+jax_op = torch.tpu.pallas.jax_op
+WITH_TESTS = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
 
 
 def plain(x: jax.Array, y: jax.Array, power: int = 2) -> tuple[jax.Array, jax.Array]:
@@ -262,9 +264,57 @@ def test_jaxs_kernels_replace_ours_on_request_and_a_second_run_compiles_nothing(
             with torch.tpu.capture_programs() as programs:
                 assert_matches_cpu(function, *inputs, gradients=True, atol=1e-4, rtol=1e-4)
             print(any("tpu_custom_call" in program.stablehlo for program in programs))
+        assert "jax" not in sys.modules
         print(torch.tpu.stats()["compiles"] > 0)
     """
     settings = {"TORCH_TPU_KERNELS": "pallas", "TORCH_TPU_CACHE_DIR": str(tmp_path)}
-    cold, warm = (run_script(script, PYTHONPATH=str(TESTS), **settings) for _ in range(2))
+    cold, warm = (run_script(script, PYTHONPATH=WITH_TESTS, **settings) for _ in range(2))
     assert cold.stdout.split() == ["True", "True", "False", "True"], cold.stderr
     assert warm.stdout.split() == ["True", "True", "False", "False"], warm.stderr
+
+
+@pytest.mark.slow
+def test_jaxs_kernels_serve_padded_programs_and_bfloat16():
+    script = """
+        import torch, torch.nn.functional as F
+        from parity import assert_matches_cpu
+        torch.manual_seed(0)
+        grouped = lambda x, y, ends: torch._grouped_mm(x, y.mT, ends)
+
+        def attention(length):
+            return list(torch.randn(3, 1, 2, length, 64))
+
+        def groups(length):
+            ends = torch.tensor([50, 50, length]).int()
+            return [torch.randn(length, 64), torch.randn(3, 32, 64) / 8, ends]
+
+        for function, make in [(F.scaled_dot_product_attention, attention), (grouped, groups)]:
+            # Tensors with gradients pass for weights, which are padded only after several sizes.
+            for length in (200, 201, 202, 203, 204, 205, 206):
+                with torch.tpu.padding(torch.tpu.Padding.POISON):
+                    with torch.tpu.capture_programs() as programs:
+                        options = {"gradients": True, "atol": 1e-4, "rtol": 1e-4}
+                        assert_matches_cpu(function, *make(length), **options)
+            served = [p.stablehlo for p in programs if "tpu_custom_call" in p.stablehlo]
+            print(bool(served) and all("256x64xf32" in text for text in served))
+
+        inputs = [x.bfloat16().to("tpu").requires_grad_() for x in attention(128)]
+        exact = [x.detach().cpu().float().requires_grad_() for x in inputs]
+        with torch.tpu.capture_programs() as programs:
+            for each in (inputs, exact):
+                F.scaled_dot_product_attention(*each, is_causal=True).square().sum().backward()
+        errors = [(x.grad.cpu() - y.grad).norm() / y.grad.norm() for x, y in zip(inputs, exact)]
+        print(max(errors).item() < 2**-6)
+        print(any("tpu_custom_call" in p.stablehlo for p in programs))
+    """
+    result = run_script(script, PYTHONPATH=WITH_TESTS, TORCH_TPU_KERNELS="pallas")
+    assert result.stdout.split() == ["True"] * 4, result.stderr
+
+
+def test_jaxs_kernels_cannot_be_asked_for_without_jax():
+    script = """
+        import sys, torch
+        sys.modules["jax"] = None
+        torch.ones(1, device="tpu")
+    """
+    assert "with the extra [pallas]" in run_script(script, TORCH_TPU_KERNELS="pallas").stderr

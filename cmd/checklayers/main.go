@@ -32,7 +32,7 @@ var layers = [][]string{
 	{"internal/target/platforms"},
 	{"internal/target/cpu", "internal/target/cuda", "internal/target/tpu"},
 	{"internal/cache", "internal/cost", "internal/target", "internal/target/strided"},
-	{"internal/onednn"},
+	{"internal/jax", "internal/onednn"},
 	{"internal/hlo"},
 	{"internal/pjrt", "internal/optimized", "internal/stablehlo", "internal/tpus"},
 	{"internal/dtype", "internal/memo", "internal/canon", "internal/fault", "internal/segment"},

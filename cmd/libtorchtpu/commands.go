@@ -138,17 +138,20 @@ func upkeep(machine host.Host, action string) (any, error) {
 	}[action]()
 }
 
+// startedOn is the host as it was when the engine started, and so has the settings that its programs run with.
+var startedOn host.Host
+
 func start(machine host.Host) (dispatch.Description, error) {
 	machine.World.Store = store
 	started, err := dispatch.Start(machine)
 	if err != nil {
 		return dispatch.Description{}, err
 	}
-	engine = started
+	engine, startedOn = started, machine
 	return engine.Describe(), nil
 }
 
-func endCapture(id int) ([]plan.Program, error) { return engine.EndCapture(id).Programs() }
+func endCapture(id int) ([]plan.Program, error) { return engine.EndCapture(id).Programs(startedOn) }
 
 func compileFor(topology string, programs []plan.Program) (plan.Cost, error) {
 	return engine.CompileFor(topology, programs[0])

@@ -4,6 +4,7 @@ package plan
 import (
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/stablehlo"
 	"torchtpu-go/internal/target/tpu"
 	"torchtpu-go/internal/tpus"
@@ -79,16 +80,20 @@ func (p Program) CheckFor(name string) ([]string, error) {
 }
 
 // render gives the text of the collected program, or of a variant of it with other scopes.
-func (p *collected) render(variant *graph.Program) (Program, error) {
-	source, err := compile.Lower(p.starts.Pinned(variant), tpu.Target, false)
+func (p *collected) render(machine host.Host, variant *graph.Program) (Program, error) {
+	settings, err := compile.SettingsOf(machine)
+	if err != nil {
+		return Program{}, err
+	}
+	source, err := compile.Lower(p.starts.Pinned(variant), settings.PlannedTarget(), false)
 	return Program{source.Text, p.Rules(false), p.Rules(true), p.launches, p.otherBytes, p.Devices(), p.Options, source.Options.TuplesArguments}, err
 }
 
 // Programs renders what has been collected.
-func (c *Collector) Programs() (programs []Program, err error) {
+func (c *Collector) Programs(machine host.Host) (programs []Program, err error) {
 	programs = make([]Program, len(c.programs))
 	for i, p := range c.programs {
-		programs[i], err = p.render(p.Program)
+		programs[i], err = p.render(machine, p.Program)
 		if err != nil {
 			return nil, err
 		}

@@ -7,6 +7,7 @@ import (
 
 	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/host"
 )
 
 // launchOf returns a launch of a chain of ops with the space-separated names, on a vector of four floats.
@@ -38,7 +39,7 @@ func TestACollectorKeepsEachProgramOnceInTheOrderOfItsFirstLaunch(t *testing.T) 
 	c.Add(holding(5, launchOf("exp")))
 	c.Add(holding(30, launchOf("sin cos")))
 	c.Add(holding(20, launchOf("sin cos")))
-	programs, err := c.Programs()
+	programs, err := c.Programs(host.Host{})
 	if err != nil || len(programs) != 2 || c.Len() != 2 {
 		t.Fatalf("got %d programs and the error %v", len(programs), err)
 	}

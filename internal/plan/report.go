@@ -104,7 +104,7 @@ func (r *Run) weigh(e Estimator, slice tpus.Slice, script Script, progress *Prog
 	err := inParallel(len(r.programs), func(i int) error {
 		defer progress.Done.Add(1)
 		p := r.programs[i]
-		program, err := p.render(p.Numbered())
+		program, err := p.render(e.machine, p.Numbered())
 		if err != nil {
 			costs[i].err = err
 			return nil

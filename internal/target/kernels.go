@@ -35,12 +35,13 @@ func (k Kernels) Replace(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 
 // withKernels replaces the composites that the target has kernels for, within other composites too.
 func (t Target) withKernels(f *hlo.Func) *hlo.Func {
+	kernels := t.Kernels.With(t.JAXKernels)
 	var choose hlo.Rewrite
 	choose = func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 		if !in.IsComposite() {
 			return nil
 		}
-		if results := t.Kernels.Replace(in, operands); results != nil {
+		if results := kernels.Replace(in, operands); results != nil {
 			return results
 		}
 		return in.Body(operands, choose)

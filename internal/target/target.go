@@ -20,6 +20,10 @@ type Target struct {
 	QuickFlags map[string]any
 	// Passes run in order, and leave no composite.
 	Passes []Pass
+	// JAXKernels are tried before Kernels. They bring their own arithmetic, so no pass opens a composite that one takes.
+	JAXKernels Kernels
+	// JAXPlatform is what JAX is asked to export them for.
+	JAXPlatform string
 
 	// IsOnHost says that the device is the host's processor. Its buffers lie in the host's memory, and its collectives
 	// run through Gloo. No setting changes this.
@@ -86,7 +90,7 @@ func Plain() Target {
 
 // Portable returns the target with no kernels of its own, so that every composite runs its body.
 func (t Target) Portable() Target {
-	t.Kernels, t.LoadLibrary = nil, nil
+	t.Kernels, t.JAXKernels, t.LoadLibrary = nil, nil, nil
 	return t
 }
 

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax._src.config import trace_context
-from jax.experimental.pallas import tpu as pallas_on_tpu
 from jax.interpreters import mlir
 from torch import Tensor
 
+from _torchtpu_jax.export import module_of
 from torchtpu._functions import number_for
 from torchtpu._messages import Exported
 from torchtpu._runtime import choose_backend, command, describe
@@ -48,8 +48,6 @@ class Signature:
     name: str
     function: Function
     layouts: tuple[Layout, ...]
-    keeps_float32: bool
-    """Whether matmuls on float32 arguments keep all their bits, whatever JAX's default."""
     configuration: Hashable
     """JAX's settings, in the form in which `jax.jit` is keyed by them."""
 
@@ -60,33 +58,18 @@ class Signature:
         with contextlib.ExitStack() as settings:
             if dtypes & _WIDE:
                 settings.enter_context(jax.enable_x64(True))
-            if self.keeps_float32 and torch.float32 in dtypes:
-                settings.enter_context(jax.default_matmul_precision("highest"))
             yield list(map(_abstract, self.layouts))
 
 
-def run(
-    name: str, function: Function, tensors: list[Tensor], *, keeps_float32: bool, is_fake: bool
-) -> list[Tensor]:
+def run(name: str, function: Function, tensors: list[Tensor], *, is_fake: bool) -> list[Tensor]:
     """Call a function on tensors. For fake ones, only the sizes and dtypes are worked out."""
     layouts = tuple((tuple(map(int, tensor.shape)), tensor.dtype) for tensor in tensors)
-    signature = Signature(name, function, layouts, keeps_float32, trace_context())
+    signature = Signature(name, function, layouts, trace_context())
     if not is_fake:
         return _export_of(signature)(tensors)
     with signature.tracing() as arguments:
         results = jax.eval_shape(functools.partial(function), *arguments)
     return [tensors[0].new_empty(each.shape, dtype=_torch_dtype(each.dtype)) for each in results]
-
-
-def _module(function: Function, arguments: list[Any], platform: str) -> Any:
-    # Off a TPU, Pallas spells a kernel out as ordinary ops, if it is told to interpret it.
-    with pallas_on_tpu.force_tpu_interpret_mode(platform != "tpu"):  # type: ignore[arg-type]
-        jitted = jax.jit(functools.partial(function), keep_unused=True)
-        exported = jax.export.export(jitted, platforms=[platform])(*arguments)
-    if exported.ordered_effects:
-        raise NotImplementedError("a JAX function with ordered effects cannot be a PyTorch op")
-    # Read back, it prints with no locations. Those name the script's path and lines.
-    return mlir.ir.Module.parse(exported.mlir_module(), mlir.make_ir_context())
 
 
 class _Export:
@@ -95,9 +78,9 @@ class _Export:
     def __init__(self, signature: Signature) -> None:
         function, platform = signature.function, describe()["platform"]
         with signature.tracing() as arguments:
-            module = _module(function, arguments, platform)
+            module = module_of(function, arguments, platform)
             try:
-                for_tpu = module if platform == "tpu" else _module(function, arguments, "tpu")
+                for_tpu = module if platform == "tpu" else module_of(function, arguments, "tpu")
             except Exception as error:
                 message = f"{signature.name} runs here, but would not on a TPU: {error}"
                 warnings.warn(message, stacklevel=2)

@@ -6,6 +6,7 @@ The device counts are worked out here and not in Go, since they are needed befor
 import importlib.metadata
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -38,6 +39,12 @@ def _onednn() -> str:
             if file.name == "libdnnl.so.3":
                 return str(file.locate())
     return ""
+
+
+def _jax_exporter() -> list[str]:
+    """The process is to find the packages that this one finds."""
+    script = "import sys; sys.path[:] = sys.argv[1:]; import _torchtpu_jax.server as s; s.serve()"
+    return [sys.executable, "-c", script, *map(str, sys.path)] if _folders("jax") else []
 
 
 def _virtual_devices() -> int:
@@ -84,6 +91,7 @@ def describe_host() -> Host:
         "nvidia_folders": _folders("nvidia"),
         "onednn": _onednn(),
         "threads": torch.get_num_threads(),
+        "jax_exporter": _jax_exporter(),
         "tpus": find_tpus(),
         "closed_tpus": len(tpus_on_bus()) - len(find_tpus()),
         "gpus": count_gpus(),

@@ -22,6 +22,7 @@ class Host(TypedDict):
     nvidia_folders: list[str]
     onednn: str
     threads: int
+    jax_exporter: list[str]
     tpus: list[str]
     closed_tpus: int
     gpus: int

@@ -1,7 +1,6 @@
 """Tells PyTorch about the device. This starts neither Go nor a plugin."""
 
 import importlib.util
-import os
 import sys
 import warnings
 from typing import Any
@@ -61,11 +60,6 @@ def _compile_graph(module: torch.fx.GraphModule, inputs: Any) -> Any:
     return backend(module, inputs)
 
 
-def _choose_kernels() -> None:
-    if os.environ.get("TORCH_TPU_KERNELS", "").strip().lower() == "pallas":
-        tpu.pallas.importing("torchtpu._pallas_kernels").register()
-
-
 def register() -> None:
     holder = torch._C._get_privateuse1_backend_name()
     # Google's package would make `import torch` fail if it found the slot taken.
@@ -97,7 +91,6 @@ def register() -> None:
     _groups.register()
     tpu.ops.register()
     tpu.pallas.register()
-    _runtime.when_started(_choose_kernels)
     _attention.register()
     _linear_loss.register()
     wrapt.register_post_import_hook(_flex.register, "torch._higher_order_ops.flex_attention")

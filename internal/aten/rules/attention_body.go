@@ -80,7 +80,7 @@ func (a attention) forward() attended {
 	if a.isLong() {
 		body = attention.forwardInBlocks
 	}
-	results := a.composite("attention", func(a attention) []hlo.Value { return a.isolating(body) })
+	results := a.composite(hlo.AttentionName, func(a attention) []hlo.Value { return a.isolating(body) })
 	return attended{results[0], results[1], results[2], results[3:]}
 }
 
@@ -91,7 +91,7 @@ func (a attention) backward(wantsBias bool) []hlo.Value {
 	if a.isLong() {
 		body = attention.backwardInBlocks
 	}
-	return a.composite("attention_backward", func(a attention) []hlo.Value {
+	return a.composite(hlo.AttentionBackwardName, func(a attention) []hlo.Value {
 		sums := a.isolating(func(a attention) []hlo.Value { return body(a, wantsBias) })
 		sums[0], sums[1], sums[2] = a.narrowed(sums[0].Mul(a.scale)), a.narrowed(sums[1].Mul(a.scale)), a.narrowed(sums[2])
 		if wantsBias {

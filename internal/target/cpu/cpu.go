@@ -29,5 +29,6 @@ var Target = target.Target{
 		target.SplitLongContractions, target.ChooseKernels, convolveGroupsApart, target.InlineComposites,
 		widenLongSums, findExtremaInLanes, pinBFloat16Operands, moveNarrowFloatsAsBits, target.AddFences,
 	},
-	IsOnHost: true,
+	JAXPlatform: "cpu",
+	IsOnHost:    true,
 }

@@ -6,6 +6,6 @@ import "torchtpu-go/internal/target"
 // Target has no kernels of its own, since XLA calls NVIDIA's libraries by itself.
 var Target = func() target.Target {
 	t := target.Plain()
-	t.CompilesByTiming = true
+	t.JAXPlatform, t.CompilesByTiming = "cuda", true
 	return t
 }()

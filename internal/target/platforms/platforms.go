@@ -15,5 +15,7 @@ func TargetOf(platform string) target.Target {
 	if t, isKnown := targets[platform]; isKnown {
 		return t
 	}
-	return target.Plain()
+	t := target.Plain()
+	t.JAXPlatform = platform
+	return t
 }

@@ -7,15 +7,25 @@ import (
 
 // round does matmuls and convolutions as a TPU's matrix unit does them: on bfloat16 pieces of the
 // operands, summed in float32. Other composites are opened, so that those within them are reached.
-var round = target.Rewriting("round as a TPU", rounded)
+var round = target.Pass{Name: "round as a TPU", Run: func(t target.Target, f *hlo.Func) *hlo.Func {
+	var rewrite hlo.Rewrite
+	rewrite = func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
+		if !in.IsComposite() {
+			return nil
+		}
+		if in.Name() == hlo.MatMulName || in.Name() == hlo.ConvolutionName {
+			return rounded(in, operands)
+		}
+		if results := t.JAXKernels.Replace(in, operands); results != nil {
+			return results
+		}
+		return in.Body(operands, rewrite)
+	}
+	return f.Rewritten(rewrite)
+}}
 
 func rounded(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-	switch {
-	case !in.IsComposite():
-		return nil
-	case in.Name() != hlo.MatMulName && in.Name() != hlo.ConvolutionName:
-		return in.Body(operands, rounded)
-	case in.Results()[0].DType != hlo.Float32 || operands[0].DType() == hlo.BFloat16:
+	if in.Results()[0].DType != hlo.Float32 || operands[0].DType() == hlo.BFloat16 {
 		return nil
 	}
 	count := int(in.Precision()) + 1

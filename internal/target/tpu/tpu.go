@@ -18,7 +18,7 @@ var chipKernels = target.Kernels{hlo.GroupedMatMulName: raggedDot, hlo.GroupedSu
 // Target serves every generation.
 var Target = func() target.Target {
 	t := WithForms(target.Plain())
-	t.Kernels, t.RoundsToBFloat16 = t.Kernels.With(chipKernels), true
+	t.Kernels, t.JAXPlatform, t.RoundsToBFloat16 = t.Kernels.With(chipKernels), "tpu", true
 	return t
 }()
 

@@ -54,8 +54,6 @@ def _code() -> str:
 
 def _state() -> str:
     """Describe the process, as far as AOTAutograd's key does not. No setting is picked by name."""
-    # Starting may register kernels.
-    describe()
     guarded = torch._C._dynamo.guards.GlobalStateGuard().__getstate__()
     # Dynamo has no guard for the choice among the kernels of attention.
     getters = sorted(name for name in vars(torch._C) if name.startswith("_get_") and "sdp" in name)

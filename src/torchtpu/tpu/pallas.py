@@ -24,17 +24,12 @@ _EXPORTED = "torchtpu::exported"
 _SYMBOLIC: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
-def importing(name: str) -> Any:
-    """Import one of our modules that need JAX."""
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"{error}: install torchtpu-go with the extra [pallas]") from None
-
-
 @functools.cache
 def _exports() -> Any:
-    return importing("torchtpu._exports")
+    try:
+        return importlib.import_module("torchtpu._exports")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{error}: install torchtpu-go with the extra [pallas]") from None
 
 
 def _for_torch(annotation: Any) -> Any:
@@ -97,10 +92,10 @@ class _Bound:
 class JaxOp:
     """The kernels behind an op, and behind a second one for its gradient."""
 
-    def __init__(self, name: str, function: Callable[..., Any], *, keeps_float32: bool) -> None:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name, self.signature = name, _signature_of(function)
         # A user's callable need not be hashable, and this always is.
-        self.function, self.keeps_float32 = functools.partial(function), keeps_float32
+        self.function = functools.partial(function)
 
     def run(self, call: _Call, wanted: list[int] | None, more: list[Tensor], fake: bool) -> Any:
         """With some tensors wanted, return their gradients, given more that are the results'."""
@@ -112,9 +107,7 @@ class JaxOp:
         )
         if wanted is not None:
             function = _exports().Gradient(function, len(call.tensors), tuple(wanted))
-        return _exports().run(
-            self.name, function, tensors, keeps_float32=self.keeps_float32, is_fake=fake
-        )
+        return _exports().run(self.name, function, tensors, is_fake=fake)
 
     def forward(self, fake: bool, /, *arguments: Any, **named: Any) -> Any:
         results = self.run(_Call(arguments, named), None, [], fake)
@@ -200,7 +193,7 @@ def jax_op(
         raise NotImplementedError("jax_op runs a function on one device, and takes no mesh")
     if fn is None:
         return functools.partial(jax_op, name, donate_argnums=donate_argnums)
-    return JaxOp(name, fn, keeps_float32=False).register()
+    return JaxOp(name, fn).register()
 
 
 def register() -> None:
