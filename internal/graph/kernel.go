@@ -107,7 +107,7 @@ func (k Kernel) sealed() *Kernel {
 	k.likeness = NewOpKind(fmt.Sprint(k.Name, k.Params), false, false).hash
 	k.form = NewOpKind(fmt.Sprint(k.Name, outlines(k.Params)), false, false).hash
 	k.kind = NewOpKind(fmt.Sprint(k.Name, slices.CompactFunc(outlines(k.Params), hlo.Type.Equal)), false, false).hash
-	k.patches, k.erased = len(k.Outputs) > 0 && k.Func.PatchesParam(), nil
+	k.patches, k.erased = len(k.Outputs) > 0 && k.Func.WritesPartOfParam(), nil
 	k.id, k.bounder = kernels.Sum(&k), bounderOf(&k)
 	return &k
 }

@@ -80,8 +80,8 @@ func (f *Func) Appends() (appends []Append) {
 	return appends
 }
 
-// PatchesParam reports whether the function writes to a part of a parameter.
-func (f *Func) PatchesParam() bool {
+// WritesPartOfParam reports whether the function writes to a part of a parameter.
+func (f *Func) WritesPartOfParam() bool {
 	return slices.ContainsFunc(f.instrs, func(in instr) bool {
 		if in.prim != updateOp && in.prim != scatterOp {
 			return false
