@@ -1,10 +1,14 @@
-"""Proof that the comparison of recorded programs can fail."""
+"""Proof that the comparison of recorded programs can fail, and covers each kind of program."""
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from conformance.programs import captured, collectives, compiled, eager
 from conformance.programs.__main__ import main
-from conformance.programs.recording import record_all
+from conformance.programs.job import as_first_rank
+from conformance.programs.models import STEPS
+from conformance.programs.recording import programs_of, record_all
 
 
 def sine():
@@ -66,3 +70,39 @@ def test_a_recording_does_not_mix_with_an_older_one(tmp_path):
     (tmp_path / "000.mlir").touch()
     with pytest.raises(SystemExit, match="not an empty folder"):
         main(["record", str(tmp_path)])
+
+
+def launches_with(programs, *names):
+    """Return the launches of each program that holds all of these instructions."""
+    return [p.launches for p in programs if all(f"hlo.{name}" in p.stablehlo for name in names)]
+
+
+def test_an_eager_workload_is_cut_between_its_reads_and_its_writes():
+    programs = programs_of(eager.partial_write)
+    # Each write shares a program with the next read, and the first read has none before it.
+    assert launches_with(programs, "reduce") == [1, STEPS - 1]
+
+
+def test_a_compiled_workload_is_a_chain_of_equal_layers():
+    counts = torch._dynamo.utils.counters["stats"]
+    graphs = counts["unique_graphs"]
+    programs = programs_of(compiled.equal_layers)
+    assert counts["unique_graphs"] == graphs + 1
+    assert max(launches_with(programs, "dot_general")) >= 3 * STEPS
+
+
+def test_a_captured_workload_is_one_program_for_the_whole_step():
+    assert [program.launches for program in programs_of(captured.dropout)] == [STEPS]
+
+
+@pytest.mark.parametrize(
+    ("workload", "joined"),
+    [(collectives.single, []), (collectives.spmd_safe, [STEPS]), (collectives.captured, [STEPS])],
+    ids=["single", "spmd_safe", "captured"],
+)
+def test_collectives_join_programs_as_on_a_tpu_and_leave_no_job_behind(workload, joined):
+    programs = programs_of(as_first_rank(workload))
+    assert launches_with(programs, "reduce_scatter")
+    assert launches_with(programs, "sine", "all_reduce", "reduce_scatter") == joined
+    assert not dist.is_initialized()
+    assert dist.Backend.default_device_backend_map["tpu"] == "tpu_dist"

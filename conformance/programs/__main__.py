@@ -1,10 +1,13 @@
-"""Record the programs of the conformance sample and of the examples, or compare two recordings.
+"""Record the programs of a fixed set of workloads, or compare two recordings.
 
 To check a refactor, record with the build from before it and with the build from after it:
 
     PYTHONPATH=../before/src python -m conformance.programs record build/before
     python -m conformance.programs record build/after
     python -m conformance.programs compare build/before build/after
+
+Besides the conformance sample, there are workloads whose names begin with examples/, eager/,
+compiled/, captured/ and collectives/.
 
 The exit status of compare is 1 if any program differs, or is absent from either recording.
 """

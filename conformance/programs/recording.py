@@ -23,6 +23,8 @@ Workload = Callable[[], object]
 def capture(workload: Workload, *, is_dry: bool) -> list[tpu.Program]:
     torch.manual_seed(0)
     random.seed(0)
+    # Dynamo would take the sizes of one workload's calls as a reason to make another's dynamic.
+    torch.compiler.reset()
     tpu.reset_stats()
     # Automatic padding would let the sizes of one workload change the programs of the next.
     with (

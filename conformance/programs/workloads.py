@@ -1,4 +1,4 @@
-"""What is recorded: the conformance sample, and a few training steps of each example."""
+"""What is recorded: the conformance sample, a few steps of each example, and our own loops."""
 
 import functools
 import importlib
@@ -11,6 +11,8 @@ from torch.testing._internal.opinfo.core import OpInfo
 from conformance.__main__ import select
 from conformance.check import cases_of, dtype_of, on_cpu, samples_of
 from conformance.forms import observe
+from conformance.programs import captured, collectives, compiled, eager
+from conformance.programs.models import STEPS
 from conformance.programs.recording import Workload
 from conformance.results import PADDED
 from conformance.samples import spread, tensors_in
@@ -28,8 +30,12 @@ EXAMPLES = {
     "mingpt": [],
     "unet": [],
 }
-# The first step makes the optimizer's state, and by the third a loop has settled.
-STEPS = 3
+LOOPS = {
+    "eager": eager.WORKLOADS,
+    "compiled": compiled.WORKLOADS,
+    "captured": captured.WORKLOADS,
+    "collectives": collectives.WORKLOADS,
+}
 
 
 def run_entry(op: OpInfo, dtype_name: str, max_samples: int) -> object:
@@ -65,4 +71,6 @@ def workloads() -> dict[str, Workload]:
     sys.path.insert(0, str(EXAMPLES_FOLDER))
     for name in EXAMPLES:
         found[f"examples/{name}"] = functools.partial(run_example, name)
+    for kind, loops in LOOPS.items():
+        found |= {f"{kind}/{loop.__name__}": loop for loop in loops}
     return found
