@@ -2,6 +2,7 @@ package rules
 
 import (
 	"math"
+	"slices"
 
 	"torchtpu-go/internal/aten"
 	"torchtpu-go/internal/hlo"
@@ -60,7 +61,24 @@ func init() {
 		out := a.Get("out")
 		return out.Kind == aten.Tensor && !out.View.IsEmpty() && out.View.Type().Elements() != rangeLength(a)
 	}})
+	// For a scalar, whether these warn of a resize depends on more than its result does.
+	aten.Heed("kthvalue mode", aten.Caution{Longest: aten.TrueSizes, ResizesQuietly: true, Picks: resizesReduced})
 	aten.Heed("range linspace logspace eye randperm bernoulli multinomial addbmm log_sigmoid_forward narrow_copy", aten.Caution{ResizesQuietly: true})
+}
+
+// resizesReduced reports an out= that has elements, and not the sizes of the input with one dimension reduced.
+func resizesReduced(a aten.Args) bool {
+	sizes := a.At(0).View.Sizes
+	if dim := a.Get("dim").Int; len(sizes) > 0 {
+		dim = (dim%len(sizes) + len(sizes)) % len(sizes)
+		sizes = slices.Concat(sizes[:dim], hlo.Repeat(1, a.Get("keepdim").Int), sizes[dim+1:])
+	}
+	for i, param := range a.Op.Params {
+		if out := &a.At(i).View; param.Out && !out.IsEmpty() && !slices.Equal(out.Sizes, sizes) {
+			return true
+		}
+	}
+	return false
 }
 
 // castsToOut reports an out= that has neither the dtype of the first argument nor that of its real part.
