@@ -34,7 +34,6 @@ from conformance.results import PADDED, Result
 from conformance.samples import spread, tensors_in
 from conformance.writes import check_writes
 from torchtpu import tpu
-from torchtpu._runtime import command
 
 # Every sample is run in its functional form. This many, evenly spread, also run in the other forms.
 SAMPLES_IN_EVERY_FORM = 3
@@ -119,7 +118,7 @@ def check_cases(
     # The first case runs alone, which leaves a small program to compile for TPUs.
     for batch in [cases[:1], *(cases[i : i + BATCH] for i in range(1, len(cases), BATCH))]:
         pending = []
-        command("forget_novelty")
+        tpu.reset_history()
         for name, forms, sample in batch:
             if accepted := on_cpu(op, (name, forms, sample), refusals):
                 form, expected = accepted

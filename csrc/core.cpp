@@ -61,10 +61,13 @@ int poll_signals() {
   TORCH_CHECK(false, message);
 }
 
-bool views_parameter(const at::Tensor& tensor) {
-  if (!tensor.unsafeGetTensorImpl()->autograd_meta()) return false;
+// This is the word TT_VIEW_OF_PARAMETER.
+int64_t views_parameter(const at::Tensor& tensor) {
+  if (!tensor.unsafeGetTensorImpl()->autograd_meta()) return 0;
   const auto& base = tensor.is_view() ? tensor._base() : tensor;
-  return base.requires_grad() && base.is_leaf();
+  if (!base.requires_grad() || !base.is_leaf()) return 0;
+  if (!c10::GradMode::is_enabled()) return 1;
+  return 1 + torch::autograd::impl::get_autograd_meta(base)->grad_accumulator_.use_count();
 }
 
 // A Python number is read in place, since item() passes through the dispatcher twice.
@@ -126,6 +129,7 @@ Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
   raw.device = device;
   raw.trace = current_trace;
   raw.at_full_precision = at::NoTF32Guard::should_disable_tf32();
+  raw.is_deterministic = at::globalContext().deterministicAlgorithms();
   raw.in_backward = torch::autograd::get_current_graph_task_id() >= 0;
   // A backward pass may run on a thread of autograd's. Its ops belong to the thread that built it.
   const bool may_be_autograds =

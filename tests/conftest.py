@@ -13,7 +13,6 @@ import torch
 
 from conformance.loops import plugin
 from conformance.tpus import save_programs
-from torchtpu._runtime import command
 
 
 def pytest_addoption(parser):
@@ -26,17 +25,10 @@ def stand_in_plugin(tmp_path_factory):
     return plugin.build(source, tmp_path_factory.mktemp("plugin"))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def fresh_sizes():
-    """Which files share a worker varies, and the sizes of one would have another's padded."""
-    command("forget_sizes")
-
-
 @pytest.fixture(autouse=True)
 def fresh_device(request):
     torch.manual_seed(0)
     torch.tpu.reset_stats()
-    command("forget_novelty")
     if folder := request.config.getoption("save_programs"):
         with torch.tpu.capture_programs() as programs:
             yield

@@ -435,3 +435,53 @@ def test_graphs_are_verified_and_outlive_their_group_and_survive_exit():
     refusal, values = result.stdout.splitlines()
     assert refusal.endswith("a process group that has been destroyed")
     assert values == "[[3.0, 3.0], [1.0, 1.0]]"
+
+
+def deep_model(layers):
+    torch.manual_seed(0)
+    blocks = [[nn.Linear(6, 6), nn.LayerNorm(6), nn.Dropout(0.25)] for _ in range(layers)]
+    model = nn.Sequential(nn.Embedding(5, 6), *(part for block in blocks for part in block))
+    return model.to("tpu"), torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+
+
+def test_equal_layers_of_a_graph_share_programs_and_a_bad_batch_changes_none_of_them():
+    tokens = on_tpu(0, 3, 4)
+    (model, optimizer), (eager, eager_optimizer) = deep_model(24), deep_model(24)
+    train_step(model, optimizer, tokens)
+    graph, _ = captured(lambda: train_step(model, optimizer, tokens))
+    with torch.tpu.capture_programs() as programs:
+        graph.replay()
+    assert 3 * len(programs) < 2 * sum(program.launches for program in programs)
+    tokens.copy_(torch.tensor([0, 5, 4]))
+    with pytest.raises(IndexError):
+        graph.replay()
+        torch.tpu.synchronize()
+    tokens.copy_(torch.tensor([0, 3, 4]))
+
+    torch.manual_seed(0)
+    for _ in range(2):
+        train_step(eager, eager_optimizer, tokens)
+    assert_close(list(model.parameters()), list(eager.parameters()))
+
+
+def test_a_graph_that_does_not_fit_whole_runs_in_pieces():
+    script = """
+        import torch
+
+        def spread(x):
+            # XLA starts all of these at once, and eager code holds one at a time.
+            sorts = [(x[:, None] * x * scale).sort().values.amax(0) for scale in range(1, 9)]
+            return torch.stack(sorts) + torch.rand_like(x) * x[x.long()]
+
+        x, graph = torch.linspace(0, 9, 512).to("tpu"), torch.tpu.TPUGraph()
+        with torch.tpu.graph(graph):
+            result = spread(x)
+        torch.manual_seed(0)
+        graph.replay()
+        torch.tpu.synchronize()
+        print(torch.tpu.stats()["compiles"] > 1)
+        torch.manual_seed(0)
+        print(torch.equal(result, spread(x)))
+    """
+    result = run_script(script, TORCH_TPU_MEMORY_LIMIT="6MiB")
+    assert result.stdout.split() == ["True", "True"], result.stderr

@@ -51,7 +51,7 @@ def test_the_build_finds_a_mismatch(file, old, new, message, declared):
 
 def test_the_build_finds_a_field_that_go_has_renamed(declared):
     changed = copy.deepcopy(declared)
-    fields = changed["classes"]["_messages.Span"]
+    fields = changed["classes"]["_messages.Interval"]
     fields["begin"] = fields.pop("start")
     assert len(check_protocol.mismatches(SOURCES, changed)) == 2
 

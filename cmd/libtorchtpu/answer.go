@@ -13,16 +13,16 @@ import (
 
 // command is a Go function that Python calls with named arguments.
 type command struct {
-	function    reflect.Value
-	takesEngine bool
-	arguments   []string
+	function     reflect.Value
+	takesSession bool
+	arguments    []string
 }
 
-// define names a function's parameters. A first parameter that is the engine has no name. The
+// define names a function's parameters. A first parameter that is the session has no name. The
 // function may return a result, an error, or both.
 func define(function any, arguments ...string) command {
 	t := reflect.TypeOf(function)
-	return command{reflect.ValueOf(function), t.NumIn() > 0 && t.In(0) == reflect.TypeOf(engine), arguments}
+	return command{reflect.ValueOf(function), t.NumIn() > 0 && t.In(0) == reflect.TypeOf(current), arguments}
 }
 
 // answer returns {"result": ...} or {"error": "..."}.
@@ -72,8 +72,8 @@ func (c command) decode(arguments map[string]json.RawMessage) (inputs []reflect.
 	if given := slices.Sorted(maps.Keys(arguments)); !slices.Equal(given, slices.Sorted(slices.Values(c.arguments))) {
 		return nil, fmt.Errorf("it takes %v, but got %v", c.arguments, given)
 	}
-	if c.takesEngine {
-		inputs = append(inputs, reflect.ValueOf(engine))
+	if c.takesSession {
+		inputs = append(inputs, reflect.ValueOf(current))
 	}
 	for _, name := range c.arguments {
 		input, decoder := reflect.New(c.function.Type().In(len(inputs))), json.NewDecoder(bytes.NewReader(arguments[name]))

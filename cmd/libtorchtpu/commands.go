@@ -3,15 +3,15 @@ package main
 import (
 	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/aten"
-	"torchtpu-go/internal/bucket"
 	"torchtpu-go/internal/cache"
-	"torchtpu-go/internal/device"
-	"torchtpu-go/internal/dispatch"
 	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/plan"
+	"torchtpu-go/internal/schedule/padding"
 	"torchtpu-go/internal/segment"
+	"torchtpu-go/internal/session"
+	"torchtpu-go/internal/stream"
 	"torchtpu-go/internal/target/platforms"
 	"torchtpu-go/internal/tpus"
 )
@@ -31,43 +31,43 @@ var commands = map[string]command{
 	"rules":           define(aten.RuleNames),
 
 	"start": define(start, "host"),
-	"drain": define((*dispatch.Engine).Drain),
+	"drain": define((*session.Session).Drain),
 
-	"eager_mode":          define((*dispatch.Engine).EagerModeOf, "thread"),
-	"begin_block":         define((*dispatch.Engine).BeginBlock, "thread", "choices", "private"),
-	"end_block":           define((*dispatch.Engine).EndBlock, "id"),
-	"set_eager_mode":      define((*dispatch.Engine).SetEagerMode, "thread", "eager_mode"),
-	"sync_debug_mode":     define((*dispatch.Engine).SyncDebugMode),
-	"set_sync_debug_mode": define((*dispatch.Engine).SetSyncDebugMode, "mode"),
-	"forget_sizes":        define((*dispatch.Engine).ForgetSizes),
-	"forget_novelty":      define((*dispatch.Engine).ForgetNovelty),
-	"mark_region":         define((*dispatch.Engine).MarkRegion, "device", "on"),
-	"mark_graph":          define((*dispatch.Engine).MarkGraph, "device", "on"),
+	"eager_mode":          define((*session.Session).EagerModeOf, "thread"),
+	"begin_block":         define((*session.Session).BeginBlock, "thread", "choices", "private"),
+	"end_block":           define((*session.Session).EndBlock, "id"),
+	"set_eager_mode":      define((*session.Session).SetEagerMode, "thread", "eager_mode"),
+	"sync_debug_mode":     define((*session.Session).SyncDebugMode),
+	"set_sync_debug_mode": define((*session.Session).SetSyncDebugMode, "mode"),
+	"history":             define((*session.Session).History),
+	"reset_history":       define((*session.Session).ResetHistory),
+	"mark_region":         define((*session.Session).MarkRegion, "device", "on"),
+	"mark_graph":          define((*session.Session).MarkGraph, "device", "on"),
 
-	"await_builds":  define((*dispatch.Engine).AwaitBuilds),
-	"stats":         define((*dispatch.Engine).Stats),
-	"reset_stats":   define((*dispatch.Engine).ResetStats),
-	"swap_timeline": define((*dispatch.Engine).SwapTimeline, "on"),
-	"begin_report":  define((*dispatch.Engine).BeginReport),
-	"end_report":    define((*dispatch.Engine).EndReport, "id"),
-	"begin_capture": define((*dispatch.Engine).BeginCapture),
-	"end_capture":   define(endCapture, "id"),
+	"await_builds":     define((*session.Session).AwaitBuilds),
+	"stats":            define((*session.Session).Stats),
+	"reset_stats":      define((*session.Session).ResetStats),
+	"swap_timeline":    define((*session.Session).SwapTimeline, "on"),
+	"begin_report":     define((*session.Session).BeginReport),
+	"end_report":       define((*session.Session).EndReport, "id"),
+	"begin_collecting": define((*session.Session).BeginCollecting),
+	"end_collecting":   define((*session.Session).EndCollecting, "id"),
 
 	"add_exported":    define(aten.AddExported, "number", "exported"),
-	"drop_function":   define((*dispatch.Engine).DropFunction, "number"),
+	"drop_function":   define((*session.Session).DropFunction, "number"),
 	"group_nodes":     define(segment.Group, "nodes", "needed"),
-	"set_trace_scope": define((*dispatch.Engine).SetTraceScope, "trace", "scope"),
-	"load_graph":      define((*dispatch.Engine).LoadGraph, "key"),
-	"store_graph":     define((*dispatch.Engine).StoreGraph, "key", "payload"),
+	"set_trace_scope": define((*session.Session).SetTraceScope, "trace", "scope"),
+	"load_graph":      define((*session.Session).LoadGraph, "key"),
+	"store_graph":     define((*session.Session).StoreGraph, "key", "payload"),
 
 	"compile_for":   define(compileFor, "topology", "programs"),
 	"stablehlo_for": define(plan.Program.TextFor, "program", "tpu"),
 	"check_for":     define(plan.Program.CheckFor, "program", "tpu"),
-	"estimate":      define((*dispatch.Engine).Estimate, "topology", "programs"),
+	"estimate":      define((*session.Session).Estimate, "topology", "programs"),
 	"prepare_plan":  define(plan.NewRequest, "host", "tpus", "prices", "estimator"),
-	"begin_plan":    define((*dispatch.Engine).BeginPlan),
-	"end_plan":      define((*dispatch.Engine).EndPlan, "request", "script"),
-	"poll_plan":     define((*dispatch.Engine).PollPlan),
+	"begin_plan":    define((*session.Session).BeginPlan),
+	"end_plan":      define((*session.Session).EndPlan, "request", "script"),
+	"poll_plan":     define((*session.Session).PollPlan),
 	"present_plans": define(presentPlans, "host", "request", "reports"),
 }
 
@@ -75,8 +75,8 @@ var commands = map[string]command{
 var records = map[string]any{
 	"_messages.Backend":        backend{},
 	"_messages.CacheSummary":   cache.Summary{},
-	"_messages.Choices":        dispatch.Choices{},
-	"_messages.Description":    dispatch.Description{},
+	"_messages.Choices":        session.Choices{},
+	"_messages.Description":    session.Description{},
 	"_messages.Event":          explain.Event{},
 	"_messages.Exported":       aten.Exported{},
 	"_messages.Host":           host.Host{},
@@ -85,10 +85,10 @@ var records = map[string]any{
 	"_messages.Candidate":      plan.Candidate{},
 	"_messages.PlanRequest":    plan.Request{},
 	"_messages.Presentation":   plan.Presentation{},
-	"_messages.PlanStatus":     dispatch.PlanStatus{},
-	"_messages.Properties":     dispatch.Properties{},
+	"_messages.PlanStatus":     session.PlanStatus{},
+	"_messages.Properties":     session.Properties{},
 	"_messages.Script":         plan.Script{},
-	"_messages.Span":           device.Span{},
+	"_messages.Interval":       stream.Interval{},
 	"_messages.World":          host.World{},
 	"tpu.programs.Estimate":    plan.Estimate{},
 	"tpu.programs.Program":     plan.Program{},
@@ -98,10 +98,10 @@ var records = map[string]any{
 // enums gives the members of each of these enums of the Python package.
 var enums = map[string]map[string]any{
 	"tpu.eager.EagerMode": {
-		"DEFER_AND_FUSE": dispatch.DeferAndFuse, "DEFER_NEVER": dispatch.DeferNever, "DEFER_NEVER_AND_LAUNCH_BLOCKING": dispatch.Blocking,
+		"DEFER_AND_FUSE": session.DeferAndFuse, "DEFER_NEVER": session.DeferNever, "DEFER_NEVER_AND_LAUNCH_BLOCKING": session.Blocking,
 	},
 	"tpu.numerics.Precision": {"DEFAULT": hlo.Default, "HIGH": hlo.High, "HIGHEST": hlo.Highest},
-	"tpu.shapes.Padding":     {"AUTO": bucket.Auto, "OFF": bucket.Off, "POISON": bucket.Poison, "FORCE": bucket.Force},
+	"tpu.shapes.Padding":     {"AUTO": padding.Auto, "OFF": padding.Off, "POISON": padding.Poison, "FORCE": padding.Force},
 }
 
 type backend struct {
@@ -138,23 +138,18 @@ func upkeep(machine host.Host, action string) (any, error) {
 	}[action]()
 }
 
-// startedOn is the host as it was when the engine started, and so has the settings that its programs run with.
-var startedOn host.Host
-
-func start(machine host.Host) (dispatch.Description, error) {
+func start(machine host.Host) (session.Description, error) {
 	machine.World.Store = store
-	started, err := dispatch.Start(machine)
+	started, err := session.Start(machine)
 	if err != nil {
-		return dispatch.Description{}, err
+		return session.Description{}, err
 	}
-	engine, startedOn = started, machine
-	return engine.Describe(), nil
+	current = started
+	return current.Describe(), nil
 }
 
-func endCapture(id int) ([]plan.Program, error) { return engine.EndCapture(id).Programs(startedOn) }
-
 func compileFor(topology string, programs []plan.Program) (plan.Cost, error) {
-	return engine.CompileFor(topology, programs[0])
+	return current.CompileFor(topology, programs[0])
 }
 
 func presentPlans(_ host.Host, request plan.Request, reports []*plan.Report) (plan.Presentation, error) {

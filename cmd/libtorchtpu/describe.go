@@ -20,7 +20,7 @@ func describeProtocol() (protocol, error) {
 	p := protocol{map[string][]string{}, map[string]map[string]any{}}
 	for name, c := range commands {
 		parameters := c.function.Type().NumIn()
-		if c.takesEngine {
+		if c.takesSession {
 			parameters--
 		}
 		if parameters != len(c.arguments) {

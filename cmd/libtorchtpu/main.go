@@ -15,30 +15,32 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"unsafe"
 
 	"torchtpu-go/internal/abi"
-	"torchtpu-go/internal/device"
-	"torchtpu-go/internal/dispatch"
+	"torchtpu-go/internal/kernel"
+	"torchtpu-go/internal/session"
+	"torchtpu-go/internal/wire"
 )
 
 // The shim's generators are used in place, so each line fails to compile if the layouts differ.
 var (
-	_ [unsafe.Sizeof(C.tt_generator{})]byte          = [unsafe.Sizeof(device.Generator{})]byte{}
-	_ [unsafe.Offsetof(C.tt_generator{}.seed)]byte   = [unsafe.Offsetof(device.Generator{}.Seed)]byte{}
-	_ [unsafe.Offsetof(C.tt_generator{}.offset)]byte = [unsafe.Offsetof(device.Generator{}.Offset)]byte{}
+	_ [unsafe.Sizeof(C.tt_generator{})]byte          = [unsafe.Sizeof(kernel.Generator{})]byte{}
+	_ [unsafe.Offsetof(C.tt_generator{}.seed)]byte   = [unsafe.Offsetof(kernel.Generator{}.Seed)]byte{}
+	_ [unsafe.Offsetof(C.tt_generator{}.offset)]byte = [unsafe.Offsetof(kernel.Generator{}.Offset)]byte{}
 )
 
-// engine is set by the command "start", before the shim sends anything.
-var engine *dispatch.Engine
+// current is set by the command "start", before the shim sends anything.
+var current *session.Session
 
 // frame is the Go side of an exchange. Frames are pooled, so that a call allocates none.
 type frame struct {
 	exchange *C.tt_exchange
-	request  dispatch.Request
-	reply    dispatch.Reply
+	request  wire.Request
+	reply    wire.Reply
 }
 
 var frames = sync.Pool{New: func() any {
@@ -58,16 +60,17 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 	f := frames.Get().(*frame)
 	f.exchange = exchange
 	r := &f.request
-	r.Verb, r.Op, r.Device, r.Trace = dispatch.Verb(exchange.verb), int(exchange.op), int(exchange.device), int(exchange.trace)
+	r.Verb, r.Op, r.Device, r.Trace = int(exchange.verb), int(exchange.op), int(exchange.device), int(exchange.trace)
 	r.InBackward, r.Probed, r.DefaultDType = exchange.in_backward != 0, exchange.probed != 0, int(exchange.default_dtype)
 	r.Thread, r.Traced, r.AtFullPrecision = int(exchange.thread), exchange.traced != 0, exchange.at_full_precision != 0
-	r.Site, r.Generator = int(exchange.site), (*device.Generator)(unsafe.Pointer(exchange.generator))
+	r.IsDeterministic = exchange.is_deterministic != 0
+	r.Site, r.Generator = int(exchange.site), (*kernel.Generator)(unsafe.Pointer(exchange.generator))
 	r.Words = unsafe.Slice((*int)(unsafe.Pointer(exchange.words)), exchange.word_count)
 	r.Peers = nil
 	if exchange.peers != nil {
 		r.Peers = shimPeers{exchange.peers, exchange.data}
 	}
-	engine.Serve(r, &f.reply)
+	current.Serve(r, &f.reply)
 
 	count := C.int64_t(len(f.reply.Words))
 	if count > exchange.reply_capacity {
@@ -89,7 +92,7 @@ func torchtpu_release(handle C.int64_t) {
 
 func release(handles ...int) {
 	// The caller is a destructor, which cannot raise.
-	if err := engine.Release(handles...); err != nil {
+	if err := current.Release(handles...); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 	}
 }
@@ -127,6 +130,10 @@ func releaseDropped() {
 	}
 }
 
+// A settled loop keeps only a few megabytes alive, so Go would collect after every few hundred ops. This array, which is never
+// touched, makes that rarer. It takes about 3% off the time of the narrow Llama's token in the benchmarks.
+var ballast = make([]byte, 8<<20)
+
 // torchtpu_command answers a JSON command with JSON, which the caller passes to torchtpu_free.
 //
 //export torchtpu_command
@@ -138,7 +145,7 @@ func torchtpu_command(command *C.char) *C.char {
 //export torchtpu_stop
 func torchtpu_stop(status C.int) C.int {
 	say := func(text string) { fmt.Fprintln(os.Stderr, "torchtpu:", text) }
-	isBusy, unread := engine.Stop(status == 0, say)
+	isBusy, unread := current.Stop(status == 0, say)
 	switch {
 	case unread != nil:
 		say("work whose result was never read failed: " + unread.Error())
@@ -152,4 +159,4 @@ func torchtpu_stop(status C.int) C.int {
 //export torchtpu_free
 func torchtpu_free(text *C.char) { C.free(unsafe.Pointer(text)) }
 
-func main() {}
+func main() { runtime.KeepAlive(ballast) }

@@ -19,7 +19,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from conformance.edges import pointwise, structured
 from conformance.samples import spread
 from conformance.workers import run_all
-from torchtpu._runtime import command
+from torchtpu import tpu
 
 ENTRIES = {
     op.full_name: op for op in op_db if op.supported_dtypes("cpu") and "jiterator" not in op.name
@@ -35,8 +35,7 @@ DTYPES = ["float32", "float64", "bfloat16", "float16", "complex64", "complex128"
 
 def check(name: str, dtype: torch.dtype) -> list[str] | None:
     """Return an entry's faults, or None if it has nothing to try in this dtype."""
-    command("forget_sizes")
-    command("forget_novelty")
+    tpu.reset_history()
     with warnings.catch_warnings(action="ignore"):
         if name in pointwise.FORMULAS:
             return pointwise.check(pointwise.FORMULAS[name], dtype)

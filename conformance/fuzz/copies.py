@@ -21,6 +21,8 @@ from conformance.fuzz.running import Raised
 
 # Most of a seed's time goes to compiling its copies.
 COPIES = 3
+# A seed has its program, a compiled one or the copies, and most of those again with other data.
+MOST_PROGRAMS = 2 * (1 + COPIES)
 # Dynamo costs as much as several eager seeds, so only one seed in this many uses it.
 COMPILE_PERIOD = 10
 SWAPPABLE = ("abc", "fgh", OPERAND_HOLES, SCALAR_HOLES, NUMBER_HOLES)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from conformance.fuzz.program import PRELUDE, Program
-from torchtpu._runtime import command
 
 Layout = tuple[torch.dtype, list[int], list[int], bool]
 Results = dict[str, tuple[Layout, torch.Tensor]]
@@ -51,8 +50,6 @@ def load(program: Program, only_capture: bool = False) -> Callable[[str], Outcom
             with warnings.catch_warnings(action="ignore"):
                 results: Results = names["run"](device)
             if device == "tpu":
-                # Every program here is new, and would otherwise soon run op by op.
-                command("forget_novelty")
                 torch.get_device_module(device).synchronize()
         except Exception as error:
             if device == "tpu":

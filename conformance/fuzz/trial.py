@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from conformance.fuzz.copies import programs_of
+from conformance.fuzz.copies import MOST_PROGRAMS, programs_of
 from conformance.fuzz.oracle import Mismatch, check
 from conformance.fuzz.program import Program
 from conformance.fuzz.running import load
 from conformance.workers import run_all
+from torchtpu import tpu
 
 TIMEOUT = 120
 # A failure may need all that its process ran before it, so a process runs only about this many.
@@ -35,6 +36,8 @@ class Verdict:
 
 
 def first_failure(programs: list[Program]) -> Failure | None:
+    # Every seed's programs are new, and would otherwise soon run op by op.
+    tpu.reset_history()
     for index, program in enumerate(programs):
         if mismatch := check(program):
             return Failure(programs[: index + 1], mismatch)
@@ -51,7 +54,9 @@ def replay(programs: list[Program], counts: tuple[int, ...]) -> Failure | None:
     """Check the last program in a process whose caches hold only what the others leave there."""
 
     def run() -> Mismatch | None:
-        for program in programs[:-1]:
+        for index, program in enumerate(programs[:-1]):
+            if len(programs) - index >= MOST_PROGRAMS:
+                tpu.reset_history()
             load(program)("tpu")
         return check(programs[-1], counts)
 

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from conformance.loops import plugin
 from conformance.loops.lockstep import MismatchError
 from conformance.loops.loop import BAD_DATA, DEVICE_FAULTS, Loop
-from torchtpu._runtime import command
+from torchtpu import tpu
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,7 +41,7 @@ def try_seed(seed: int, faults: tuple[str, ...]) -> tuple[int, str | None]:
     loop, problem = Loop(seed, faults), None
     if seed % 4:
         # After many new programs a process runs op by op. Most seeds are to test whole programs.
-        command("forget_novelty")
+        tpu.reset_history()
     try:
         loop.run()
     except MismatchError as error:

@@ -34,7 +34,7 @@ def long_stack() -> object:
 
 
 def unsettled_index() -> object:
-    """The indices come from floats, so the host has no bounds for them and needs each verdict."""
+    """The indices come from floats, so the host has no bounds for them and reads each flag."""
     table, model = nn.Embedding(WORDS, WIDTH).to("tpu"), blocks(1)
     optimizer = torch.optim.SGD([*table.parameters(), *model.parameters()], lr=0.1)
     counts, losses = torch.zeros(WORDS, device="tpu"), []
@@ -45,7 +45,7 @@ def unsettled_index() -> object:
         loss = model(table(indices)).square().mean()
         loss.backward()
         optimizer.step()
-        # A dry run has no verdicts, and this read has the loop recorded with real ones.
+        # A dry run has no flags, and this read has the loop recorded with real ones.
         losses.append(loss.item())
     return table, model, counts, losses
 

@@ -123,6 +123,8 @@ enum {
   TT_VIEW_ELEMENT_SIZE,
   TT_VIEW_CONJ,
   TT_VIEW_NEG,
+  // Zero, unless the tensor views a leaf that needs a gradient. Then it is one, plus, while
+  // autograd records, the number of edges that lead to that leaf in its graphs.
   TT_VIEW_OF_PARAMETER,
   TT_VIEW_OFFSET,
   TT_VIEW_WORDS,
@@ -217,6 +219,8 @@ typedef struct {
   int64_t verb, op, device, trace, thread, in_backward, probed, traced, default_dtype, site;
   // Not zero within an op whose matmuls are only a means to it.
   int64_t at_full_precision;
+  // Not zero under torch.use_deterministic_algorithms(True).
+  int64_t is_deterministic;
   tt_generator* generator;
   const int64_t* words;
   int64_t word_count;

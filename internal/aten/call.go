@@ -5,14 +5,14 @@ import (
 	"slices"
 
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 	"torchtpu-go/internal/tensor"
 )
 
 // Call is what a rule sees: the arguments of one signature, and the kernel being built for it.
 type Call struct {
-	graph.KernelBuilder
+	kernel.Builder
 	args     Signature
 	template Template
 	// loaded holds the present value of each argument that the rule has read, and operands the kernel's
@@ -134,7 +134,7 @@ func (c *Call) load(place Place) hlo.Value {
 	case arg.View.IsEmpty():
 		x = c.Zeros(arg.View.DType, arg.View.Sizes...)
 	default:
-		x = c.Input(graph.Operand, arg.View.Type())
+		x = c.Input(kernel.Operand, arg.View.Type())
 		c.operands[place], c.template.Operands = x, append(c.template.Operands, place)
 	}
 	c.loaded[place] = x
@@ -280,5 +280,5 @@ func (c *Call) Return(index int, constant Arg) { c.constants[index] = constant }
 // Fail makes the calling thread's next read raise if any element of failed is true. A tensor that the
 // op changes in place then keeps its value, and its other results raise whenever they are read.
 func (c *Call) Fail(failed hlo.Value, kind fault.Kind, message string) {
-	c.Check(graph.Check{Kind: kind, Message: c.args.Op.Name + ": " + message}, failed)
+	c.Check(kernel.Check{Kind: kind, Message: c.args.Op.Name + ": " + message}, failed)
 }

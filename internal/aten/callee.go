@@ -3,8 +3,8 @@ package aten
 import (
 	"slices"
 
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 )
 
 // Calling is for the rule of an op that takes a function from the user, as flex attention does. Python
@@ -46,13 +46,13 @@ func (c *Call) Callee() *Callee {
 			f.arguments = append(f.arguments, c.load(place))
 		}
 	}
-	kernel := c.traced.Kernel
+	traced := c.traced.Kernel
 	for _, number := range c.traced.numbers {
 		i := len(f.arguments)
-		c.Require(kernel.Roles[i] == graph.Number, "the function that it is given may draw no random numbers")
-		f.arguments, c.template.numbers = append(f.arguments, c.Input(graph.Number, kernel.Params[i])), append(c.template.numbers, number)
+		c.Require(traced.Roles[i] == kernel.Number, "the function that it is given may draw no random numbers")
+		f.arguments, c.template.numbers = append(f.arguments, c.Input(kernel.Number, traced.Params[i])), append(c.template.numbers, number)
 	}
-	c.Label.Rules = slices.Concat(c.Label.Rules, kernel.Rules)
+	c.Label.Rules = slices.Concat(c.Label.Rules, traced.Rules)
 	return f
 }
 

@@ -3,8 +3,8 @@ package aten
 import (
 	"math"
 
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 )
 
 // Derive returns a run-time scalar that is computed on the host, from each call's own arguments.
@@ -32,7 +32,7 @@ func (c *Call) Derive(dtype hlo.DType, compute func(Args) Arg) hlo.Value {
 			return uint64(number.AsInt())
 		}
 	})
-	return c.Input(graph.Number, hlo.Type{DType: carrier}).Convert(dtype)
+	return c.Input(kernel.Number, hlo.Type{DType: carrier}).Convert(dtype)
 }
 
 // Scalar returns a number argument as a run-time scalar. A value that overflows dtype is refused.
@@ -57,7 +57,7 @@ func (c *Call) EachCall(reason string, passes func(Args) bool) {
 // RandomKey returns a key that each call draws anew from its generator.
 func (c *Call) RandomKey() hlo.Value {
 	c.template.numbers = append(c.template.numbers, nil)
-	return c.Input(graph.RandomKey, graph.KeyType)
+	return c.Input(kernel.RandomKey, kernel.KeyType)
 }
 
 // fits reports whether PyTorch converts the number to dtype without an overflow error.

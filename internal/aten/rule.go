@@ -15,8 +15,8 @@ import (
 	"slices"
 	"strings"
 
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/tape"
 )
 
 // Rule builds the kernels of every overload of one op.
@@ -133,7 +133,7 @@ func (op *Op) bindRule() {
 	if own := ownRules[op.Name]; own != nil || !isAten {
 		r = own
 	}
-	op.Kind = graph.NewOpKind(op.Name, r != nil && r.heavy, strings.HasPrefix(name, foreachPrefix))
+	op.Kind = tape.NewOpKind(op.Name, r != nil && r.heavy, strings.HasPrefix(name, foreachPrefix))
 	if r == nil || r.standIns != nil {
 		op.Caller = r
 		return

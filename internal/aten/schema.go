@@ -5,7 +5,7 @@ import (
 	"regexp"
 	"strings"
 
-	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/tape"
 )
 
 // Op is one overload of a PyTorch operator.
@@ -24,7 +24,7 @@ type Op struct {
 	Caller *Rule
 	// Foreach says that Rule serves one position of the op's lists at a time.
 	Foreach bool
-	Kind    graph.OpKind
+	Kind    tape.OpKind
 	Caution Caution
 	// destinations are the parameters that take the results: the out= ones, or an in-place op's first.
 	destinations []int

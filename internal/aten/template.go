@@ -5,16 +5,17 @@ import (
 	"reflect"
 	"slices"
 
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
+	"torchtpu-go/internal/program"
 	"torchtpu-go/internal/tensor"
 )
 
 // Template is all that is needed to record a call with a known signature.
 type Template struct {
-	Kernel *graph.Kernel
+	Kernel *kernel.Kernel
 	// Chain takes the place of Kernel in the template of a large graph.
-	Chain *graph.Chain
+	Chain *program.Chain
 	// Operands says which tensor each of the kernel's operands reads.
 	Operands []Place
 	Outputs  []Output
@@ -114,13 +115,12 @@ func (t *Template) Matches(other *Template, args Args) bool {
 }
 
 // Traced returns the template of a fused trace, whose numbers are random keys or else the kept ones.
-func Traced(kernel *graph.Kernel, operands []Place, outputs []Output, kept []uint64) *Template {
-	t := &Template{Kernel: kernel, Operands: operands, Outputs: outputs}
-	for _, role := range kernel.Roles[len(operands):] {
+func Traced(fused program.Call, operands []Place, outputs []Output) *Template {
+	t := &Template{Kernel: fused.Kernel, Operands: operands, Outputs: outputs}
+	for i, role := range fused.Kernel.Roles[len(operands):] {
 		var compute func(Args) uint64
-		if role == graph.Number {
-			number := kept[0]
-			compute, kept = func(Args) uint64 { return number }, kept[1:]
+		if role == kernel.Number {
+			compute = func(Args) uint64 { return fused.Numbers[i] }
 		}
 		t.numbers = append(t.numbers, compute)
 	}
@@ -164,7 +164,7 @@ func lower(args Signature, rule *Rule, build func(*Call)) (template *Template, r
 		}
 	})
 	c := &Call{args: args, loaded: map[Place]hlo.Value{}, operands: map[Place]hlo.Value{}, strides: map[int]func([]int) []int{}, constants: map[int]Arg{}}
-	c.Precision, c.Label = args.Precision, graph.Label{Name: args.Op.Name, Rules: rule.names}
+	c.Precision, c.Label = args.Precision, kernel.Label{Name: args.Op.Name, Rules: rule.names}
 	build(c)
 	// A copy, so that the memo does not keep the builder alive.
 	built := c.template

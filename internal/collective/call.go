@@ -6,8 +6,8 @@ import (
 
 	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 )
 
 // Call is one of torch.distributed's calls. A side with a piece for each rank has either that many
@@ -26,7 +26,7 @@ type Call struct {
 // Lowered holds a call's kernels. Pack takes the inputs that have elements, and Unpack gives such
 // outputs. Either is nil if it has nothing to do, and all are if no rank has any elements.
 type Lowered struct {
-	Pack, Exchange, Unpack *graph.Kernel
+	Pack, Exchange, Unpack *kernel.Kernel
 	// IsSymmetric says that Pack and Unpack are the same on every rank too.
 	IsSymmetric bool
 }
@@ -150,14 +150,14 @@ func (g *Group) Lower(c *Call) (l Lowered) {
 	return l
 }
 
-func (c *Call) pack(to hlo.Type, width int) *graph.Kernel {
-	b := graph.KernelBuilder{Label: graph.Label{Name: c.Name}}
+func (c *Call) pack(to hlo.Type, width int) *kernel.Kernel {
+	b := kernel.Builder{Label: kernel.Label{Name: c.Name}}
 	var rows []hlo.Value
 	for _, t := range c.Inputs {
 		if t.Elements() == 0 {
 			rows = append(rows, b.Zeros(t.DType, width))
 		} else {
-			rows = append(rows, b.Input(graph.Operand, t).Flatten().Resize([]int{max(width, t.Elements())}))
+			rows = append(rows, b.Input(kernel.Operand, t).Flatten().Resize([]int{max(width, t.Elements())}))
 		}
 	}
 	packed := b.Zeros(to.DType, to.Dims...)
@@ -167,9 +167,9 @@ func (c *Call) pack(to hlo.Type, width int) *graph.Kernel {
 	return b.Kernel(packed)
 }
 
-func (c *Call) unpack(from hlo.Type, finish func(hlo.Value) hlo.Value) *graph.Kernel {
-	b := graph.KernelBuilder{Label: graph.Label{Name: c.Name}}
-	x := finish(b.Input(graph.Operand, from))
+func (c *Call) unpack(from hlo.Type, finish func(hlo.Value) hlo.Value) *kernel.Kernel {
+	b := kernel.Builder{Label: kernel.Label{Name: c.Name}}
+	x := finish(b.Input(kernel.Operand, from))
 	var outputs []hlo.Value
 	for i, t := range c.Outputs {
 		piece := x

@@ -9,8 +9,8 @@ import (
 
 	"torchtpu-go/internal/backendtest"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 )
 
 // vectors returns the types of vectors with the given sizes.
@@ -44,7 +44,7 @@ func (side tensors) withElements() (kept tensors) {
 }
 
 // through runs a kernel on the CPU plugin. With no kernel, the values pass unchanged.
-func (side tensors) through(t *testing.T, kernel *graph.Kernel) (results tensors) {
+func (side tensors) through(t *testing.T, kernel *kernel.Kernel) (results tensors) {
 	if kernel == nil {
 		return side
 	}
@@ -164,7 +164,7 @@ func TestASendAndItsRecvShareOneExchangeOnTwoDevices(t *testing.T) {
 	if !send.Equal(recv) {
 		t.Error("the kernels differ")
 	}
-	for _, kernel := range []*graph.Kernel{send, recv} {
+	for _, kernel := range []*kernel.Kernel{send, recv} {
 		if got := kernel.Collective.Devices(); !slices.Equal(got, []int{6, 7}) {
 			t.Errorf("got the devices %v, want the sender's and then the receiver's", got)
 		}

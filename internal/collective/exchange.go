@@ -6,8 +6,8 @@ import (
 
 	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 )
 
 // Primitive is a way of moving data between ranks.
@@ -28,7 +28,7 @@ const (
 	CheckFlag Primitive = abi.CheckFlag
 )
 
-// exchange is one primitive on one type. It is the graph.Collective of its kernel.
+// exchange is one primitive on one type. It is the kernel.Collective of its kernel.
 type exchange struct {
 	*Group
 	name      string
@@ -95,12 +95,12 @@ func (e *exchange) Run(input, output []byte) error {
 }
 
 // kernel builds the exchange in StableHLO. Its text and its key are the same on every rank.
-func (e *exchange) kernel() *graph.Kernel {
-	b := graph.KernelBuilder{Label: graph.Label{Name: e.name}, Collective: e}
+func (e *exchange) kernel() *kernel.Kernel {
+	b := kernel.Builder{Label: kernel.Label{Name: e.name}, Collective: e}
 	if e.isBetweenTwo() {
 		b.Label.Name = "send and recv"
 	}
-	x := b.Input(graph.Operand, e.from)
+	x := b.Input(kernel.Operand, e.from)
 	switch e.primitive {
 	case AllReduce:
 		x = x.AllReduce(e.Size, Reduction(e.argument).combiner())

@@ -8,18 +8,18 @@ import (
 
 	"torchtpu-go/internal/backendtest"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/kernel"
 )
 
-func allReduce(g *Group) graph.Collective {
+func allReduce(g *Group) kernel.Collective {
 	return g.Lower(&Call{Name: "all_reduce", Inputs: floats(1), Outputs: floats(1)}).Exchange.Collective
 }
 
-func sendTo(g *Group, peer int) graph.Collective {
+func sendTo(g *Group, peer int) kernel.Collective {
 	return g.Lower(&Call{Name: "send", Peer: peer, Inputs: floats(1)}).Exchange.Collective
 }
 
-func recvFrom(g *Group, peer int) graph.Collective {
+func recvFrom(g *Group, peer int) kernel.Collective {
 	return g.Lower(&Call{Name: "recv", Peer: peer, Outputs: floats(1)}).Exchange.Collective
 }
 
@@ -35,8 +35,8 @@ func requireFailure(t *testing.T, err, cause error) {
 }
 
 // offer meets the other ranks with one key.
-func offer(c graph.Collective, key []byte) error {
-	_, err := c.Meet(graph.Offer{Key: key})
+func offer(c kernel.Collective, key []byte) error {
+	_, err := c.Meet(kernel.Offer{Key: key})
 	return err
 }
 

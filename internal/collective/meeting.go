@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 )
 
 // Ranks must not enter different collectives: devices would hang, and Gloo would abort. So a rank enters one only if it
@@ -45,7 +45,7 @@ func encoded(tokens ...int64) []byte {
 	return data
 }
 
-func (e *exchange) Meet(offer graph.Offer) (m graph.Meeting, err error) {
+func (e *exchange) Meet(offer kernel.Offer) (m kernel.Meeting, err error) {
 	m.Await = func(wait func() error) (bool, error) { return e.watch(wait, nil) }
 	switch failure := e.note(nil); {
 	case e.IsAlone:

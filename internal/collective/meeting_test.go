@@ -7,13 +7,13 @@ import (
 	"testing"
 
 	"torchtpu-go/internal/backendtest"
-	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/kernel"
 )
 
 // exchangeAs meets the other ranks with a key, and then runs an all-reduce.
 func exchangeAs(g *Group, key []byte) error {
 	c := allReduce(g)
-	meeting, err := c.Meet(graph.Offer{Key: key})
+	meeting, err := c.Meet(kernel.Offer{Key: key})
 	if err == nil && key != nil {
 		_, err = meeting.Await(func() error { return c.Run(make([]byte, 4), make([]byte, 4)) })
 	}
@@ -75,7 +75,7 @@ func TestRanksJoinOnlyWhileAllOfferTheSameProgram(t *testing.T) {
 	joins := func(programs ...[]byte) bool {
 		var joined [ranks]bool
 		backendtest.Must(t, errors.Join(onEachRank(func(rank int) error {
-			meeting, err := allReduce(groups[rank]).Meet(graph.Offer{Key: oneKey, Joined: programs[rank]})
+			meeting, err := allReduce(groups[rank]).Meet(kernel.Offer{Key: oneKey, Joined: programs[rank]})
 			joined[rank] = meeting.Joins
 			return err
 		})...))

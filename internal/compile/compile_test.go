@@ -7,9 +7,10 @@ import (
 
 	bt "torchtpu-go/internal/backendtest"
 	"torchtpu-go/internal/compile"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/program"
 	"torchtpu-go/internal/target"
 	"torchtpu-go/internal/target/cpu"
 	"torchtpu-go/internal/target/cuda"
@@ -17,16 +18,12 @@ import (
 )
 
 // matmulProgram multiplies its input by its transpose, within a composite of its own.
-func matmulProgram() (p *graph.Program) {
-	var b graph.KernelBuilder
-	x := b.Input(graph.Operand, hlo.Type{DType: hlo.Float32, Dims: []int{2, 3}})
-	kernel := b.Kernel(hlo.Composite("gram", nil, []hlo.Value{x}, func(x []hlo.Value) []hlo.Value {
+func matmulProgram() *program.Program {
+	var b kernel.Builder
+	x := b.Input(kernel.Operand, hlo.Type{DType: hlo.Float32, Dims: []int{2, 3}})
+	return program.Of(b.Kernel(hlo.Composite("gram", nil, []hlo.Value{x}, func(x []hlo.Value) []hlo.Value {
 		return []hlo.Value{x[0].MatMul(x[0].Transpose(1, 0))}
-	})...)
-	r := graph.Recorder{Submit: func(launch *graph.Launch) { p = launch.Program }}
-	r.Record(kernel, []*graph.Value{r.Adopt(x.Type())}, nil)[0].Retain()
-	r.Flush()
-	return p
+	})...))
 }
 
 func run(t *testing.T, chosen target.Target, x bt.Array) bt.Array {

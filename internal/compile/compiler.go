@@ -10,9 +10,9 @@ import (
 
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/program"
 	"torchtpu-go/internal/target"
 	"torchtpu-go/internal/target/platforms"
 )
@@ -28,7 +28,7 @@ type Compiler struct {
 	Settings
 	Target target.Target
 	// OnBuilt is told of each "compile" and each "load", when it ends.
-	OnBuilt func(action string, p *graph.Program, start time.Time)
+	OnBuilt func(action string, p *program.Program, start time.Time)
 	// These count calls into the plugin's compiler, their time in nanoseconds, and loads from the disk.
 	Compiles, CompileTime, DiskHits atomic.Int64
 
@@ -48,7 +48,7 @@ type Compiler struct {
 // New returns the compiler for a client that has started. warn may be called from any goroutine, once for each cause.
 func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(string)) *Compiler {
 	c := &Compiler{
-		Settings: settings, Target: settings.Apply(platforms.TargetOf(client.Platform)), OnBuilt: func(string, *graph.Program, time.Time) {},
+		Settings: settings, Target: settings.Apply(platforms.TargetOf(client.Platform)), OnBuilt: func(string, *program.Program, time.Time) {},
 		client: client, programs: cache.NewPrograms(maxPrograms),
 	}
 	if load := c.Target.LoadLibrary; load != nil {
@@ -84,7 +84,7 @@ func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(st
 
 // Get returns the entry for a program's executable, and whether it is only now being built, in the
 // background. The caller must release the entry, even with an error, which only verifying can give.
-func (c *Compiler) Get(p *graph.Program) (entry *cache.Entry, isNew bool, err error) {
+func (c *Compiler) Get(p *program.Program) (entry *cache.Entry, isNew bool, err error) {
 	c.lock.Lock()
 	defer c.lock.Unlock()
 	entry, hit := c.programs.Get(p.Key(), func() cache.Built { return c.build(p) })
@@ -118,7 +118,7 @@ func (c *Compiler) Stop() {
 
 func (c *Compiler) IsStopping() bool { return c.stopping.Load() }
 
-func (c *Compiler) build(p *graph.Program) (built cache.Built) {
+func (c *Compiler) build(p *program.Program) (built cache.Built) {
 	defer c.progress.finish()
 	defer fault.Recover(&built.Err)
 	if c.IsStopping() {

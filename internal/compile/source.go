@@ -8,9 +8,10 @@ import (
 
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/program"
 	"torchtpu-go/internal/target"
 	"torchtpu-go/internal/tpus"
 )
@@ -25,7 +26,7 @@ type Source struct {
 
 // Lower turns a program into the source for a target. It needs no plugin. If it verifies, it checks the
 // IR before the first pass and after each.
-func Lower(p *graph.Program, t target.Target, verifies bool) (_ Source, err error) {
+func Lower(p *program.Program, t target.Target, verifies bool) (_ Source, err error) {
 	defer fault.Recover(&err)
 	f := p.Func()
 	if verifies {
@@ -39,10 +40,10 @@ func Lower(p *graph.Program, t target.Target, verifies bool) (_ Source, err erro
 		}
 	}
 	// Quick code counts on Python to set the pace, and no Python runs within a compiled or captured graph.
-	if slices.ContainsFunc(p.Kernels, (*graph.Kernel).IsLarge) {
+	if slices.ContainsFunc(p.Kernels, func(k *kernel.Kernel) bool { return k.IsLarge }) {
 		t = t.AtFullEffort()
 	}
-	text, err := f.Module(p.Donations())
+	text, err := f.Module(p.Donated())
 	options := Options(t.FlagsFor(f), p.Options, p.Devices())
 	options.TuplesArguments = t.MostArguments > 0 && len(f.Params()) > t.MostArguments
 	return Source{text, options, len(f.Results())}, err

@@ -6,11 +6,11 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/tape"
 )
 
 // A plugin may refuse a launch that was admitted, for it knows more of its memory than we do. If that launch is the second
-// half of a step, the first half has been donated its weights, and the step can no longer be undone. So it is finished
+// half of a transaction, the first half has been donated its weights, and it can no longer be undone. So it is finished
 // instead: the rest of its batch is kept, and tried again before anything else runs or reads its results.
 
 // arrears holds the jobs that the plugin has yet to accept, in order. Each holds its cells and its executable.
@@ -22,9 +22,9 @@ type arrears struct {
 }
 
 // cannotBeUndone reports whether an earlier launch of the job's batch has been donated a buffer for one of the job's calls.
-func (q *queue) cannotBeUndone(j *job) bool {
+func (q *Queue) cannotBeUndone(j *job) bool {
 	b := j.Batch
-	// A verdict or another rank cannot wait for a later try.
+	// A check in doubt or another rank cannot wait for a later try.
 	return slices.Min(j.Calls) <= q.donatedThrough && !b.IsDoubtful && !q.hasCollectives
 }
 
@@ -36,12 +36,12 @@ func (a *arrears) owe(j *job) {
 	a.lock.Lock()
 	defer a.lock.Unlock()
 	kept := &job{Launch: j.Launch, entry: j.entry, executable: j.executable, wholeErr: j.wholeErr, pieces: j.pieces}
-	a.jobs, j.isOwed = append(a.jobs, kept), true
+	a.jobs, j.state = append(a.jobs, kept), owed
 	a.exist.Store(true)
 }
 
 // repay runs the jobs in arrears to their end. If one is refused again, it says why.
-func (q *queue) repay() error {
+func (q *Queue) repay() error {
 	a := &q.arrears
 	if !a.exist.Load() {
 		return nil
@@ -50,15 +50,15 @@ func (q *queue) repay() error {
 	defer a.lock.Unlock()
 	for len(a.jobs) > 0 {
 		j := a.jobs[0]
-		if j.IsAside() {
-			j.err = q.runAside(j)
+		if j.IsRepadding() {
+			j.err = q.runRepadding(j)
 		} else if err := q.runAll(j); err != nil {
 			return errInArrears(err)
 		}
-		if j.execution != nil {
-			j.execution.verdict.Destroy()
+		if j.state == running {
+			j.execution.flags.Release()
 		}
-		j.settleCells()
+		settleCells(j.Launch, j.err)
 		// A failure from here on is the plugin's, and a read of the results finds it.
 		_ = q.await(j)
 		a.jobs = slices.Delete(a.jobs, 0, 1)
@@ -68,7 +68,7 @@ func (q *queue) repay() error {
 }
 
 // repayFor is repay for a read. It fails only if the cell is still to be filled.
-func (q *queue) repayFor(c *graph.Cell) error {
+func (q *Queue) repayFor(c *tape.Cell) error {
 	err := q.repay()
 	if err == nil {
 		return nil
@@ -82,9 +82,9 @@ func (q *queue) repayFor(c *graph.Cell) error {
 }
 
 // runAll issues all of a job's calls, whole or in pieces, or else none.
-func (q *queue) runAll(j *job) (err error) {
+func (q *Queue) runAll(j *job) (err error) {
 	if j.wholeErr != nil || q.launch(j) != nil {
-		j.pieceVerdict, err = j.RunAllInPieces(&pieceRunner{queue: q}, j.pieces)
+		j.flags, err = runAllInPieces(j.Launch, q.runner(nil), j.pieces)
 	}
 	return err
 }

@@ -3,43 +3,47 @@ package device
 import (
 	"slices"
 
-	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/kernel"
+	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/pjrt"
 )
 
-func meet(launch *graph.Launch, offer graph.Offer) (*graph.Meeting, error) {
+func meet(launch *outcome.Launch, offer kernel.Offer) (*kernel.Meeting, error) {
 	meeting, err := launch.Collective.Meet(offer)
 	return &meeting, err
 }
 
 // issueCollective issues a job that other ranks take part in. If its first collective is void or cannot run, the group
 // fails on every rank, and only the calls before that collective run.
-func (q *queue) issueCollective(j *job) error {
-	q.readVerdicts()
+func (q *Queue) issueCollective(j *job) error {
+	q.ReadFlags()
 	span, first, offer := j.Batch.Span, j.FirstCollective(), j.Offer()
 	mayPart := offer.Joined != nil
 	switch {
 	case span.FailedAt() <= slices.Max(j.Calls):
 		// A rank that cannot launch still tells the others so.
-		offer = graph.Offer{}
+		offer = kernel.Offer{}
 	case j.wholeErr != nil:
 		offer.Joined = nil
 	}
 	meeting, err := meet(j.Launch, offer)
 	switch {
 	case offer.Key == nil:
-		span.FailAsEarly(first)
+		// The collective cannot run without the call that has failed.
+		f := *span.Failure()
+		f.At = first
+		span.Note(f)
 	case j.RunsOnHost():
 		// Later launches run meanwhile, so its failure is a late one.
 		if err != nil {
 			return err
 		}
-		return exchangeOnHost(q.hardware, j.Launch, meeting)
+		return exchangeOnHost(q.Hardware, j.Launch, meeting)
 	case err != nil:
 		span.Fail(first, err)
 	case mayPart && !meeting.Joins:
-		if j.pieceVerdict = j.Apart(&pieceRunner{q, meeting}); span.FailedAt() <= slices.Max(j.Calls) {
-			_, _ = meet(j.Launch, graph.Offer{})
+		if j.flags = runApart(j.Launch, q.runner(meeting)); span.FailedAt() <= slices.Max(j.Calls) {
+			_, _ = meet(j.Launch, kernel.Offer{})
 		}
 		return nil
 	default:
@@ -48,22 +52,22 @@ func (q *queue) issueCollective(j *job) error {
 			return nil
 		}
 		span.Fail(first, err)
-		_, _ = meet(j.Launch, graph.Offer{})
+		_, _ = meet(j.Launch, kernel.Offer{})
 	}
-	j.pieceVerdict = j.RunInPieces(&pieceRunner{queue: q}, nil)
+	j.flags = runInPieces(j.Launch, q.runner(nil), nil)
 	return nil
 }
 
 // exchangeOnHost runs a collective on the CPU plugin's own memory, in place if its input is donated. The output has
 // a buffer only if it succeeds.
-func exchangeOnHost(hardware pjrt.Device, launch *graph.Launch, meeting *graph.Meeting) (err error) {
+func exchangeOnHost(hardware pjrt.Device, launch *outcome.Launch, meeting *kernel.Meeting) (err error) {
 	from, to := launch.Inputs[0], launch.Outputs[0]
 	input, err := from.Buffer.HostMemory(from.Type.Bytes())
 	if err != nil {
 		return classify(err)
 	}
 	var buffer pjrt.Buffer
-	if launch.Program.Donates() {
+	if len(launch.Program.Donations) > 0 {
 		// The earlier launches that read the input have ended: see job.mustFollow.
 		buffer, from.Buffer = from.Buffer, pjrt.Buffer{}
 		launch.MarkTaken()
@@ -88,7 +92,7 @@ func exchangeOnHost(hardware pjrt.Device, launch *graph.Launch, meeting *graph.M
 
 // awaitExecution gives up on a collective that a rank has left halfway, or never came to. Nothing can run after it.
 // meeting is nil for any other launch.
-func (q *queue) awaitExecution(e *execution, meeting *graph.Meeting) (isAbandoned bool, err error) {
+func (q *Queue) awaitExecution(e *execution, meeting *kernel.Meeting) (isAbandoned bool, err error) {
 	if stuck := q.stuck.Load(); stuck != nil {
 		return true, *stuck
 	}

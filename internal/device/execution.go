@@ -5,33 +5,34 @@ import (
 	"strings"
 
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/tape"
 )
 
 // execution is a launch that the plugin has begun.
 type execution struct {
 	running pjrt.Event
-	// verdict is the last result of a launch with checks, and has a byte for each of them.
-	verdict pjrt.Buffer
+	// flags is held once. It has a buffer only if the launch has checks.
+	flags tape.Cell
 }
 
 // execute gives a launch's outputs their buffers, and does not wait for them to be filled.
-func (q *queue) execute(launch *graph.Launch, executable *pjrt.Executable) (*execution, error) {
+func (q *Queue) execute(launch *outcome.Launch, executable *pjrt.Executable) (*execution, error) {
 	args := make([]pjrt.Buffer, len(launch.Inputs), len(launch.Inputs)+2)
 	for i, input := range launch.Inputs {
 		args[i] = input.Buffer
 	}
 	if len(launch.Numbers) > 0 {
-		numbers, err := q.hardware.Upload(launch.Numbers, hlo.Uint32.String(), []int{len(launch.Numbers) / 4})
+		numbers, err := q.Hardware.Upload(launch.Numbers, hlo.Uint32.String(), []int{len(launch.Numbers) / 4})
 		if err != nil {
 			return nil, classify(err)
 		}
 		defer numbers.Destroy()
 		args = append(args, numbers)
 	}
-	results, running, err := executable.Execute(q.hardware, append(args, q.nan))
+	results, running, err := executable.Execute(q.Hardware, append(args, q.nan))
 	if err != nil {
 		return nil, classify(err)
 	}
@@ -40,13 +41,16 @@ func (q *queue) execute(launch *graph.Launch, executable *pjrt.Executable) (*exe
 		output.Buffer = results[i]
 	}
 	e := &execution{running: running}
-	if len(launch.MayFail) > 0 {
-		e.verdict = results[len(launch.Outputs)]
+	if e.flags.Hold(); len(launch.MayFail) > 0 {
+		e.flags.Buffer = results[len(launch.Outputs)]
 	}
 	return e, nil
 }
 
 func (e *execution) await() error { return classify(e.running.Await()) }
+
+// readFlags fills flags, which has a byte for each check, once the launch has ended.
+func (e *execution) readFlags(flags []byte) error { return classify(e.flags.Buffer.Download(flags, 1)) }
 
 // classify gives a plugin's error its Python exception type. The CPU plugin has the wrong status for
 // temporaries that it cannot allocate, and says so only in words.

@@ -8,45 +8,63 @@ import (
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/kernel"
+	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/program"
+	"torchtpu-go/internal/tape"
+)
+
+// state says where a job is in its life. One goroutine at a time has the job, and only that one looks at its state.
+//
+//	queued -> running | ran | owed -> unread -> ended
+type state uint8
+
+const (
+	// queued lasts until the job is issued. Its batch is admitted before that.
+	queued state = iota
+	// running says that the plugin has accepted the whole launch.
+	running
+	// ran says that the queue has seen the job to its end by itself: in pieces, on the host, or not at all if it was void.
+	ran
+	// owed says that the plugin has refused it, and that it has been put in arrears.
+	owed
+	// unread says that it has ended, and that its flags are still on the device. From here on it needs the queue's lock.
+	unread
+	ended
 )
 
 // job is a launch on its way through a queue.
 type job struct {
-	*graph.Launch
+	*outcome.Launch
+	state state
+	done  chan struct{}
 	// batch is set in the first job of each batch, and lists all of them.
 	batch  []*job
 	isLast bool
 	// entry is nil for a job that the host does. It is for the program in compiled.
 	entry    *cache.Entry
-	compiled *graph.Program
-	done     chan struct{}
+	compiled *program.Program
 	// refusal is a reason not to launch that was known before the job was queued.
 	refusal error
 	// isInDoubt says that the program was not yet known to compile and fit when the job was queued.
 	isInDoubt bool
-	// allocated is the device's Memory.Allocated when the launch was cut.
-	allocated int
+
 	// The admission of its batch sets either the executable, or why that cannot run. pieces may then say how the launch can.
 	executable *pjrt.Executable
 	wholeErr   error
 	pieces     []int
-	// Issuing sets one of these three, unless the host has done the job. pieceVerdict is that of a launch that ran in pieces.
-	err          error
-	execution    *execution
-	pieceVerdict []byte
-	// isOwed says that the job has been put in arrears instead.
-	isOwed bool
+
+	// err is what its outputs carry, if it could not be issued.
+	err       error
+	execution *execution
 	// meeting is set once a collective has met the other ranks. One that runs on the host does so beside the
-	// launches that follow, and closes exchanged in the end. Until then, nothing else may look at its outcome.
-	meeting   *graph.Meeting
+	// launches that follow, and closes exchanged in the end.
+	meeting   *kernel.Meeting
 	exchanged chan struct{}
-	// verdictCell holds the verdict of a launch with checks, until that is known. isUnread says that someone must
-	// read it. Once the job has ended, these three need the queue's lock.
-	verdictCell *graph.Cell
-	isUnread    bool
-	verdict     []byte
+	// flags has a byte for each check once they are known, unless flagsErr kept them from being read.
+	flags    []byte
+	flagsErr error
 
 	began, ended time.Time
 }
@@ -69,7 +87,7 @@ func (j *job) mustFollow(earlier *job) bool {
 		return true
 	case earlier.RunsOnHost():
 		usesMemory := func(each *job) bool {
-			return slices.ContainsFunc(each.Inputs, func(c *graph.Cell) bool { return c == earlier.Inputs[0] || c == earlier.Outputs[0] })
+			return slices.ContainsFunc(each.Inputs, func(c *tape.Cell) bool { return c == earlier.Inputs[0] || c == earlier.Outputs[0] })
 		}
 		return j.Collective != nil || usesMemory(j) || slices.ContainsFunc(j.batch, usesMemory)
 	}
@@ -80,31 +98,25 @@ func (j *job) mustFollow(earlier *job) bool {
 // fitsBeside reports whether there is surely memory for the job while some earlier ones are in flight. A plugin
 // allocates when a launch is issued and frees when it ends, so nothing may have been freed since the first of them.
 func (j *job) fitsBeside(earlier []*job, limit int) bool {
-	needed := earlier[0].Bytes + j.allocated - earlier[0].allocated
-	for _, each := range append(slices.Clip(earlier), j) {
-		if each.RunsOnHost() {
-			continue
-		}
+	needed := earlier[0].Bytes + j.Allocated - earlier[0].Allocated
+	add := func(each *job) (isUnknown bool) {
 		if each.entry == nil || each.isInDoubt {
-			return false
+			return !each.RunsOnHost()
 		}
 		needed += each.entry.Temporaries()
+		return false
 	}
-	return needed <= limit
+	return !slices.ContainsFunc(earlier, add) && !add(j) && needed <= limit
 }
 
 // admitBatch finds the first call of a batch that cannot run, before any of its launches is donated a buffer.
-func (q *queue) admitBatch(jobs []*job) {
+func (q *Queue) admitBatch(jobs []*job) {
 	b := jobs[0].Batch
 	unpaid := q.repay()
 	q.donatedThrough, q.isOwing, q.hasCollectives = 0, false, slices.ContainsFunc(jobs, func(j *job) bool { return j.Collective != nil })
-	if b.Span == nil {
-		jobs[0].refusal = cmp.Or(jobs[0].refusal, unpaid)
-		return
-	}
 	b.Span.Issue(b.Last)
 	for _, j := range jobs {
-		if j.IsAside() {
+		if j.IsRepadding() {
 			continue
 		}
 		j.CheckInputs()
@@ -116,24 +128,24 @@ func (q *queue) admitBatch(jobs []*job) {
 		}
 	}
 	// A failure changes the pieces of the calls before it, and those may fail in turn.
-	for failedAt := graph.Position(0); failedAt != b.Span.FailedAt(); {
+	for failedAt := tape.Position(0); failedAt != b.Span.FailedAt(); {
 		failedAt = b.Span.FailedAt()
 		for _, j := range jobs {
 			switch {
-			case j.IsAside() || slices.Min(j.Calls) >= b.Span.FailedAt():
+			case j.IsRepadding() || slices.Min(j.Calls) >= b.Span.FailedAt():
 			case j.Collective != nil:
 				if j.wholeErr != nil && j.Offer().Joined == nil {
 					b.Span.Fail(j.FirstCollective(), j.wholeErr)
 				}
 			case j.wholeErr != nil || failedAt <= b.Last:
-				j.pieces = j.Rehearse(q.admitPiece, j.wholeErr)
+				j.pieces = rehearse(j.Launch, q.admitPiece, j.wholeErr)
 			}
 		}
 	}
 }
 
 // stopped returns the reason why nothing more can run, if there is one.
-func (q *queue) stopped() error {
+func (q *Queue) stopped() error {
 	if stuck := q.stuck.Load(); stuck != nil {
 		return *stuck
 	}
@@ -144,15 +156,15 @@ func (q *queue) stopped() error {
 }
 
 // issue returns an error only if the job's outputs are to carry it.
-func (q *queue) issue(j *job) (err error) {
+func (q *Queue) issue(j *job) (err error) {
 	defer fault.Recover(&err)
-	j.began = time.Now()
-	if j.IsAside() && j.Batch.Span != nil && q.arrears.exist.Load() || j.Collective == nil && q.isOwing {
+	j.state, j.began = ran, time.Now()
+	if j.IsRepadding() && q.arrears.exist.Load() || j.Collective == nil && q.isOwing {
 		q.arrears.owe(j)
 		return nil
 	}
-	if j.IsAside() {
-		return q.runAside(j)
+	if j.IsRepadding() {
+		return q.runRepadding(j)
 	}
 	if j.batch == nil {
 		j.CheckInputs()
@@ -169,24 +181,26 @@ func (q *queue) issue(j *job) (err error) {
 			q.arrears.owe(j)
 		}
 	} else if hasVoidCalls || j.wholeErr != nil || q.launch(j) != nil {
-		j.pieceVerdict = j.RunInPieces(&pieceRunner{queue: q}, j.pieces)
+		j.flags = runInPieces(j.Launch, q.runner(nil), j.pieces)
 	}
-	if !j.isLast && j.execution != nil && j.Program.Donates() {
+	if !j.isLast && j.state == running && len(j.Program.Donations) > 0 {
 		q.donatedThrough = max(q.donatedThrough, slices.Max(j.Calls))
 	}
 	return nil
 }
 
-func (q *queue) launch(j *job) (err error) {
+func (q *Queue) launch(j *job) (err error) {
 	if j.isInDoubt {
 		q.count(j.Launch, j.entry)
 	}
-	j.execution, err = q.execute(j.Launch, j.executable)
+	if j.execution, err = q.execute(j.Launch, j.executable); err == nil {
+		j.state = running
+	}
 	return err
 }
 
-// runAside runs a parcel or a change of padding. The latter is a value's only copy, so the host makes it if nothing else can.
-func (q *queue) runAside(j *job) (err error) {
+// runRepadding runs a change of padding. That is a value's only copy, so the host makes it if nothing else can.
+func (q *Queue) runRepadding(j *job) (err error) {
 	for _, input := range j.Inputs {
 		err = cmp.Or(err, input.Err)
 	}
@@ -197,40 +211,40 @@ func (q *queue) runAside(j *job) (err error) {
 		if j.executable, err = q.admit(j.Launch, j.entry); err == nil {
 			err = q.launch(j)
 		}
-		if err == nil || j.Batch.Span == nil {
-			return err
+		if err == nil {
+			return nil
 		}
 	}
-	return repad(q.hardware, j.Inputs[0], j.Outputs[0], j.Uploaded)
+	return repad(q.Hardware, j.Inputs[0], j.Outputs[0], j.Uploaded)
 }
 
-// settleCells ends the job's holds. If it was not issued, its outputs carry the reason to every use.
-func (j *job) settleCells() {
-	for _, output := range j.Outputs {
-		if j.err != nil {
-			output.Err = j.err
+// settleCells ends a launch's holds. If it was not issued, its outputs carry the reason to every use.
+func settleCells(l *outcome.Launch, err error) {
+	for _, output := range l.Outputs {
+		if err != nil {
+			output.Err = err
 		}
 		output.Release()
 	}
-	for _, input := range j.Inputs {
+	for _, input := range l.Inputs {
 		input.Release()
 	}
 }
 
 // await sees a job to its end.
-func (q *queue) await(j *job) (err error) {
+func (q *Queue) await(j *job) (err error) {
 	defer fault.Recover(&err)
 	if j.RunsOnHost() {
 		<-j.exchanged
 	}
-	if err = j.err; j.execution != nil {
+	if err = j.err; j.state == running {
 		var isAbandoned bool
 		if isAbandoned, err = q.awaitExecution(j.execution, j.meeting); isAbandoned {
 			// The plugin may still be running the executable.
 			return err
 		}
 	}
-	if j.entry != nil && !j.isOwed {
+	if j.entry != nil && j.state != owed {
 		j.entry.Release()
 	}
 	return err
@@ -239,7 +253,7 @@ func (q *queue) await(j *job) (err error) {
 // noteEnd gives the failure of a job that has been issued to its thread, and ends the batch after its last job.
 func (j *job) noteEnd(err error) {
 	switch b := j.Batch; {
-	case j.IsAside():
+	case j.IsRepadding():
 		// Whatever uses its output finds the error there.
 	case err != nil && j.RunsOnHost() && b.IsOneCall:
 		// Nothing has overtaken it: see mustFollow.

@@ -11,11 +11,12 @@ import (
 
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/pjrt"
 )
 
-const limitVariable = "TORCH_TPU_MEMORY_LIMIT"
+// LimitVariable lets the user lower the limit.
+const LimitVariable = "TORCH_TPU_MEMORY_LIMIT"
 
 // budget is the memory that a device may use. Every figure that is held against it follows from the order
 // of recording and from the compiler's account, so whether work fits never depends on timing.
@@ -40,7 +41,7 @@ func newBudget(hardware pjrt.Device, usersLimit int) (*budget, error) {
 		b.Limit = int(host.Totalram) * int(host.Unit)
 	}
 	if usersLimit < b.Limit {
-		b.Limit, b.advice = usersLimit, b.advice+" That limit is set by "+limitVariable+"."
+		b.Limit, b.advice = usersLimit, b.advice+" That limit is set by "+LimitVariable+"."
 	}
 	return b, nil
 }
@@ -52,17 +53,18 @@ func (b *budget) exceeded(wanted string, held int) error {
 		wanted, size(held), size(b.Limit), b.advice)
 }
 
-// Reserve panics unless new storages fit beside the others. It counts them as PyTorch does, when they
-// are made, so the op that does not fit is never recorded, and all that came before stays right.
-func (d *Device) Reserve(bytes int) {
-	if held := d.Memory.InStorages; bytes > 0 && bytes > d.Limit-held && !d.runtime.IsDry {
-		panic(d.exceeded(size(bytes), held))
+// Reserve counts storages as PyTorch does, when they are made. So the op that does not fit is never recorded, and all
+// that came before stays right.
+func (b *budget) Reserve(bytes, held int) error {
+	if bytes > 0 && bytes > b.Limit-held {
+		return b.exceeded(size(bytes), held)
 	}
+	return nil
 }
 
 // admit waits for a launch's executable, and returns it only if the launch fits. This comes before
 // anything is donated, since a donated buffer is gone even if its launch fails.
-func (b *budget) admit(launch *graph.Launch, entry *cache.Entry) (*pjrt.Executable, error) {
+func (b *budget) admit(launch *outcome.Launch, entry *cache.Entry) (*pjrt.Executable, error) {
 	executable, err := entry.Wait()
 	if err != nil {
 		return nil, classify(err)
@@ -76,7 +78,7 @@ func (b *budget) admit(launch *graph.Launch, entry *cache.Entry) (*pjrt.Executab
 }
 
 // count adds a launch that fits to the peak. That is done once, by whoever first knows that it fits.
-func (b *budget) count(launch *graph.Launch, entry *cache.Entry) {
+func (b *budget) count(launch *outcome.Launch, entry *cache.Entry) {
 	needed := int64(launch.Bytes + entry.Temporaries())
 	for peak := b.peak.Load(); needed > peak && !b.peak.CompareAndSwap(peak, needed); {
 		peak = b.peak.Load()
@@ -84,19 +86,14 @@ func (b *budget) count(launch *graph.Launch, entry *cache.Entry) {
 }
 
 // surelyAdmits reports, without waiting, whether admit will succeed.
-func (b *budget) surelyAdmits(launch *graph.Launch, entry *cache.Entry) bool {
-	if !Fence(entry.Ready()).IsPassed() {
+func (b *budget) surelyAdmits(launch *outcome.Launch, entry *cache.Entry) bool {
+	if !Signal(entry.Ready()).IsPassed() {
 		return false
 	}
 	_, err := entry.Wait()
 	return err == nil && launch.Bytes+entry.Temporaries() <= b.Limit
 }
 
-// Peak returns the most memory that has been in use since ResetPeak. Both need the recording lock, and
-// count on the caller to have waited for AfterDoubts.
-func (d *Device) Peak() int { return max(d.Memory.Peak, int(d.peak.Load())) }
-
-func (d *Device) ResetPeak() {
-	d.Memory.Peak = d.Memory.Held
-	d.peak.Store(0)
-}
+// Peak returns the most that a launch has needed since ResetPeak. Both count on the caller to have waited for AfterAdmissions.
+func (b *budget) Peak() int  { return int(b.peak.Load()) }
+func (b *budget) ResetPeak() { b.peak.Store(0) }

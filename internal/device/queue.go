@@ -1,7 +1,6 @@
 package device
 
 import (
-	"cmp"
 	"encoding/binary"
 	"math"
 	"slices"
@@ -11,94 +10,41 @@ import (
 
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/program"
+	"torchtpu-go/internal/tape"
 )
 
 const (
-	// maxWaiting is how many launches recording may run ahead of those in flight.
+	// Recording may run this many launches ahead of those in flight. It bounds pending work, and is not tuned.
 	maxWaiting = 6
 	// With fewer launches in flight, the device would idle between them.
 	leastInFlight = 2
-	pollInterval  = 50 * time.Millisecond
+	// Any device may have more in flight while they take this little memory together. On the CPU backend, that
+	// takes a sixth off a replay of the narrow encoder in the benchmarks.
+	mostLightInFlight, lightBytes = 32, 1 << 20
 )
 
-// Fence is a point in a queue. The nil Fence has already been passed.
-type Fence <-chan struct{}
-
-// Wait blocks until the fence is passed. It gives up when interrupted, which it polls, says so.
-func (f Fence) Wait(interrupted func() bool) error {
-	if f.IsPassed() {
-		return nil
-	}
-	poll := time.NewTicker(pollInterval)
-	defer poll.Stop()
-	for {
-		select {
-		case <-f:
-			return nil
-		case <-poll.C:
-			if interrupted() {
-				return fault.New(fault.Interrupted, "interrupted")
-			}
-		}
-	}
-}
-
-// WaitFor reports whether the fence is passed within a time.
-func (f Fence) WaitFor(patience time.Duration) bool {
-	if !f.IsPassed() {
-		select {
-		case <-f:
-		case <-time.After(patience):
-		}
-	}
-	return f.IsPassed()
-}
-
-func (f Fence) IsPassed() bool {
-	if f == nil {
-		return true
-	}
-	select {
-	case <-f:
-		return true
-	default:
-		return false
-	}
-}
-
-// Mark is a fence that knows when it was passed.
-type Mark struct {
-	Fence
-	after *job
-	made  time.Time
-}
-
-// Time may be called once the mark is passed.
-func (m *Mark) Time() time.Time {
-	if m.after == nil {
-		return m.made
-	}
-	return m.after.ended
-}
-
-// queue runs launches in order. One goroutine issues them, and another sees each to its end.
-type queue struct {
-	hardware pjrt.Device
-	compiler *compile.Compiler
+// Queue is a real device. It runs launches in order: one goroutine issues them, and another sees each to its end.
+type Queue struct {
+	Hardware pjrt.Device
 	*budget
+	compiler     *compile.Compiler
 	mostInFlight int
-	timeline     *Timeline
+	// onEnd is told of each launch of a program, and when it began.
+	onEnd func(*program.Program, time.Time)
 	// nan is the last argument of every program.
 	nan pjrt.Buffer
 	// stuck is the failure of a collective that never ended.
 	stuck atomic.Pointer[error]
 
-	arrears arrears
+	// submitted holds the jobs whose batches have not been issued. It needs the recording lock.
+	submitted []*job
+	arrears   arrears
 	// These describe the batch that is being issued. donatedThrough is the last call for which a buffer has been donated.
-	donatedThrough          graph.Position
+	donatedThrough          tape.Position
 	hasCollectives, isOwing bool
 
 	lock sync.Mutex
@@ -106,14 +52,15 @@ type queue struct {
 	jobs    []*job
 	issued  int
 	changed sync.Cond
-	// unjudged holds the launches that have ended, from the first whose verdict is unread.
-	unjudged []*job
-	lastEnd  time.Time
+	// unchecked holds the launches that have ended, from the first whose flags are unread.
+	unchecked []*job
+	lastEnd   time.Time
 	// length is that of jobs. Every op asks for it, and so it can be read without the lock.
 	length atomic.Int32
 }
 
-func newQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, timeline *Timeline) (*queue, error) {
+// NewQueue starts the queue of a device, with the user's limit on its memory.
+func NewQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, onEnd func(*program.Program, time.Time)) (*Queue, error) {
 	nan, err := hardware.Upload(binary.LittleEndian.AppendUint32(nil, math.Float32bits(float32(math.NaN()))), hlo.Float32.String(), nil)
 	if err != nil {
 		return nil, err
@@ -122,50 +69,96 @@ func newQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, timel
 	if err != nil {
 		return nil, err
 	}
-	q := &queue{hardware: hardware, nan: nan, compiler: compiler, budget: budget, timeline: timeline, mostInFlight: max(compiler.Target.InFlight, leastInFlight)}
+	q := &Queue{Hardware: hardware, nan: nan, compiler: compiler, budget: budget, onEnd: onEnd, mostInFlight: max(compiler.Target.InFlight, leastInFlight)}
 	q.changed.L = &q.lock
-	running := make(chan *job, q.mostInFlight+maxWaiting)
-	start := func(j *job) {
-		j.err = q.issue(j)
-		q.placeVerdict(j)
-		j.settleCells()
-	}
+	inFlight := make(chan *job, max(q.mostInFlight+maxWaiting, mostLightInFlight))
 	go func() {
 		for {
-			j := q.next()
-			if j.batch != nil {
-				if err := fault.Catch(func() { q.admitBatch(j.batch) }); err != nil {
-					j.Batch.Span.Fail(j.Batch.First, err)
-				}
-			}
-			if j.RunsOnHost() {
-				j.exchanged = make(chan struct{})
-				go func() {
-					defer close(j.exchanged)
-					start(j)
-				}()
-				running <- j
-				continue
-			}
-			if start(j); q.hasEndedFirst(j) {
+			if j := q.next(); q.start(j) {
 				q.finish(j)
 			} else {
-				running <- j
+				inFlight <- j
 			}
 		}
 	}()
 	go func() {
-		for j := range running {
+		for j := range inFlight {
 			q.finish(j)
 		}
 	}()
 	return q, nil
 }
 
+func (q *Queue) Submit(l *outcome.Launch) (s Submitted) {
+	j := &job{Launch: l}
+	if l.Program != nil && !l.RunsOnHost() {
+		s.Compiles = j.compile(q.compiler)
+	}
+	s.Entry, q.submitted = j.entry, append(q.submitted, j)
+	return s
+}
+
+// Issue queues the launches of a batch, and reports whether there are any, and so whether it will End the batch.
+// It needs the recording lock.
+func (q *Queue) Issue(b *outcome.Batch) bool {
+	var jobs []*job
+	q.submitted = slices.DeleteFunc(q.submitted, func(j *job) bool {
+		if j.Batch == b {
+			jobs = append(jobs, j)
+		}
+		return j.Batch == b
+	})
+	if jobs == nil {
+		return false
+	}
+	for _, j := range jobs {
+		if j.done = make(chan struct{}); j.entry == nil {
+			continue
+		}
+		if j.compiled != j.Program {
+			j.entry.Release()
+			j.compile(q.compiler)
+		}
+		if j.isInDoubt = !q.surelyAdmits(j.Launch, j.entry); !j.isInDoubt {
+			q.count(j.Launch, j.entry)
+		}
+	}
+	jobs[0].batch, jobs[len(jobs)-1].isLast = jobs, true
+	q.lock.Lock()
+	defer q.lock.Unlock()
+	q.jobs = append(q.jobs, jobs...)
+	q.length.Add(int32(len(jobs)))
+	q.changed.Signal()
+	return true
+}
+
+// start admits a job's batch if that has not been done, and issues the job. It reports whether the job is already over.
+func (q *Queue) start(j *job) (isOver bool) {
+	if j.batch != nil {
+		if err := fault.Catch(func() { q.admitBatch(j.batch) }); err != nil {
+			j.Batch.Span.Fail(j.Batch.First, err)
+		}
+	}
+	issue := func() {
+		j.err = q.issue(j)
+		settleCells(j.Launch, j.err)
+	}
+	if !j.RunsOnHost() {
+		issue()
+		return q.hasEndedFirst(j)
+	}
+	j.exchanged = make(chan struct{})
+	go func() {
+		defer close(j.exchanged)
+		issue()
+	}()
+	return false
+}
+
 // hasEndedFirst reports whether a job that has just been issued is over, as are all before it. That is
 // usual for a small program on the CPU, and to wake the other goroutine for it would cost more than it did.
-func (q *queue) hasEndedFirst(j *job) bool {
-	if j.execution == nil || !j.execution.running.HasEnded() {
+func (q *Queue) hasEndedFirst(j *job) bool {
+	if j.state != running || !j.execution.running.HasEnded() {
 		return false
 	}
 	q.lock.Lock()
@@ -173,52 +166,16 @@ func (q *queue) hasEndedFirst(j *job) bool {
 	return q.jobs[0] == j
 }
 
-func (q *queue) finish(j *job) {
+func (q *Queue) finish(j *job) {
 	err := q.await(j)
-	verdict, verdictErr := q.earlyVerdict(j, err)
-	j.Failure = cmp.Or(j.Failure, verdictErr)
+	q.collectFlags(j, err)
 	j.noteEnd(err)
-	q.readVerdictsWhile(func() bool { return len(q.unjudged) >= maxUnjudged })
-	q.retire(j, verdict)
-}
-
-func (q *queue) push(jobs []*job) {
-	q.lock.Lock()
-	defer q.lock.Unlock()
-	for _, j := range jobs {
-		j.done, q.jobs = make(chan struct{}), append(q.jobs, j)
-	}
-	q.length.Add(int32(len(jobs)))
-	q.changed.Signal()
-}
-
-// fence returns the point at which at most the given number of the present jobs remain.
-func (q *queue) fence(remaining int) Fence {
-	if int(q.length.Load()) <= remaining {
-		return nil
-	}
-	q.lock.Lock()
-	defer q.lock.Unlock()
-	if len(q.jobs) <= remaining {
-		return nil
-	}
-	return q.jobs[len(q.jobs)-1-remaining].done
-}
-
-// markAfter returns the point after the last of the present jobs that matches.
-func (q *queue) markAfter(matches func(*job) bool) *Mark {
-	q.lock.Lock()
-	defer q.lock.Unlock()
-	for _, j := range slices.Backward(q.jobs) {
-		if matches(j) {
-			return &Mark{Fence: j.done, after: j}
-		}
-	}
-	return &Mark{made: time.Now()}
+	q.readFlagsWhile(func() bool { return len(q.unchecked) >= maxUnchecked })
+	q.retire(j)
 }
 
 // mayIssue reports whether the first job that has not been taken up can be. It needs the lock.
-func (q *queue) mayIssue() bool {
+func (q *Queue) mayIssue() bool {
 	if q.issued == len(q.jobs) {
 		return false
 	}
@@ -227,14 +184,14 @@ func (q *queue) mayIssue() bool {
 	if q.jobs[0].RunsOnHost() {
 		most += maxWaiting
 	}
+	j, inFlight, limit := q.jobs[q.issued], q.jobs[:q.issued], q.Limit
 	if q.issued >= most {
-		return false
+		most, limit = mostLightInFlight, min(limit, inFlight[0].Bytes+lightBytes)
 	}
-	j, inFlight := q.jobs[q.issued], q.jobs[:q.issued]
-	return !slices.ContainsFunc(inFlight, j.mustFollow) && (q.issued < leastInFlight || j.fitsBeside(inFlight, q.Limit))
+	return q.issued < most && !slices.ContainsFunc(inFlight, j.mustFollow) && (q.issued < leastInFlight || j.fitsBeside(inFlight, limit))
 }
 
-func (q *queue) next() *job {
+func (q *Queue) next() *job {
 	q.lock.Lock()
 	defer q.lock.Unlock()
 	for !q.mayIssue() {
@@ -244,18 +201,17 @@ func (q *queue) next() *job {
 	return q.jobs[q.issued-1]
 }
 
-func (q *queue) retire(j *job, verdict []byte) {
+func (q *Queue) retire(j *job) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	if verdict != nil {
-		j.learn(verdict)
-	}
-	q.unjudged = append(q.unjudged, j)
-	q.judge()
+	q.unchecked = append(q.unchecked, j)
+	q.applyFlags()
 	if j.began.Before(q.lastEnd) {
 		j.began = q.lastEnd
 	}
-	q.timeline.add("launch", j.Program, j.began)
+	if j.Program != nil {
+		q.onEnd(j.Program, j.began)
+	}
 	j.ended = time.Now()
 	q.lastEnd = j.ended
 	q.jobs, q.issued = slices.Delete(q.jobs, 0, 1), q.issued-1

@@ -5,14 +5,16 @@ import (
 	"slices"
 	"strings"
 
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
+	"torchtpu-go/internal/outcome"
+	"torchtpu-go/internal/program"
 )
 
 // Cause says how a launch's program differs from the nearest that was compiled before, and at which site.
-func (h *History) Cause(launch *graph.Launch) (site int, cause string) {
+func (c *Compiles) Cause(launch *outcome.Launch) (site int, cause string) {
 	p := launch.Exact
-	position, cause := difference(p, h.nearest(p))
+	position, cause := difference(p, c.nearest(p))
 	if launch.Note != "" {
 		cause += "; " + launch.Note
 	}
@@ -27,9 +29,9 @@ func (h *History) Cause(launch *graph.Launch) (site int, cause string) {
 
 // nearest returns the known program that begins with most of p's ops, and among those with most of
 // its kernels. It returns nil if none has even half of the ops.
-func (h *History) nearest(p *graph.Program) (best *graph.Program) {
+func (c *Compiles) nearest(p *program.Program) (best *program.Program) {
 	most := []int{(len(p.Kernels) + 1) / 2}
-	for _, known := range h.compiled {
+	for _, known := range c.compiled {
 		ops, kernels := sharedOps(p, known), 0
 		for i := range ops {
 			if p.Kernels[i].Equal(known.Kernels[i]) {
@@ -43,14 +45,14 @@ func (h *History) nearest(p *graph.Program) (best *graph.Program) {
 	return best
 }
 
-func sharedOps(a, b *graph.Program) (count int) {
+func sharedOps(a, b *program.Program) (count int) {
 	for count < min(len(a.Kernels), len(b.Kernels)) && a.Kernels[count].Name == b.Kernels[count].Name {
 		count++
 	}
 	return count
 }
 
-func difference(p, known *graph.Program) (position int, cause string) {
+func difference(p, known *program.Program) (position int, cause string) {
 	if known == nil {
 		return 0, "first run of " + listed(p.Kernels)
 	}
@@ -73,7 +75,7 @@ func difference(p, known *graph.Program) (position int, cause string) {
 	return len(p.Kernels) - 1, "it has a known program's ops and sizes, with other padding or other updates in place"
 }
 
-func kernelDifference(kernel, known *graph.Kernel) string {
+func kernelDifference(kernel, known *kernel.Kernel) string {
 	now, before := operandsOf(kernel), operandsOf(known)
 	if len(now) != len(before) {
 		return fmt.Sprintf("the number of tensors for %s changed from %d to %d", kernel.Name, len(before), len(now))
@@ -91,10 +93,10 @@ func kernelDifference(kernel, known *graph.Kernel) string {
 	return kernel.Name + " has another value for an argument that is part of the program"
 }
 
-func operandsOf(kernel *graph.Kernel) (types []hlo.Type) {
-	for i, role := range kernel.Roles {
-		if role == graph.Operand {
-			types = append(types, kernel.Params[i])
+func operandsOf(k *kernel.Kernel) (types []hlo.Type) {
+	for i, role := range k.Roles {
+		if role == kernel.Operand {
+			types = append(types, k.Params[i])
 		}
 	}
 	return types
@@ -106,7 +108,7 @@ func describe(t hlo.Type) string {
 }
 
 // listed names the first few distinct ops.
-func listed(kernels []*graph.Kernel) string {
+func listed(kernels []*kernel.Kernel) string {
 	const most = 4
 	var names []string
 	for _, kernel := range kernels {

@@ -3,8 +3,10 @@ package plan
 
 import (
 	"torchtpu-go/internal/compile"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/host"
+	"torchtpu-go/internal/outcome"
+	"torchtpu-go/internal/program"
+	"torchtpu-go/internal/schedule"
 	"torchtpu-go/internal/stablehlo"
 	"torchtpu-go/internal/target/tpu"
 	"torchtpu-go/internal/tpus"
@@ -17,9 +19,9 @@ type Collector struct {
 }
 
 type collected struct {
-	*graph.Program
+	*program.Program
 	launches int
-	starts   graph.Starts
+	starts   schedule.Starts
 	// otherBytes is the most memory that was held, during a launch, by values other than its inputs.
 	otherBytes int
 
@@ -30,7 +32,7 @@ type collected struct {
 }
 
 // Add notes one launch of a program.
-func (c *Collector) Add(launch *graph.Launch) *collected {
+func (c *Collector) Add(launch *outcome.Launch) *collected {
 	key := string(launch.Program.Key())
 	if c.byKey == nil {
 		c.byKey = map[string]*collected{}
@@ -40,7 +42,7 @@ func (c *Collector) Add(launch *graph.Launch) *collected {
 		p = &collected{Program: launch.Program}
 		c.byKey[key], c.programs = p, append(c.programs, p)
 	}
-	p.starts.Note(launch)
+	p.starts.Note(launch.Program, launch.Numbers)
 	p.launches, p.otherBytes = p.launches+1, max(p.otherBytes, launch.OtherBytes)
 	return p
 }
@@ -80,12 +82,12 @@ func (p Program) CheckFor(name string) ([]string, error) {
 }
 
 // render gives the text of the collected program, or of a variant of it with other scopes.
-func (p *collected) render(machine host.Host, variant *graph.Program) (Program, error) {
+func (p *collected) render(machine host.Host, variant *program.Program) (Program, error) {
 	settings, err := compile.SettingsOf(machine)
 	if err != nil {
 		return Program{}, err
 	}
-	source, err := compile.Lower(p.starts.Pinned(variant), settings.PlannedTarget(), false)
+	source, err := compile.Lower(p.starts.Pinned(*variant), settings.PlannedTarget(), false)
 	return Program{source.Text, p.Rules(false), p.Rules(true), p.launches, p.otherBytes, p.Devices(), p.Options, source.Options.TuplesArguments}, err
 }
 

@@ -5,30 +5,33 @@ import (
 	"strings"
 	"testing"
 
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
+	"torchtpu-go/internal/kernel"
+	"torchtpu-go/internal/outcome"
+	"torchtpu-go/internal/program"
+	"torchtpu-go/internal/tape"
 )
 
 // launchOf returns a launch of a chain of ops with the space-separated names, on a vector of four floats.
-func launchOf(names string, sites ...int32) (launch *graph.Launch) {
+func launchOf(names string, sites ...int32) *outcome.Launch {
 	vector := hlo.Type{DType: hlo.Float32, Dims: []int{4}}
-	r := graph.Recorder{Submit: func(l *graph.Launch) { launch = l }}
-	x := r.Adopt(vector)
-	r.Replace(nil, x)
-	for _, name := range strings.Fields(names) {
-		b := graph.KernelBuilder{Label: graph.Label{Name: "aten::" + name, Rules: []string{name}}}
-		next := &r.Record(b.Kernel(b.Input(graph.Operand, vector).Neg()), []*graph.Value{x}, nil)[0]
-		r.Replace(x, next)
-		x = next
+	g, part := program.Graph{Types: []hlo.Type{vector}}, program.Part{}
+	for i, name := range strings.Fields(names) {
+		b := kernel.Builder{Label: kernel.Label{Name: "aten::" + name, Rules: []string{name}}}
+		g.Add(program.Call{Kernel: b.Kernel(b.Input(kernel.Operand, vector).Neg())}, []program.ID{program.ID(i)})
+		part.Nodes, part.Outputs = append(part.Nodes, i), []program.ID{program.ID(i + 1)}
 	}
-	r.Flush()
+	_ = new(program.Maker).Make(&g, &part)
+	part.Program.Donations = []program.Donation{{}}
+	launch := &outcome.Launch{Program: part.Program, Exact: part.Program, Sites: make([]int32, len(part.Nodes))}
+	launch.Inputs, launch.Outputs = []*tape.Cell{{Type: vector}}, []*tape.Cell{{Type: vector}}
 	copy(launch.Sites, sites)
 	return launch
 }
 
 // holding sets the memory that other tensors take during a launch.
-func holding(bytes int, launch *graph.Launch) *graph.Launch {
+func holding(bytes int, launch *outcome.Launch) *outcome.Launch {
 	launch.OtherBytes = bytes
 	return launch
 }

@@ -3,8 +3,9 @@ package plan
 import (
 	"math"
 
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/outcome"
+	"torchtpu-go/internal/tape"
 )
 
 // role says what a tensor is to the script.
@@ -35,18 +36,18 @@ const never = math.MaxInt
 // ledger follows the life of every tensor of a run. Its clock is the number of launches so far.
 type ledger struct {
 	blocks  []*block
-	holding map[*graph.Cell]*block
+	holding map[*tape.Cell]*block
 	// leaving holds the cells that were given up since the last launch. The next may still have them as inputs.
-	leaving []*graph.Cell
+	leaving []*tape.Cell
 	devices int
 	clock   int
 }
 
 // Watch follows the memory of one device from now on.
-func (l *ledger) Watch(r *graph.Recorder) {
+func (l *ledger) Watch(r *tape.Tape) {
 	device := l.devices
 	l.devices++
-	r.Memory.Watch = func(c *graph.Cell, isHeld bool) {
+	r.Memory.Watch = func(c *tape.Cell, isHeld bool) {
 		if isHeld {
 			l.holding[c] = &block{Type: c.Type, device: device, born: l.clock, died: never, firstUse: never, site: int32(r.Caller.Site), op: "copies from the host"}
 			l.blocks = append(l.blocks, l.holding[c])
@@ -57,7 +58,7 @@ func (l *ledger) Watch(r *graph.Recorder) {
 }
 
 // note takes a launch into account, and returns its device.
-func (l *ledger) note(launch *graph.Launch) (device int) {
+func (l *ledger) note(launch *outcome.Launch) (device int) {
 	for _, c := range launch.Inputs {
 		if b := l.holding[c]; b != nil {
 			device, b.died, b.firstUse = b.device, max(b.died, l.clock+1), min(b.firstUse, l.clock)
@@ -70,7 +71,7 @@ func (l *ledger) note(launch *graph.Launch) (device int) {
 			b.isExchanged = launch.Collective != nil
 		}
 	}
-	for input, output := range launch.Program.Donations() {
+	for input, output := range launch.Program.Donated() {
 		if b, cell := l.holding[launch.Inputs[input]], launch.Outputs[output]; b != nil {
 			// The output's own block is never held.
 			l.holding[cell].died = l.clock
@@ -85,7 +86,7 @@ func (l *ledger) note(launch *graph.Launch) (device int) {
 }
 
 // assign gives a role to the cells that have none. It holds for the whole life of their memory.
-func (l *ledger) assign(cells []*graph.Cell, r role) {
+func (l *ledger) assign(cells []*tape.Cell, r role) {
 	for _, c := range cells {
 		if b := l.holding[c]; b != nil && b.role == noRole {
 			b.role = r

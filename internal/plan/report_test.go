@@ -5,11 +5,16 @@ import (
 	"slices"
 	"testing"
 
+	bt "torchtpu-go/internal/backendtest"
 	"torchtpu-go/internal/cost"
+	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/explain"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
+	"torchtpu-go/internal/kernel"
+	"torchtpu-go/internal/outcome"
+	"torchtpu-go/internal/stream"
+	"torchtpu-go/internal/tape"
 	"torchtpu-go/internal/target/tpu"
 	"torchtpu-go/internal/tpus"
 )
@@ -133,15 +138,18 @@ func TestTheCheckersRefusalsAreFailuresUnlessACompilerHasSeenTheProgram(t *testi
 
 func TestMemoryIsTiledAndSplitByWhatItHoldsAtEachLaunch(t *testing.T) {
 	w := onV5e(t)
-	r := graph.Recorder{Submit: w.Add}
-	w.Watch(&r)
+	backend, err := stream.Start(bt.Host(t))
+	bt.Must(t, err)
+	r := backend.Streams[0]
+	r.Device, backend.Observe = r.Dry, func(l *outcome.Launch, _ device.Submitted) { w.Add(l) }
+	w.Watch(r.On())
 	// This takes one tile of 4,096 bytes.
 	matrix := hlo.Type{DType: hlo.Float32, Dims: []int{5, 100}}
-	op := func(site int, old *graph.Value, operands ...*graph.Value) *graph.Value {
-		b := graph.KernelBuilder{Label: graph.Label{Name: script.Lines[site]}}
+	op := func(site int, old *tape.Value, operands ...*tape.Value) *tape.Value {
+		b := kernel.Builder{Label: kernel.Label{Name: script.Lines[site]}}
 		sum := b.Zeros(matrix.DType, matrix.Dims...)
 		for range operands {
-			sum = sum.Add(b.Input(graph.Operand, matrix))
+			sum = sum.Add(b.Input(kernel.Operand, matrix))
 		}
 		r.Caller.Site = site
 		result := &r.Record(b.Kernel(sum), operands, nil)[0]
@@ -149,13 +157,13 @@ func TestMemoryIsTiledAndSplitByWhatItHoldsAtEachLaunch(t *testing.T) {
 		r.Flush()
 		return result
 	}
-	weight := r.Adopt(matrix)
+	weight := r.Adopt(&tape.Cell{Type: matrix}, tape.Stamp{})
 	weight.Retain()
 	activation := op(1, nil, weight)
 	grad := op(2, nil, activation)
 	activation.Release()
 	weight = op(3, weight, weight, grad)
-	w.NoteRoles(TensorRoles{Parameters: []*graph.Cell{weight.Cell()}, Gradients: []*graph.Cell{grad.Cell()}}, true)
+	w.NoteRoles(TensorRoles{Parameters: []*tape.Cell{weight.Cell}, Gradients: []*tape.Cell{grad.Cell}}, true)
 	w.costs[w.programs[1]] = needing(cost.Bytes{Low: 10, Likely: 20, High: 30})
 
 	report := w.report(byModel, 0, nil)

@@ -4,7 +4,8 @@ import (
 	"slices"
 
 	"torchtpu-go/internal/explain"
-	"torchtpu-go/internal/graph"
+	"torchtpu-go/internal/outcome"
+	"torchtpu-go/internal/tape"
 )
 
 // A loop has this many steps to settle. A program that is new after them counts as a recompile.
@@ -14,7 +15,7 @@ const settlingSteps = 3
 type Run struct {
 	Collector
 	ledger
-	history  *explain.History
+	compiles *explain.Compiles
 	launches []launched
 	// stepEnds holds the number of launches by the end of each optimizer step.
 	stepEnds []int
@@ -28,19 +29,19 @@ type launched struct {
 }
 
 // TensorRoles lists the tensors that have a known role.
-type TensorRoles struct{ Parameters, Gradients, State []*graph.Cell }
+type TensorRoles struct{ Parameters, Gradients, State []*tape.Cell }
 
 func NewRun() *Run {
-	return &Run{history: explain.NewHistory(), ledger: ledger{holding: map[*graph.Cell]*block{}}}
+	return &Run{compiles: explain.NewCompiles(), ledger: ledger{holding: map[*tape.Cell]*block{}}}
 }
 
 // Add notes a launch.
-func (r *Run) Add(launch *graph.Launch) {
+func (r *Run) Add(launch *outcome.Launch) {
 	p := r.Collector.Add(launch)
 	if p.launches == 1 {
 		p.firstStep = len(r.stepEnds)
-		p.site, p.cause = r.history.Cause(launch)
-		r.history.Add(launch, true, 0)
+		p.site, p.cause = r.compiles.Cause(launch)
+		r.compiles.Add(launch, true, 0)
 	}
 	// A long run shares one list among its launches.
 	if !slices.Equal(p.sites, launch.Sites) {

@@ -6,8 +6,8 @@ import (
 
 	"torchtpu-go/internal/canon"
 	"torchtpu-go/internal/fault"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/memo"
+	"torchtpu-go/internal/tape"
 )
 
 const maxLayouts = 1 << 13
@@ -32,7 +32,7 @@ func NewAccessor(verifies bool) *Accessor {
 
 // route returns the best route to v, and leaves its numbers in a.numbers.
 func (a *Accessor) route(v *View) *route {
-	v.standInIfBlank()
+	v.standInIfUnwritten()
 	v.Storage.isInUse = v.Storage.isInUse || v.Storage.value == nil && !v.isWhole()
 	a.wanted = layout{*v, v.Storage.content(), v.Storage.bytes}
 	routes, known := a.wantedRoutes()
@@ -76,7 +76,7 @@ func (a *Accessor) verify(known *route, offset int) {
 }
 
 // Read returns the elements of a view that is in bounds and not empty.
-func (a *Accessor) Read(v *View) *graph.Value {
+func (a *Accessor) Read(v *View) *tape.Value {
 	s := v.Storage
 	if s.value != nil && s.value.Type.Equal(v.Type()) && v.isWhole() {
 		return s.value
@@ -85,22 +85,22 @@ func (a *Accessor) Read(v *View) *graph.Value {
 	if r.reader == nil {
 		r.buildReader()
 	}
-	var operands []*graph.Value
+	var operands []*tape.Value
 	if s.value != nil {
-		operands = []*graph.Value{s.value}
+		operands = []*tape.Value{s.value}
 	} else {
 		s.isInUse = true
 	}
-	return &s.Recorder.Record(r.reader, operands, a.numbers)[0]
+	return &s.Tape.Record(r.reader, operands, a.numbers)[0]
 }
 
 // IsReplacedBy reports whether writing the value needs no kernel.
-func (v *View) IsReplacedBy(value *graph.Value) bool {
+func (v *View) IsReplacedBy(value *tape.Value) bool {
 	return v.isWhole() && (v.Storage.value == nil || v.Storage.value.Type.Equal(value.Type))
 }
 
 // Write stores a value of the view's type through a view that is in bounds and not empty.
-func (a *Accessor) Write(v *View, value *graph.Value) {
+func (a *Accessor) Write(v *View, value *tape.Value) {
 	s := v.Storage
 	if v.IsReplacedBy(value) {
 		s.set(value)
@@ -110,9 +110,9 @@ func (a *Accessor) Write(v *View, value *graph.Value) {
 	if r.writer == nil {
 		r.buildWriter()
 	}
-	operands := []*graph.Value{value}
+	operands := []*tape.Value{value}
 	if r.keepsRest && s.value != nil {
 		operands = append(operands, s.value)
 	}
-	s.set(&s.Recorder.Record(r.writer, operands, a.numbers)[0])
+	s.set(&s.Tape.Record(r.writer, operands, a.numbers)[0])
 }

@@ -7,15 +7,18 @@ import (
 	"testing"
 
 	bt "torchtpu-go/internal/backendtest"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
+	"torchtpu-go/internal/schedule"
+	"torchtpu-go/internal/tape"
 )
 
-func whole(trace *graph.Trace, a *Accessor, dims ...int) View {
+// whole returns a new tensor, and the stand-in that it holds.
+func whole(trace *tape.Tape, a *Accessor, dims ...int) (View, []*tape.Value) {
 	t := hlo.Type{DType: hlo.Float32, Dims: dims}
-	v := View{Storage: NewStorage(&trace.Recorder, t.Bytes()), DType: t.DType, Sizes: dims, Strides: ContiguousStrides(dims)}
-	a.Write(&v, trace.Input(t))
-	return v
+	v := View{Storage: NewStorage(trace, t.Bytes()), DType: t.DType, Sizes: dims, Strides: ContiguousStrides(dims)}
+	a.Write(&v, &tape.Value{Type: t})
+	return v, []*tape.Value{v.Storage.Value()}
 }
 
 // elementsOf gathers a view on the host, one element at a time.
@@ -32,8 +35,8 @@ func elementsOf(v *View, storage []float32, visit func(i int, element *float32))
 func TestAnyStridesReadAndWriteTheRightElements(t *testing.T) {
 	random, accessor := rand.New(rand.NewPCG(1, 2)), NewAccessor(true)
 	for tried := 0; tried < 40; {
-		var trace graph.Trace
-		base := whole(&trace, accessor, 4, 6, 5)
+		trace := tape.New()
+		base, inputs := whole(trace, accessor, 4, 6, 5)
 		view := View{Storage: base.Storage, DType: hlo.Float32, Offset: random.IntN(40)}
 		for range 1 + random.IntN(3) {
 			view.Sizes = append(view.Sizes, 1+random.IntN(4))
@@ -44,12 +47,12 @@ func TestAnyStridesReadAndWriteTheRightElements(t *testing.T) {
 		}
 		tried++
 		read := accessor.Read(&view)
-		var b graph.KernelBuilder
-		negated := trace.Record(b.Kernel(b.Input(graph.Operand, read.Type).Neg()), []*graph.Value{read}, nil)
+		var b kernel.Builder
+		negated := trace.Record(b.Kernel(b.Input(kernel.Operand, read.Type).Neg()), []*tape.Value{read}, nil)
 		accessor.Write(&view, &negated[0])
 		before := bt.Random(3, base.Sizes...)
-		kernel, _ := trace.Fuse("view", []*graph.Value{read, accessor.Read(&base)}, false)
-		got := bt.Compile(t, kernel.Func)(bt.Bytes(before.Values))
+		fused := schedule.Fuse("view", trace.Thread, inputs, []*tape.Value{read, accessor.Read(&base)}, false).Kernel
+		got := bt.Compile(t, fused.Func)(bt.Bytes(before.Values))
 
 		seen, after := bt.Random(0, view.Sizes...), bt.Array{Dims: before.Dims, Values: slices.Clone(before.Values)}
 		elementsOf(&view, before.Values, func(i int, element *float32) { seen.Values[i] = *element })
@@ -73,11 +76,12 @@ func TestEverydayViewsNeedNoGather(t *testing.T) {
 		"flat piece":       {Sizes: []int{5, 7}, Strides: []int{7, 1}, Offset: 31},
 		"expanded":         {Sizes: []int{3, 12}, Strides: []int{0, 1}, Offset: 12},
 	} {
-		var trace graph.Trace
+		trace := tape.New()
 		accessor := NewAccessor(true)
-		view.Storage, view.DType = whole(&trace, accessor, 4, 6, 12).Storage, hlo.Float32
-		kernel, _ := trace.Fuse("view", []*graph.Value{accessor.Read(&view)}, false)
-		text, err := kernel.Func.Module(nil)
+		base, inputs := whole(trace, accessor, 4, 6, 12)
+		view.Storage, view.DType = base.Storage, hlo.Float32
+		fused := schedule.Fuse("view", trace.Thread, inputs, []*tape.Value{accessor.Read(&view)}, false).Kernel
+		text, err := fused.Func.Module(nil)
 		if err != nil || strings.Contains(text, "gather") {
 			t.Errorf("%s gave %v and\n%s", name, err, text)
 		}

@@ -12,7 +12,7 @@ const (
 // SlicesOnHost reports whether a read should take the view's whole storage, and call CopyFrom.
 func (v *View) SlicesOnHost(isReachable bool) bool {
 	most := maxCopiedSliceBytes
-	if value := v.Storage.value; isReachable && value != nil && (value.Cell() == nil || value.Cell().Type.Equal(value.Type)) {
+	if value := v.Storage.value; isReachable && value != nil && (value.Cell == nil || value.Cell.Type.Equal(value.Type)) {
 		most = maxReachableSliceBytes
 	}
 	return !v.Conj && !v.Neg && v.Storage.content().Bytes() <= max(most, 2*v.Type().Bytes())

@@ -4,8 +4,8 @@ import (
 	"math"
 	"slices"
 
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 )
 
 // layout is all that the routes to a view depend on.
@@ -23,7 +23,7 @@ type route struct {
 	// box is nil for a gather.
 	box *box
 	// The kernels are built on first use. The writer takes the storage's value only if it keepsRest.
-	reader, writer *graph.Kernel
+	reader, writer *kernel.Kernel
 	keepsRest      bool
 }
 
@@ -74,26 +74,26 @@ func (r *route) carrier() hlo.DType {
 }
 
 // framed builds the storage's value in the shape of the frame. An unwritten storage reads as zeros.
-func (r *route) framed(b *graph.KernelBuilder) hlo.Value {
+func (r *route) framed(b *kernel.Builder) hlo.Value {
 	if r.content.DType == hlo.Invalid {
 		return b.Zeros(r.carrier(), r.frame()...)
 	}
-	return reinterpret(b.Input(graph.Operand, r.content), hlo.Type{DType: r.carrier(), Dims: r.frame()})
+	return reinterpret(b.Input(kernel.Operand, r.content), hlo.Type{DType: r.carrier(), Dims: r.frame()})
 }
 
-func (r *route) starts(b *graph.KernelBuilder) []hlo.Value {
-	return r.box.starts(&b.Builder, func() hlo.Value { return b.Input(graph.Number, hlo.Type{DType: hlo.Int32}) })
+func (r *route) starts(b *kernel.Builder) []hlo.Value {
+	return r.box.starts(&b.Builder, func() hlo.Value { return b.Input(kernel.Number, hlo.Type{DType: hlo.Int32}) })
 }
 
 // positions builds the place in the storage of each element, over the view's spread dimensions.
-func (r *route) positions(b *graph.KernelBuilder) hlo.Value {
+func (r *route) positions(b *kernel.Builder) hlo.Value {
 	dtype := hlo.Int32
 	if r.elements() > math.MaxInt32 {
 		dtype = hlo.Int64
 	}
 	moving := spread(&r.view)
 	dims := hlo.Pick(r.view.Sizes, moving)
-	positions := b.Input(graph.Number, hlo.Type{DType: dtype}).BroadcastTo(dims)
+	positions := b.Input(kernel.Number, hlo.Type{DType: dtype}).BroadcastTo(dims)
 	for i, d := range moving {
 		positions = positions.Add(b.Iota(dtype, dims, i).Mul(r.view.Strides[d]))
 	}
@@ -131,7 +131,7 @@ func (r *route) memoryOrder() []int {
 }
 
 func (r *route) buildReader() {
-	var b graph.KernelBuilder
+	var b kernel.Builder
 	x := r.framed(&b)
 	if r.box == nil {
 		x = x.Gather([]int{0}, r.positions(&b))
@@ -144,9 +144,9 @@ func (r *route) buildReader() {
 }
 
 func (r *route) buildWriter() {
-	var b graph.KernelBuilder
+	var b kernel.Builder
 	rank := len(r.view.Sizes)
-	x := b.Input(graph.Operand, r.view.Type()).Slice(hlo.Repeat(0, rank), r.distinct(), hlo.Repeat(1, rank))
+	x := b.Input(kernel.Operand, r.view.Type()).Slice(hlo.Repeat(0, rank), r.distinct(), hlo.Repeat(1, rank))
 	x = r.withLazyBits(x).Convert(r.carrier()).Transpose(r.memoryOrder()...)
 	switch {
 	case r.box == nil:

@@ -6,36 +6,38 @@
 package tensor
 
 import (
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/tape"
 )
 
 // Storage is the memory behind any number of views.
 type Storage struct {
-	// Recorder belongs to the device, or the trace, that the storage is on.
-	Recorder *graph.Recorder
-	bytes    int
+	// Tape belongs to the device, or the trace, that the storage is on.
+	Tape  *tape.Tape
+	bytes int
 	// value is nil until the first write. After a resize it may be smaller or larger than bytes.
-	value *graph.Value
-	born  graph.Birth
+	value *tape.Value
+	born  tape.Stamp
 	// isInUse says that the storage was read, or written in part, before it had a value.
 	isInUse bool
 
+	// LastUse tells when the script's loop has come round.
+	LastUse tape.Use
 	// Expected is the type in which a graph reads or writes the storage, if any does.
 	Expected hlo.Type
-	// loan is set while a capture has the storage.
-	loan *Loan
+	// shadow is set while a capture has the storage.
+	shadow *Shadow
 	// pins counts the graphs and captures that need the storage, and isFreed says that PyTorch does not.
 	pins    int32
 	isFreed bool
 }
 
 // NewStorage returns a storage that takes no device memory until it is written.
-func NewStorage(recorder *graph.Recorder, bytes int) *Storage {
-	s := &Storage{Recorder: recorder, bytes: bytes}
-	if recorder != nil {
-		recorder.Memory.InStorages += bytes
-		s.born = recorder.Birth()
+func NewStorage(t *tape.Tape, bytes int) *Storage {
+	s := &Storage{Tape: t, bytes: bytes}
+	if t != nil {
+		t.Memory.InStorages += bytes
+		s.born = t.Birth()
 	}
 	return s
 }
@@ -44,11 +46,11 @@ func NewStorage(recorder *graph.Recorder, bytes int) *Storage {
 func (s *Storage) Bytes() int { return s.bytes }
 
 // Value returns the storage's content, or nil if it was never written.
-func (s *Storage) Value() *graph.Value { return s.value }
+func (s *Storage) Value() *tape.Value { return s.value }
 
 // Resize keeps the leading bytes. A resize to zero frees the device memory.
 func (s *Storage) Resize(bytes int) {
-	s.Recorder.Memory.InStorages += bytes - s.bytes
+	s.Tape.Memory.InStorages += bytes - s.bytes
 	s.bytes = bytes
 	if bytes == 0 {
 		s.Restore(nil)
@@ -75,18 +77,18 @@ func (s *Storage) Unpin() {
 
 // set is a write. If the first write of a new tensor fails, that tensor keeps the void value and raises when it is read.
 // But one from torch.empty that is filled bit by bit, as a cache is, must be left empty.
-func (s *Storage) set(next *graph.Value) {
+func (s *Storage) set(next *tape.Value) {
 	if s.value == nil && !s.isInUse {
 		s.Restore(next)
 		return
 	}
-	s.Recorder.Overwrite(s, s.value, next, s.born)
+	s.Tape.Overwrite(s, s.value, next, s.born)
 	s.value = next
 }
 
 // Restore gives the storage a value, which may be nil, in a way that is never undone.
-func (s *Storage) Restore(next *graph.Value) {
-	s.Recorder.Replace(s.value, next)
+func (s *Storage) Restore(next *tape.Value) {
+	s.Tape.Replace(s.value, next)
 	s.value = next
 }
 

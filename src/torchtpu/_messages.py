@@ -82,7 +82,7 @@ class Exported(TypedDict):
     sizes: list[list[int]]
 
 
-class Span(TypedDict):
+class Interval(TypedDict):
     name: str
     is_launch: bool
     start: int

@@ -3,7 +3,7 @@
 import torch
 
 from torchtpu import _runtime
-from torchtpu._messages import Span
+from torchtpu._messages import Interval
 
 _is_profiling = False
 
@@ -20,15 +20,15 @@ def end() -> None:
     _is_profiling = False
     if not _runtime.is_started():
         return
-    spans: list[Span] = _runtime.command("swap_timeline", on=False) or []
-    rows: list[list[Span]] = []
-    for span in sorted(spans, key=lambda s: s["start"]):
+    intervals: list[Interval] = _runtime.command("swap_timeline", on=False) or []
+    rows: list[list[Interval]] = []
+    for interval in sorted(intervals, key=lambda s: s["start"]):
         for row in rows:
-            if row[-1]["is_launch"] == span["is_launch"] and row[-1]["end"] <= span["start"]:
-                row.append(span)
+            if row[-1]["is_launch"] == interval["is_launch"] and row[-1]["end"] <= interval["start"]:
+                row.append(interval)
                 break
         else:
-            rows.append([span])
+            rows.append([interval])
     for row in rows:
         torch.ops.torchtpu.report_row(
             [s["name"] for s in row], [s["start"] for s in row], [s["end"] for s in row]

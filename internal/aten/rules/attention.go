@@ -2,8 +2,8 @@ package rules
 
 import (
 	"torchtpu-go/internal/aten"
-	"torchtpu-go/internal/graph"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
 )
 
 // These rules read their arguments, and leave the arithmetic to the composites of attention_body.go.
@@ -54,7 +54,7 @@ func hasDropout(a aten.Args) int { return aten.BoolArg(a.Get("dropout_p").Float 
 // dropoutKey draws a key only if there is dropout. The rule must branch on hasDropout.
 func dropoutKey(c *aten.Call) hlo.Value {
 	if c.Branch() == 0 {
-		return c.Zeros(graph.KeyType.DType, graph.KeyType.Dims...)
+		return c.Zeros(kernel.KeyType.DType, kernel.KeyType.Dims...)
 	}
 	return c.RandomKey()
 }

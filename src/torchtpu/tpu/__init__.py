@@ -66,7 +66,7 @@ from torchtpu.tpu.random import (
     set_rng_state_all,
 )
 from torchtpu.tpu.reports import Report, ReportEntry, explain
-from torchtpu.tpu.shapes import Padding, padding
+from torchtpu.tpu.shapes import Padding, history, padding, reset_history
 from torchtpu.tpu.streams import (
     Event,
     Stream,
@@ -115,6 +115,7 @@ __all__ = [
     "get_sync_debug_mode",
     "graph",
     "graph_pool_handle",
+    "history",
     "init",
     "initial_seed",
     "is_available",
@@ -136,6 +137,7 @@ __all__ = [
     "pallas",
     "precision",
     "profiler",
+    "reset_history",
     "reset_max_memory_allocated",
     "reset_peak_memory_stats",
     "reset_stats",

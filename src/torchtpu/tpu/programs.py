@@ -70,11 +70,11 @@ class Program:
 def capture_programs() -> Iterator[list[Program]]:
     """Collect the distinct programs that a block's ops make. The list is filled when it ends."""
     programs: list[Program] = []
-    capture = command("begin_capture")
+    collector = command("begin_collecting")
     try:
         yield programs
     finally:
-        programs.extend(Program(**program) for program in command("end_capture", id=capture))
+        programs.extend(Program(**program) for program in command("end_collecting", id=collector))
 
 
 @dataclass(frozen=True)

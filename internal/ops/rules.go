@@ -1,0 +1,4 @@
+package ops
+
+// The rules register themselves with package aten, which binds them to each op that it parses.
+import _ "torchtpu-go/internal/aten/rules"

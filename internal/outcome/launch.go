@@ -1,0 +1,137 @@
+// Package outcome owns the rule for failure: after one, tensors are as the CPU would have left them had that call raised.
+//
+// It follows each launch from its cut until its calls are known to stand, and undoes the writes of those that do not.
+// Launches and batches cross to the device's goroutines. The rest needs the recording lock.
+package outcome
+
+import (
+	"slices"
+
+	"torchtpu-go/internal/kernel"
+	"torchtpu-go/internal/program"
+	"torchtpu-go/internal/tape"
+)
+
+// Launch is one run of a program on cells. Whoever issues it must release its inputs and outputs.
+type Launch struct {
+	// Program is nil for a launch that copies its one input to a cell with other padding, by way of the host.
+	// Uploaded then holds its bytes, if the host has kept them.
+	Program  *program.Program
+	Uploaded []byte
+	// Exact is the program before any padding, and Sites holds the site of each of its kernels.
+	Exact           *program.Program
+	Sites           []int32
+	Note            string
+	Inputs, Outputs []*tape.Cell
+	// Numbers is the argument that follows the inputs. The last argument of all is a Float32 NaN, for the program's fences.
+	Numbers []byte
+	// Batch is that of the launch, and Calls holds the call behind each of its kernels.
+	Batch *Batch
+	Calls []tape.Position
+	// MayFail says of each check of the kernels whether the bounds of its operands leave room for a failure.
+	MayFail []bool
+	// Overwritten holds the values within the program that their storages get back if a later call fails.
+	Overwritten []Overwritten
+	// OtherBytes is the device memory that is held meanwhile by values other than the inputs. Bytes is all that is held
+	// while the launch runs, other than its temporaries. Allocated is the device's Memory.Allocated at its cut.
+	OtherBytes, Bytes, Allocated int
+	// Collective is set if other ranks launch the program too.
+	Collective kernel.Collective
+	// IsTentative says that the other ranks may have other work around the same collectives.
+	IsTentative bool
+	// Failure is an error of ours that came up during the cut. The launch runs, and the next read raises it.
+	Failure error
+}
+
+// Overwritten is such a value, with its ID in the program's graph.
+type Overwritten struct {
+	ID    program.ID
+	Value *tape.Value
+}
+
+// IsRepadding reports whether the launch only changes a value's padding. That is no call's work, so no failure makes it void.
+func (l *Launch) IsRepadding() bool { return l.Calls == nil }
+
+// RunsOnHost reports whether the launch is a collective that needs no program.
+func (l *Launch) RunsOnHost() bool { return l.Collective != nil && l.Collective.RunsOnHost() }
+
+// MarkTaken notes that the launch has been given the buffers that it was to be donated.
+func (l *Launch) MarkTaken() {
+	for _, d := range l.Program.Donations {
+		l.Inputs[d.Input].IsTaken.Store(true)
+	}
+}
+
+// Offer returns that of a launch with collectives.
+func (l *Launch) Offer() kernel.Offer {
+	p := l.Program
+	switch first := p.Kernels[p.FirstCollective()]; {
+	case len(p.Kernels) == 1:
+		return kernel.Offer{Key: first.Key()}
+	case l.IsTentative:
+		return kernel.Offer{Key: first.Key(), Joined: p.Key()}
+	}
+	return kernel.Offer{Key: p.Key()}
+}
+
+// FirstCollective returns the call of a launch's first collective.
+func (l *Launch) FirstCollective() tape.Position { return l.Calls[l.Program.FirstCollective()] }
+
+// CheckInputs fails the first call of the launch that uses a value which is known to be void, or has no buffer. The
+// launches that fill its inputs must have been issued, or not yet begun.
+func (l *Launch) CheckInputs() {
+	for i, cell := range l.Inputs {
+		if cell.Err == nil && !cell.IsVoid() {
+			continue
+		}
+		f := tape.Failure{At: tape.Never, Err: cell.Err}
+		if cell.IsVoid() {
+			f.Err, f.Cause = cell.Made.Span.Failure().Err, cell.Made.Span
+		}
+		l.Exact.EachInputUse(func(input, position, _ int) {
+			if input == i {
+				f.At = min(f.At, l.Calls[position])
+			}
+		})
+		l.Batch.Span.Note(f)
+	}
+}
+
+// ApplyFlags fails the first call of a launch that has ended, if its flags show a failed check or its inputs have turned out
+// to be void. Earlier launches must have had their turn. If the flags could not be read, each check in doubt fails with err.
+func (l *Launch) ApplyFlags(flags []byte, err error) {
+	if l.IsRepadding() {
+		return
+	}
+	// A check on a void operand has seen made-up values, so the operand's own error comes first.
+	l.CheckInputs()
+	check := 0
+	for position, k := range l.Exact.Kernels {
+		for i := range k.Checks {
+			if err != nil && l.MayFail[check] {
+				l.Batch.Span.Fail(l.Calls[position], err)
+			} else if flags != nil && flags[check] != 0 {
+				l.Batch.Span.Fail(l.Calls[position], &k.Checks[i])
+			}
+			check++
+		}
+	}
+}
+
+// withhold takes back the donations of some cells, and returns their size.
+func (l *Launch) withhold(cells map[*tape.Cell]bool) (bytes int) {
+	if l.Program == nil {
+		return 0
+	}
+	p := *l.Program
+	p.Donations = slices.DeleteFunc(slices.Clone(p.Donations), func(d program.Donation) bool {
+		if cells[l.Inputs[d.Input]] {
+			bytes += p.Inputs[d.Input].Bytes()
+		}
+		return cells[l.Inputs[d.Input]]
+	})
+	if len(p.Donations) < len(l.Program.Donations) {
+		l.Program = &p
+	}
+	return bytes
+}

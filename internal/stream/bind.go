@@ -1,0 +1,155 @@
+package stream
+
+import (
+	"cmp"
+	"slices"
+
+	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/kernel"
+	"torchtpu-go/internal/outcome"
+	"torchtpu-go/internal/program"
+	"torchtpu-go/internal/schedule"
+	"torchtpu-go/internal/tape"
+)
+
+// bind carries a schedule out: it gives each launch its cells, and submits it.
+func (s *Stream) bind(t *thread, planned *schedule.Schedule) {
+	for i := range planned.Launches {
+		p := &planned.Launches[i]
+		if p.IsIdle() {
+			dropAll(t, p.Nodes)
+			continue
+		}
+		l := s.launchOf(t, p)
+		l.Failure, planned.Err = planned.Err, nil
+		s.bindInputs(t, l, p.Inputs)
+		s.bindOutputs(l, p.Outputs)
+		dropAll(t, p.Nodes)
+		for _, id := range p.Outputs {
+			s.work.Values[id].Release()
+		}
+		s.submit(t, l)
+	}
+}
+
+func dropAll(t *thread, nodes []int) {
+	for _, i := range nodes {
+		t.Nodes[i].Drop()
+	}
+}
+
+// launchOf returns a launch that has no cells yet.
+func (s *Stream) launchOf(t *thread, p *schedule.Launch) *outcome.Launch {
+	l := &outcome.Launch{
+		Program: p.Program, Exact: p.Exact, Note: p.Note, Numbers: p.Numbers, IsTentative: s.Promises == 0,
+		Sites: make([]int32, len(p.Nodes)), Calls: make([]tape.Position, len(p.Nodes)),
+	}
+	overwritten, next := p.Overwritten, program.ID(len(p.Inputs))
+	if len(overwritten) > 0 {
+		l.Overwritten = make([]outcome.Overwritten, 0, len(overwritten))
+	}
+	for position, i := range p.Nodes {
+		n, first := &t.Nodes[i], s.work.Nodes[i].First
+		l.Sites[position], l.Calls[position], l.MayFail = n.Site, n.At, append(l.MayFail, n.MayFail...)
+		if l.Collective == nil {
+			l.Collective = n.Kernel.Collective
+		}
+		for ; len(overwritten) > 0 && overwritten[0] >= first && overwritten[0] < s.work.Nodes[i].End(); overwritten = overwritten[1:] {
+			l.Overwritten = append(l.Overwritten, outcome.Overwritten{ID: next + overwritten[0] - first, Value: s.work.Values[overwritten[0]]})
+		}
+		next += program.ID(len(n.Outputs))
+	}
+	return l
+}
+
+// bindInputs hands a launch its inputs, padded as its program needs them.
+func (s *Stream) bindInputs(t *thread, l *outcome.Launch, ids []program.ID) {
+	l.Inputs = make([]*tape.Cell, len(ids))
+	for i, id := range ids {
+		v, wanted := s.work.Values[id], l.Program.Inputs[i]
+		if v.Cell.HeldBackBy != t.Thread {
+			s.issueHeldBack(v.Cell)
+		}
+		if !v.Cell.Type.Equal(wanted) {
+			s.repad(t, v, wanted, l)
+		}
+		v.Cell.Age()
+		l.Inputs[i], l.OtherBytes = v.Cell.Hold(), l.OtherBytes-wanted.Bytes()
+	}
+	l.OtherBytes += s.Memory.Held
+}
+
+// bindOutputs gives a launch's outputs new cells, and retains each value.
+func (s *Stream) bindOutputs(l *outcome.Launch, ids []program.ID) {
+	l.Outputs = make([]*tape.Cell, len(ids))
+	cells, donatedBytes := make([]tape.Cell, len(ids)), 0
+	for i, id := range ids {
+		cells[i].Type, cells[i].IsFromHost = l.Program.Results[i], l.RunsOnHost()
+		s.work.Values[id].Retain()
+		s.Memory.Occupy(s.work.Values[id], &cells[i])
+		l.Outputs[i] = cells[i].Hold()
+	}
+	for _, d := range l.Program.Donations {
+		donatedBytes += cells[d.Output].Type.Bytes()
+	}
+	l.Bytes, s.Memory.Allocated = s.Memory.Held-donatedBytes, s.Memory.Allocated-donatedBytes
+	s.Memory.Peak = max(s.Memory.Peak, l.Bytes)
+}
+
+// submit runs in the middle of a cut, so it lets no panic through.
+func (s *Stream) submit(t *thread, l *outcome.Launch) {
+	l.Allocated = s.Memory.Allocated
+	t.Add(l)
+	submitted := s.Device.Submit(l)
+	if l.Program != nil {
+		s.backend.Counters.launches++
+		l.Failure = cmp.Or(l.Failure, fault.Catch(func() { s.backend.Observe(l, submitted) }))
+	}
+}
+
+// A batch is uploaded before it is known how its first program will want it padded. To pad it on the device would take
+// a compile for each exact size, which is what padding is there to avoid. So the host keeps a copy of what may be a
+// batch until its first launch, and uploads that again with the padding.
+const (
+	// Uploads up to this size are kept before any has had to be padded. To copy one costs less than its upload does.
+	smallUploadBytes = 64 << 10
+	maxHostCopyBytes = 64 << 20
+)
+
+// AdoptUpload returns the value of a cell that has been filled from data on the host, as a result of the given call.
+func (s *Stream) AdoptUpload(c *tape.Cell, data []byte, made tape.Stamp) *tape.Value {
+	v, t := s.Adopt(c, made), c.Type
+	if c.IsFromHost = true; c.IsSkipped {
+		return v
+	}
+	// Bytes are seldom indices, and often a model's weights.
+	if t.DType.IsInteger() && t.DType.Size() > 1 {
+		bounds := hlo.BoundsOf(t.DType, data)
+		v.Bounds = &bounds
+	}
+	if (len(data) <= smallUploadBytes || s.backend.History.PadsUploadsLike(t, s.Steps.Now())) && s.Memory.InHostCopies+len(data) <= maxHostCopyBytes {
+		c.HostCopy, s.Memory.InHostCopies = slices.Clone(data), s.Memory.InHostCopies+len(data)
+	}
+	return v
+}
+
+// repad moves a value to a cell with the padding that a launch needs.
+func (s *Stream) repad(t *thread, v *tape.Value, wanted hlo.Type, user *outcome.Launch) {
+	from := v.Cell.Hold()
+	l := &outcome.Launch{Inputs: []*tape.Cell{from}, Uploaded: from.HostCopy}
+	switch {
+	case user.RunsOnHost():
+	case from.IsFromHost:
+		s.backend.History.NotePaddedUpload(wanted, s.Steps.Now())
+	default:
+		// Programs have been compiled for both of these sizes, so a loop that settles has few such pairs.
+		b := kernel.Builder{Label: kernel.Label{Name: "a change of padding"}}
+		l.Program = program.Of(b.Kernel(b.Input(kernel.Operand, from.Type).Resize(wanted.Dims)))
+		l.Exact, l.Sites, l.Note = l.Program, user.Sites[:1], b.Label.Name
+	}
+	s.Memory.Occupy(v, &tape.Cell{Type: wanted})
+	from.Vacate()
+	l.Outputs = []*tape.Cell{v.Cell.Hold()}
+	s.submit(t, l)
+}
