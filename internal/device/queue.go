@@ -90,7 +90,7 @@ func NewQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, onEnd
 }
 
 func (q *Queue) Submit(l *outcome.Launch) (s Submitted) {
-	j := &job{Launch: l}
+	j := &job{Launch: l, state: queued}
 	if l.Program != nil && !l.RunsOnHost() {
 		s.Compiles = j.compile(q.compiler)
 	}

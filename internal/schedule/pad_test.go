@@ -98,6 +98,13 @@ func TestIrregularWorkRunsOpByOpUntilItRepeats(t *testing.T) {
 	}
 }
 
+func TestNewProgramsOfNewKindsNeverRunOpByOp(t *testing.T) {
+	l := newLoop()
+	for i := range 40 {
+		requireSizes(t, []int{len(l.run("x = 5; x = sin x; x = cos x; x = sin x; x = cos x; x = op%d x; step", i))}, 1)
+	}
+}
+
 func TestWhatHasLongBeenUnusedIsForgotten(t *testing.T) {
 	l := newLoop()
 	requireSizes(t, l.ranAt("x = %d; y = sin x; step", 20, 27), 20, 32)

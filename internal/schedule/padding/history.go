@@ -66,6 +66,8 @@ type History struct {
 	members  memo.Fading[member]
 	// kinds holds, for each kind of kernel, the streak of steps that have had it in a program that none could foresee.
 	kinds map[uint64]streak
+	// familiar is the streak of all such steps. Each new kind halves it.
+	familiar streak
 	// mixes holds the streak of steps in which an irregular family has come back with the same buckets.
 	mixes memo.Fading[streak]
 

@@ -23,6 +23,8 @@ import (
 const (
 	// A streak survives this many steps with no event.
 	maxGap = 16
+	// A kind of kernel counts as new again after this many.
+	newKindGap = 64
 	// The general form is taken after a streak of this length. A model's first steps have some new outlines too.
 	newModelSteps   = 4
 	newMixSteps     = 6
@@ -56,10 +58,11 @@ func (s *streak) add(step int) (count int) {
 
 func (s *streak) earns(step int) bool { return s.add(step) >= earningSteps }
 
-// noteUnforeseen notes a program that would need a compile, and reports whether most of its kernels have been in such
-// programs for a streak of the given length.
+// noteUnforeseen notes a program that would need a compile. It reports whether that has gone on for a streak of the
+// given length: with most of its kernels, and with few kinds of kernel that are new. A notebook or a suite of tests brings new
+// programs all the time too, but of new kinds, and to run those op by op would only take more compiles.
 func (h *History) noteUnforeseen(r *Request, length int) bool {
-	kernels, count := r.Program.Kernels, 0
+	kernels, count, hasNewKind := r.Program.Kernels, 0, false
 	if len(kernels) < minIrregularKernels {
 		return false
 	}
@@ -67,13 +70,17 @@ func (h *History) noteUnforeseen(r *Request, length int) bool {
 		clear(h.kinds)
 	}
 	for _, k := range kernels {
-		s := h.kinds[k.Kind]
+		s, known := h.kinds[k.Kind]
+		hasNewKind = hasNewKind || !known || r.Step-s.step > newKindGap
 		if s.add(r.Step) >= length {
 			count++
 		}
 		h.kinds[k.Kind] = s
 	}
-	return 4*count >= 3*len(kernels)
+	if h.familiar.count = min(h.familiar.add(r.Step), 2*newOutlineSteps); hasNewKind {
+		h.familiar.count /= 2
+	}
+	return 4*count >= 3*len(kernels) && h.familiar.count >= length
 }
 
 // opByOp divides an irregular program into its kernels, and keeps up their streaks.
