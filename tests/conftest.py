@@ -25,6 +25,19 @@ def stand_in_plugin(tmp_path_factory):
     return plugin.build(source, tmp_path_factory.mktemp("plugin"))
 
 
+@pytest.fixture
+def unpadded():
+    """This is for a test that counts launches or bytes, which other tests' sizes could pad."""
+    with torch.tpu.padding(torch.tpu.Padding.OFF):
+        yield
+
+
+@pytest.fixture
+def first_sizes():
+    """This is for a test of what a process does with the first sizes that it sees."""
+    torch.tpu.reset_history()
+
+
 @pytest.fixture(autouse=True)
 def fresh_device(request):
     torch.manual_seed(0)

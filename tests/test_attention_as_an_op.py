@@ -96,6 +96,7 @@ def test_an_exported_graph_runs_on_the_cpu(width):
         (SDPBackend.CUDNN_ATTENTION, True),
     ],
 )
+@pytest.mark.usefixtures("unpadded")
 def test_any_fused_backend_means_ours(backend, is_fused):
     inputs = inputs_of()
     with sdpa_kernel(backend), torch.tpu.capture_programs() as programs:

@@ -76,6 +76,7 @@ def test_smollm_runs_its_captured_graph_at_every_token():
     assert (calls["torchtpu::graph"], calls.get("aten::mm")) == (10, None)
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_later_call_is_one_op_and_joins_pending_work():
     function = torch.compile(lambda x, w: (x @ w).relu().softmax(1).sum(0) * 2)
     x, w = torch.randn(2, 5, 5).to("tpu")
@@ -195,6 +196,7 @@ def test_a_graph_may_copy_between_the_host_and_the_device(devices):
     assert target.tolist() == [1, 2, 2]
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_mutated_input_is_donated():
     x = torch.zeros(8, 3).to("tpu")
     with torch.tpu.capture_programs() as programs:
@@ -228,6 +230,7 @@ def test_autocast_applies_as_it_does_eagerly():
     torch.testing.assert_close(actual.cpu(), expected.cpu())
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_dynamic_lengths_share_a_bucket():
     model = GPT(SMALL)
     compiled = torch.compile(copy.deepcopy(model).to("tpu"), dynamic=True)
@@ -243,6 +246,7 @@ def test_dynamic_lengths_share_a_bucket():
     assert sum(compiles[3:]) == 0
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_cache_that_grows_compiles_for_each_bucket_alone():
     @torch.compile(dynamic=True)
     def grown(keys, values, x):
@@ -260,6 +264,7 @@ def test_a_cache_that_grows_compiles_for_each_bucket_alone():
 
 
 @pytest.mark.parametrize("foreach", [True, False])
+@pytest.mark.usefixtures("first_sizes")
 def test_a_compiled_optimizer_follows_the_cpu_and_settles(foreach):
     model, x = nn.Linear(4, 3), torch.randn(5, 4)
 

@@ -47,6 +47,7 @@ def compiles_of(function, *arguments):
     return torch.tpu.stats()["compiles"]
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_deep_models_compile_no_more_than_shallow_ones():
     def programs(depth):
         with torch.tpu.dry_run(), torch.device("tpu"):
@@ -59,6 +60,7 @@ def test_deep_models_compile_no_more_than_shallow_ones():
     assert sum(p.launches for p in deep) == sum(p.launches for p in shallow) + 2 * 8
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_light_layers_share_a_few_launches_and_follow_the_cpu():
     x, weights = torch.randn(3, 4), weights_of(10)
     on_tpu = moved(weights, requires_grad=True)
@@ -73,6 +75,7 @@ def test_light_layers_share_a_few_launches_and_follow_the_cpu():
 
 
 @pytest.mark.parametrize(("rows", "is_cut"), [(2, True), (1, False)], ids=["prompt", "token"])
+@pytest.mark.usefixtures("unpadded")
 def test_caches_are_donated_and_checked(rows, is_cut):
     x, weights, function = torch.randn(rows, 4), weights_of(7), torch.compile(layers)
     caches = [(torch.zeros(5, 8), torch.tensor([index % 5])) for index in range(7)]
@@ -89,6 +92,7 @@ def test_caches_are_donated_and_checked(rows, is_cut):
         function(*on_tpu).cpu()
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_each_layer_draws_its_own_numbers_and_a_graph_holds_them_all():
     x, weights = torch.randn(3, 4).to("tpu"), moved(weights_of(7))
     function, graph = torch.compile(layers), torch.tpu.TPUGraph()
@@ -105,6 +109,7 @@ def test_each_layer_draws_its_own_numbers_and_a_graph_holds_them_all():
     torch.testing.assert_close(replayed, first)
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_dynamic_sizes_share_padded_programs():
     weights, function = weights_of(7), torch.compile(layers)
     on_tpu = moved(weights)
@@ -122,6 +127,7 @@ def test_dynamic_sizes_share_padded_programs():
     assert sum(compiles[2:]) == 0
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_an_optimizer_is_divided_by_parameter():
     def train(model, wrap):
         optimizer = torch.optim.RMSprop(model.parameters(), foreach=True)

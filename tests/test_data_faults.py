@@ -1,6 +1,7 @@
 """A fault in the data, such as a bad index, leaves tensors as the CPU would have."""
 
 import contextlib
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -76,9 +77,12 @@ def test_a_failure_on_one_device_stops_the_writes_on_another():
     assert weight.tolist() == [1, 1]
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_what_a_loop_keeps_for_checks_in_doubt_is_bounded():
     total, table = torch.zeros(1 << 24, device="tpu"), torch.ones(4).to("tpu")
     index = on_tpu(1.0)
+    # What other tests have left in cycles must not be freed in the middle.
+    gc.collect()
     torch.tpu.reset_peak_memory_stats()
     before = torch.tpu.memory_allocated()
     with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_NEVER):

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from _torchtpu_chips import find_tpus
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_tensors_move_by_every_name():
     x = torch.ones(2)
     for moved in (

@@ -35,6 +35,7 @@ def test_deterministic_mode_fills_memory_that_nothing_has_written(dtype):
         assert_matches_cpu(made, torch.ones(2, dtype=dtype))
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_the_fill_can_be_turned_off_and_is_not_computed_if_it_is_overwritten():
     def arrays_made():
         with torch.tpu.capture_programs() as programs:

@@ -40,6 +40,7 @@ def first_steps():
 
 
 @pytest.mark.parametrize(("name", "mode"), list(first_steps()))
+@pytest.mark.usefixtures("first_sizes")
 def test_first_steps_follow_cpu_and_then_compile_nothing(name, mode):
     # The rate is small, since AdamW takes a full step even along a gradient that is only rounding.
     common = ["--steps=5", "--rate=1e-5"]

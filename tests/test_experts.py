@@ -115,6 +115,7 @@ def pair_of(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("first_sizes")
 def test_a_model_trains_as_on_cpu_and_then_only_reads_its_loss(kind):
     batches = torch.randint(1, 64, (6, 2, 12))
 
@@ -135,6 +136,7 @@ def test_a_model_trains_as_on_cpu_and_then_only_reads_its_loss(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("first_sizes")
 def test_a_model_generates_as_on_cpu_and_settles(kind):
     on_cpu, ours = (model.eval() for model in pair_of(kind))
     options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}

@@ -14,6 +14,7 @@ def entries(report, kind):
     return [entry for entry in report.entries if entry.kind == kind]
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_compile_names_its_line_and_what_differed():
     def step(x):
         line = next_line()
@@ -30,6 +31,7 @@ def test_a_compile_names_its_line_and_what_differed():
     assert f"{__file__}:{line}: " in str(report)
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_reads_are_grouped_by_line_and_the_costliest_comes_first():
     x = torch.arange(4.0).to("tpu")
     with torch.tpu.explain() as report:
@@ -45,6 +47,7 @@ def test_reads_are_grouped_by_line_and_the_costliest_comes_first():
     assert seconds[-1] > 0
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_reads_time_leaves_out_the_compile_that_it_waited_for():
     x, started = torch.ones(13, 13).to("tpu"), time.perf_counter()
     with torch.tpu.explain() as report:
@@ -54,6 +57,7 @@ def test_a_reads_time_leaves_out_the_compile_that_it_waited_for():
     assert {entry.kind for entry in report.entries} == {"compile", "read"}
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_backward_pass_belongs_to_the_line_that_started_it():
     x = torch.ones(3, 11, device="tpu", requires_grad=True)
     loss = x.atanh().sum()
@@ -63,6 +67,7 @@ def test_a_backward_pass_belongs_to_the_line_that_started_it():
     assert {(entry.file, entry.line) for entry in report.entries} == {(__file__, line)}
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_block_that_raises_still_ends_its_report():
     with pytest.raises(KeyError), torch.tpu.explain() as report:
         raise KeyError

@@ -55,6 +55,7 @@ def functions_of(slopes, bias, documents):
 @pytest.mark.parametrize(
     ("queries", "keys", "is_compiled"), [(37, 50, False), (1100, 1030, False), (1030, 1100, True)]
 )
+@pytest.mark.usefixtures("unpadded")
 def test_values_and_the_gradients_of_captured_tensors(queries, keys, is_compiled):
     tensors = [
         torch.randn(2, 2, queries, 8),
@@ -98,6 +99,7 @@ def test_only_the_listed_blocks_count(block_size):
     assert_close(actual.cpu(), expected)
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_near_copies_of_a_function_are_told_apart_and_new_data_compiles_nothing():
     x = torch.randn(1, 1, 9, 4)
 

@@ -50,6 +50,7 @@ def train_step(model, optimizer, x):
 
 
 @needs_accelerator_graphs
+@pytest.mark.usefixtures("unpadded")
 def test_an_accelerator_graph_runs_nothing_until_it_is_replayed(tmp_path):
     x, graph = on_tpu(1.0, 2.0), torch.accelerator.Graph()
     torch.tpu.reset_stats()
@@ -78,6 +79,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize(("kind", "options", "for_graphs"), OPTIMIZERS.values(), ids=OPTIMIZERS)
+@pytest.mark.usefixtures("unpadded")
 def test_a_training_step_is_one_launch_and_follows_the_cpu(kind, options, for_graphs):
     model, batches = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2)), torch.randn(4, 5, 3)
     moved, x = copy.deepcopy(model).to("tpu"), batches[0].to("tpu")
@@ -102,6 +104,7 @@ def test_an_optimizer_that_is_not_capturable_is_refused():
         captured(torch.optim.Adam([weight]).step)
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_updates_are_donated():
     x = torch.zeros(8, 3).to("tpu")
     graph, _ = captured(lambda: x[2].add_(1))
@@ -185,6 +188,7 @@ def test_a_storage_may_change_its_type_or_padding_between_replays():
         graph.replay()
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_two_graphs_take_turns_and_keep_what_pytorch_frees():
     gc.collect()
     allocated = torch.tpu.memory_allocated()
@@ -244,6 +248,7 @@ library.define("jittered(Tensor x) -> Tensor")
 decomposition_table[torch.ops.graphs.jittered.default] = lambda x: x + torch.rand_like(x)
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_decompositions_and_compiled_functions_are_captured():
     compiled, x = torch.compile(lambda x: x.cos() * 2), on_tpu(0.0, 0.0, 0.0)
     compiled(x)
@@ -305,6 +310,7 @@ def test_what_cannot_be_replayed_raises_at_its_line(action, message):
         pytest.param(lambda: torch.accelerator.Graph(), marks=needs_accelerator_graphs),
     ],
 )
+@pytest.mark.usefixtures("unpadded")
 def test_a_graph_says_when_it_is_used_out_of_order(make):
     x, graph = on_tpu(1.0, 2.0), make()
     for action in (graph.replay, graph.instantiate, graph.pool):
@@ -377,6 +383,7 @@ def test_a_cache_is_written_in_place_and_raises_after_a_bad_position():
     assert cache.sum(1).nonzero().tolist() == [[1]]
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_graphed_callables_train_within_an_eager_step():
     def head(x, extra):
         return {"y": x.tanh() * extra["scale"], "best": x.argmax()}
@@ -444,6 +451,7 @@ def deep_model(layers):
     return model.to("tpu"), torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_equal_layers_of_a_graph_share_programs_and_a_bad_batch_changes_none_of_them():
     tokens = on_tpu(0, 3, 4)
     (model, optimizer), (eager, eager_optimizer) = deep_model(24), deep_model(24)
@@ -453,8 +461,8 @@ def test_equal_layers_of_a_graph_share_programs_and_a_bad_batch_changes_none_of_
         graph.replay()
     assert 3 * len(programs) < 2 * sum(program.launches for program in programs)
     tokens.copy_(torch.tensor([0, 5, 4]))
+    graph.replay()
     with pytest.raises(IndexError):
-        graph.replay()
         torch.tpu.synchronize()
     tokens.copy_(torch.tensor([0, 3, 4]))
 

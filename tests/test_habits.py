@@ -257,6 +257,7 @@ def test_the_profilers_table_has_the_devices_time_and_memory():
     assert all(title in table for title in ("Self TPU", "TPU Mem", "Self TPU time total"))
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_the_smaller_names_of_torch_cuda():
     x = torch.ones(1 << 20).tpu()
     del x
@@ -302,6 +303,7 @@ def test_forward_derivatives_of_recurrent_layers(kind):
     assert_matches_cpu(derivatives, torch.randn(2, 3))
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_programs_carry_op_names_and_scopes():
     scope = torch.tpu.profiler.named_scope
     with torch.tpu.capture_programs() as programs, scope("outer"), scope('a "quoted"\nname'):
@@ -309,6 +311,7 @@ def test_programs_carry_op_names_and_scopes():
     assert r'loc("outer/a \"quoted\"\nname/aten::neg")' in programs[0].stablehlo
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_scope_may_repeat_a_name():
     scope = torch.tpu.profiler.named_scope
     with torch.tpu.capture_programs() as programs, scope("a"), scope("b"):
@@ -319,6 +322,7 @@ def test_a_scope_may_repeat_a_name():
     assert 'loc("a/b/c/aten::neg")' in programs[0].stablehlo
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_eager_modes():
     modes, x = torch.tpu.EagerMode, torch.ones(2).tpu()
     assert torch.tpu.eager_mode is modes.DEFER_AND_FUSE
@@ -343,6 +347,7 @@ def test_a_script_for_googles_package():
     assert result.stdout == "torchtpu DEFER_NEVER\n", result.stderr
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_compiler_options_reach_xla_and_nest():
     x, options = torch.ones(3).tpu(), torch.tpu.compiler.custom_compiler_options
     with (
@@ -363,6 +368,7 @@ def test_compiler_options_reach_xla_and_nest():
 @pytest.mark.parametrize(
     "wrap", [lambda function: function, torch.compile(backend="tpu")], ids=["eager", "compiled"]
 )
+@pytest.mark.usefixtures("unpadded")
 def test_an_optimization_barrier(wrap):
     @wrap
     def function(x):

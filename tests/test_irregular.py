@@ -22,6 +22,7 @@ from benchmarks import everyday
         pytest.param(everyday.augmenting_images, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.usefixtures("first_sizes")
 def test_a_loop_compiles_nothing_in_its_second_hundred_steps(loop):
     def results(device):
         step = loop(device)
@@ -34,6 +35,7 @@ def test_a_loop_compiles_nothing_in_its_second_hundred_steps(loop):
     assert torch.tpu.stats()["compiles"] == 0
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_irregular_work_runs_whole_again_once_it_repeats():
     x, ops = torch.rand(5, 3), [torch.sin, torch.cos, torch.tanh, torch.neg]
 
@@ -47,6 +49,7 @@ def test_irregular_work_runs_whole_again_once_it_repeats():
     assert [launches(ops * 2) for _ in range(16)][::15] == [8, 1]
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_short_vectors_padding_does_not_spread_to_a_matrix():
     draw, ops = random.Random(0), [torch.sin, torch.cos, torch.tanh, torch.neg]
     with torch.tpu.capture_programs() as programs:
@@ -67,6 +70,7 @@ def in_thread(work, *arguments):
     return results[0]
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_thread_cuts_only_its_own_work_and_what_that_needs():
     x = torch.arange(4.0).to("tpu")
     theirs = in_thread(lambda: x + 1)
@@ -90,6 +94,7 @@ def test_threads_that_take_turns_on_one_tensor_see_each_others_writes():
     assert_matches_cpu(steps, torch.rand(6, 2))
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_synchronize_runs_what_a_thread_has_left_behind():
     kept = in_thread(lambda: torch.ones(3, device="tpu").cumsum(0))
     torch.tpu.synchronize()
@@ -105,6 +110,7 @@ def test_synchronize_runs_what_a_thread_has_left_behind():
     ],
     ids=["slice", "index_copy_", "index_put_"],
 )
+@pytest.mark.usefixtures("unpadded")
 def test_a_write_after_a_read_does_not_copy_a_large_buffer(write):
     buffer, rows = torch.zeros(20_000, 64).to("tpu"), torch.arange(4).to("tpu")
     torch.tpu.reset_peak_memory_stats()
@@ -116,6 +122,7 @@ def test_a_write_after_a_read_does_not_copy_a_large_buffer(write):
 
 @pytest.mark.parametrize("join", [torch.cat, torch.stack])
 @pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.usefixtures("unpadded")
 def test_a_long_list_is_joined_in_chunks(join, dim):
     parts = torch.rand(99, 2, 3).unbind()
     assert_matches_cpu(lambda *parts: join(parts, dim), *parts)
@@ -147,6 +154,7 @@ def test_a_stack_has_the_cpus_strides(sizes, count):
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.usefixtures("first_sizes")
 def test_antialiased_resizing_shares_its_programs_between_sizes(mode):
     def resize(height, width):
         x = torch.rand(1, 2, height, width)
@@ -160,6 +168,7 @@ def test_antialiased_resizing_shares_its_programs_between_sizes(mode):
     assert torch.tpu.stats()["compiles"] == 0
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_an_item_of_a_tensor_is_read_where_it_lies():
     x = torch.arange(100_000.0).to("tpu")
     assert (x[77_777].item(), x[5::30_000].tolist()) == (77_777, [5, 30_005, 60_005, 90_005])

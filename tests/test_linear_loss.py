@@ -39,6 +39,7 @@ def results_of(device, dtype, tensors, target, weight=None, loss=F.linear_cross_
     ("reduction", "smoothing", "is_weighted"),
     [("mean", 0, False), ("mean", 0.2, True), ("none", 0, True)],
 )
+@pytest.mark.usefixtures("unpadded")
 def test_values_and_gradients_agree_with_float64(
     has_probabilities, reduction, smoothing, is_weighted
 ):
@@ -57,6 +58,7 @@ def test_a_plain_linear_layer_does_make_the_whole_logits():
     assert make_whole_logits(programs)
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_compiled_with_banned_classes():
     tensors, target = layer(), torch.randint(600, CLASSES, (ROWS,))
     tensors[2][:600] = -torch.inf

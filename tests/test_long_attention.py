@@ -85,6 +85,7 @@ def test_padding_is_never_read():
     assert sum("attention" in rule for rule in padded) == 2
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_memory_grows_with_the_length_alone():
     def peak_at(length):
         torch.tpu.reset_peak_memory_stats()

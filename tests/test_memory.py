@@ -8,6 +8,7 @@ import torch
 
 # Padding counts as memory, and depends on the sizes that earlier tests gave the same ops.
 @torch.tpu.padding(torch.tpu.Padding.OFF)
+@pytest.mark.usefixtures("unpadded")
 def test_statistics_follow_tensors_as_they_come_and_go():
     gc.collect()
     torch.tpu.reset_peak_memory_stats()
@@ -26,6 +27,7 @@ def test_statistics_follow_tensors_as_they_come_and_go():
     assert total - free == before + 4000
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_dry_run_records_work_that_would_not_fit_and_compiles_nothing():
     kept = torch.ones(3).to("tpu")
     with torch.tpu.dry_run(), torch.tpu.capture_programs() as programs:
@@ -39,6 +41,7 @@ def test_a_dry_run_records_work_that_would_not_fit_and_compiles_nothing():
         total.item()
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_an_estimate_counts_every_launch_and_the_tensors_between_them():
     def estimate(steps):
         with torch.tpu.capture_programs() as programs:

@@ -70,6 +70,7 @@ def test_smollm_generates_the_same_tokens_as_the_cpu():
     [SMALL, Config(layers=7, width=16, heads=2, length=8, vocabulary=32, dropout=0.1)],
     ids=["one program a pass", "several programs a pass"],
 )
+@pytest.mark.usefixtures("first_sizes")
 def test_a_training_loop_compiles_nothing_after_its_third_step(config, reads):
     model = GPT(config).to("tpu")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
@@ -117,6 +118,7 @@ def test_resident_memory_is_flat_from_step_100_to_step_1000():
     assert late - early < 8e6
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_the_gpt_step_compiles_for_a_v6e():
     config = Config()
     model = GPT(config).to("tpu")

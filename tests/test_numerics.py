@@ -102,12 +102,14 @@ def recurrent(kind=nn.LSTM):
         ("backends.mkldnn.matmul.fp32_precision = 'bf16'", (6, 3, 3)),
     ],
 )
+@pytest.mark.usefixtures("unpadded")
 def test_each_of_pytorchs_spellings_reaches_its_products(setting, expected):
     exec(setting, globals() | {"cuda": backends.cuda, "cudnn": backends.cudnn})
     found = [passes(function, ones(2, 2, 2)) for function in (square, convolved, recurrent())]
     assert found == [{count} for count in expected]
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_block_of_ours_outranks_pytorchs_settings_and_each_block_ends():
     x, functions = ones(2, 2, 2), (square, convolved, recurrent())
     with backends.cudnn.flags(allow_tf32=False):
@@ -119,6 +121,7 @@ def test_a_block_of_ours_outranks_pytorchs_settings_and_each_block_ends():
 
 
 @pytest.mark.parametrize("padding", [tpu.Padding.OFF, tpu.Padding.FORCE])
+@pytest.mark.usefixtures("unpadded")
 def test_every_kind_of_matmul_keeps_float32_by_default(padding):
     ends = torch.tensor([2, 4]).int().to("tpu")
     for function in [
@@ -134,6 +137,7 @@ def test_every_kind_of_matmul_keeps_float32_by_default(padding):
     assert passes(square, ones(2, 2, dtype=torch.bfloat16)) == {1}
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_matmuls_that_are_a_means_to_another_op_heed_no_setting():
     with tpu.precision(tpu.Precision.DEFAULT):
         assert passes(lambda x: F.affine_grid(x, (1, 1, 4, 4), False), ones(1, 2, 3)) == {6}
@@ -143,6 +147,7 @@ def test_matmuls_that_are_a_means_to_another_op_heed_no_setting():
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.usefixtures("unpadded")
 def test_a_recurrent_layers_setting_reaches_its_own_matmuls_alone(kind):
     x, layer = ones(2, 2, 2), recurrent(kind)
     assert passes(layer, x) == {3}
@@ -159,6 +164,7 @@ def test_a_recurrent_layers_setting_reaches_its_own_matmuls_alone(kind):
     assert any("HIGHEST" in line for line in ours)
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_compiled_graph_follows_each_change_of_either_setting():
     x, compiled = ones(2, 2, 2), torch.compile(lambda x: convolved(square(x)), fullgraph=True)
     assert passes(compiled, x) == {6, 3}
@@ -170,6 +176,7 @@ def test_a_compiled_graph_follows_each_change_of_either_setting():
     assert passes(compiled, x) == {1, 3}
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_captured_graph_keeps_the_settings_of_its_capture():
     x, graph = ones(2, 2, 2), tpu.TPUGraph()
     with tpu.graph(graph):
@@ -180,6 +187,7 @@ def test_a_captured_graph_keeps_the_settings_of_its_capture():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.usefixtures("unpadded")
 def test_flex_attention_follows_the_setting():
     for setting, count in [("highest", 6), ("medium", 1)]:
         torch.set_float32_matmul_precision(setting)

@@ -23,6 +23,7 @@ def parameters_and_gradients(steps):
 
 @pytest.mark.parametrize("form", ["foreach", "fused"])
 @pytest.mark.parametrize(("kind", "options"), OPTIMIZERS)
+@pytest.mark.usefixtures("first_sizes")
 def test_scheduled_steps_match_and_compile_once(kind, options, form):
     compilations = []
 

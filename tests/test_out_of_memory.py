@@ -69,6 +69,7 @@ def test_what_a_failed_program_was_to_update_keeps_its_last_value(too_large, pad
         result.item()
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_lack_of_memory_goes_to_the_thread_whose_work_did_not_fit(too_large):
     weight, logged = torch.ones(2).to("tpu"), torch.ones(1).to("tpu")
     weight += too_large()
@@ -79,6 +80,7 @@ def test_a_lack_of_memory_goes_to_the_thread_whose_work_did_not_fit(too_large):
         weight.tolist()
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_program_that_does_not_compile_loses_nothing_and_is_tried_again():
     weight = torch.ones(2).to("tpu")
     with torch.tpu.compiler.custom_compiler_options({"xla_no_such_option": "1"}):
@@ -91,6 +93,7 @@ def test_a_program_that_does_not_compile_loses_nothing_and_is_tried_again():
     assert weight.add_(1).tolist() == [2, 2]
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_the_peak_counts_temporaries():
     x = torch.ones(1024, 1).to("tpu")
     for _ in range(2):

@@ -60,6 +60,7 @@ def test_varlen_agrees_with_float64(queries, keys, window):
     assert_close(with_gradients(*results, ours), with_gradients(*expected, exact))
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_new_packing_compiles_and_reads_nothing():
     x = torch.randn(40, 2, 8)
     leaf = x.to("tpu").requires_grad_()

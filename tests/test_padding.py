@@ -61,6 +61,7 @@ STEPS = [
 @pytest.mark.parametrize(
     "seed", [*range(9), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(9, 90))]
 )
+@pytest.mark.usefixtures("first_sizes")
 def test_random_programs_at_changing_sizes_never_read_their_padding(seed):
     draw = random.Random(seed)
     # Each run of nine seeds uses every step.
@@ -109,6 +110,7 @@ def test_an_index_into_the_padding_raises_and_one_in_the_padding_does_not():
             x[torch.tensor([0, 5, 1]).to("tpu")].tolist()
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_tokens_routed_to_an_expert_compile_once_for_each_bucket():
     expert = nn.Linear(7, 7)
 
@@ -125,6 +127,7 @@ def test_tokens_routed_to_an_expert_compile_once_for_each_bucket():
     assert sum(compiles[3:]) == 0
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_size_with_no_padding_rule_leaves_the_rest_of_its_program_padded():
     def run(length):
         x = torch.randn(3, length)
@@ -138,6 +141,7 @@ def test_a_size_with_no_padding_rule_leaves_the_rest_of_its_program_padded():
     assert {"cumsum", "_softmax"} <= {rule for p in programs for rule in p.padded_rules}
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_sizes_that_recur_in_every_step_stay_exact():
     with torch.tpu.capture_programs() as programs:
         for _ in range(4):
@@ -145,6 +149,7 @@ def test_sizes_that_recur_in_every_step_stay_exact():
     assert not any(program.padded_rules for program in programs)
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_size_regains_its_exact_program_after_sixteen_steps():
     def is_padded(size):
         with torch.tpu.capture_programs() as programs:
@@ -154,6 +159,7 @@ def test_a_size_regains_its_exact_program_after_sixteen_steps():
     assert [is_padded(size) for size in [9, *[13] * 18]] == [False, *[True] * 16, False, False]
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_growing_tensor_is_appended_to_in_place():
     cache = torch.zeros(2, 17, 5).to("tpu")
     for step in range(10):
@@ -171,6 +177,7 @@ def qwen(layers=2):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("first_sizes")
 def test_ragged_batches_compile_as_much_over_120_batches_as_over_60():
     model, draw = qwen(), random.Random(0)
     batches = [torch.randint(20, (4, draw.randint(20, 120))) for _ in range(120)]
@@ -193,6 +200,7 @@ def test_ragged_batches_compile_as_much_over_120_batches_as_over_60():
     torch.testing.assert_close(losses, train("cpu")[0], rtol=0, atol=1e-3)
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_short_last_batch_and_evaluation_compile_only_in_the_first_epoch():
     layers = [nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3)]
     model = nn.Sequential(*layers).to("tpu")
@@ -223,6 +231,7 @@ def generated(model, length, tokens, **options):
     return model.generate(prompt, **options).tolist()
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_generate_compiles_for_each_bucket_and_not_for_each_length():
     on_cpu = qwen(layers=3).eval()
     model = copy.deepcopy(on_cpu).to("tpu")
@@ -235,6 +244,7 @@ def test_generate_compiles_for_each_bucket_and_not_for_each_length():
     assert generated(model, 13, 256) == generated(on_cpu, 13, 256)
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_sampling_compiles_nothing_for_new_settings():
     model = qwen(layers=1).eval().to("tpu")
 

@@ -80,6 +80,7 @@ def random(*sizes):
         ),
     ],
 )
+@pytest.mark.usefixtures("unpadded")
 def test_values_and_gradients_are_jaxs_and_a_tpu_gets_the_kernel(function, make):
     tensors = make()
     inputs = [t.to("tpu").requires_grad_(t.is_floating_point()) for t in tensors]
@@ -102,6 +103,7 @@ def test_values_and_gradients_are_jaxs_and_a_tpu_gets_the_kernel(function, make)
     assert torch.tpu.estimate(programs, "v6e:1x1").launched_cycles > 0
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_call_between_two_ops_is_one_launch_whose_cost_is_the_kernels_own():
     x = torch.ones(16, 128).to("tpu")
     with torch.tpu.capture_programs() as programs:
@@ -125,6 +127,7 @@ def scaled(x: jax.Array, factor: torch.types.Number) -> jax.Array:
     return x * factor
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_an_export_is_kept_apart_by_all_that_jax_is_told():
     x = torch.tensor([3]).int().to("tpu")
     assert [str(scaled(x, n).item()) for n in (0, 0.0, -0.0)] == ["0", "0.0", "-0.0"]
@@ -189,6 +192,7 @@ def test_a_graph_on_disk_is_not_used_with_other_kernels_or_another_gradient(tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unpadded")
 def test_it_is_a_part_of_a_compiled_graph_and_of_a_captured_one():
     def loss(x):
         return (OPS[blocked](x.cos()) * x).sum()
@@ -235,6 +239,7 @@ def test_a_bad_call_raises_at_once_with_jaxs_message():
         jax_op("plain", plain)
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_kernel_that_only_an_interpreter_takes_is_warned_of_and_refused_for_a_tpu():
     @jax_op("test::ragged")
     def ragged(x: jax.Array) -> jax.Array:

@@ -34,6 +34,7 @@ def test_int8_weights_are_widened_within_the_matmul(dtype, rows, columns):
     assert_matches_cpu(lambda x, w: x @ w.to(dtype), x, weights.t().contiguous())
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_no_widened_copy_of_the_weights_is_made():
     x, weights = torch.ones(1, 2048).to("tpu"), bytes_(2048, 2048).to("tpu")
     torch.tpu.synchronize()
@@ -42,6 +43,7 @@ def test_no_widened_copy_of_the_weights_is_made():
     assert torch.tpu.max_memory_allocated() - torch.tpu.memory_allocated() < weights.nbytes / 10
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_tpu_gets_narrow_operands_and_a_wide_result():
     assert "(tensor<32x16xi8>, tensor<16x8xi8>) -> (tensor<32x8xi32>)" in text_of(
         lambda x, y: torch._int_mm(x, y.t()), bytes_(32, 16), bytes_(8, 16)
@@ -199,6 +201,7 @@ def test_the_examples_quantised_layers_follow_the_cpus(bits):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["torchao", "int8", "int4"])
+@pytest.mark.usefixtures("unpadded")
 def test_smollm2_in_fewer_bits_takes_its_nominal_bytes_and_keeps_the_cpus_perplexity(recipe):
     from pydoc_data.topics import topics
 

@@ -18,6 +18,7 @@ def compiles_after(warm_up, step, steps=8):
     return torch.tpu.stats()["compiles"]
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_ops_are_fused_into_one_launch():
     x = torch.ones(3).to("tpu")
     y = ((x + 1) * 3).relu().sum()
@@ -38,12 +39,14 @@ def test_ops_are_fused_into_one_launch():
     }
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_unused_results_are_never_computed():
     torch.ones(3, device="tpu").exp()
     torch.tpu.synchronize()
     assert torch.tpu.stats()["launches"] == 0
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_changing_numbers_and_offsets_compile_once():
     rows = torch.arange(40.0).view(8, 5)
     on_device, written = rows.to("tpu"), torch.zeros(8, 5).to("tpu")
@@ -57,6 +60,7 @@ def test_changing_numbers_and_offsets_compile_once():
     assert compiles_after(1, step) == 0
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_seeds_are_run_time_arguments():
     draws = []
 
@@ -84,6 +88,7 @@ def test_each_step_uses_its_own_learning_rate(optimizer_type, foreach):
     assert_matches_cpu(train, torch.randn(5))
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_a_loop_with_no_optimizer_and_no_reads_settles():
     weight = torch.randn(4, 4).to("tpu").requires_grad_()
 
@@ -96,6 +101,7 @@ def test_a_loop_with_no_optimizer_and_no_reads_settles():
     assert compiles_after(3, step, steps=50) == 0
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_long_chain_is_launched_as_it_goes():
     x = torch.zeros(2).to("tpu")
     for _ in range(5000):
@@ -105,6 +111,7 @@ def test_a_long_chain_is_launched_as_it_goes():
     assert torch.tpu.stats()["compiles"] <= 3
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_equal_layers_share_programs():
     def compiles(layers, width):
         x, weight = torch.randn(2, width).to("tpu"), torch.randn(width, width).to("tpu")
@@ -124,6 +131,7 @@ def test_wiring_is_part_of_a_programs_key():
     assert_matches_cpu(wirings, torch.randn(3), torch.randn(3))
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_an_update_is_in_place_and_spares_earlier_readers():
     x = torch.ones(7).to("tpu")
     with torch.tpu.capture_programs() as programs:

@@ -71,6 +71,7 @@ def test_the_default_dtype_is_noticed_at_every_call():
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_threads_make_the_same_calls_and_free_their_storages():
     def count(step):
         x = torch.zeros(2).to("tpu")
@@ -85,6 +86,7 @@ def test_threads_make_the_same_calls_and_free_their_storages():
 
 
 @pytest.mark.parametrize("count", [1, 8, 9, 30])
+@pytest.mark.usefixtures("unpadded")
 def test_storages_that_are_dropped_together_are_all_freed(count):
     tensors = [torch.ones(4).to("tpu") for _ in range(count)]
     held = torch.tpu.memory_allocated()

@@ -56,6 +56,7 @@ def server(model, device, generation=None, **options):
 
 
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=[slow] * (k != "llama")) for k in MODELS])
+@pytest.mark.usefixtures("first_sizes")
 def test_requests_of_any_length_get_the_cpus_tokens_with_no_compile_and_no_copy(kind):
     model = new_model(kind)
     with server(model, "cpu", num_blocks=32) as serve:
@@ -91,6 +92,7 @@ def test_the_other_paths_give_the_cpus_tokens(generation, options):
 
 
 @slow
+@pytest.mark.usefixtures("first_sizes")
 def test_the_cache_is_sized_by_the_devices_memory():
     free, _ = torch.tpu.mem_get_info()
     with server(new_model(), "tpu", max_memory_percent=0.002) as serve:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_numpy_gets_the_tensors_own_memory_through_dlpack():
     x = torch.arange(12.0, device="tpu").view(3, 4)
     first, part = np.from_dlpack(x, copy=False), np.from_dlpack(x.T[1:, 1])
@@ -23,6 +24,7 @@ def test_numpy_gets_the_tensors_own_memory_through_dlpack():
     assert not np.shares_memory(first, np.from_dlpack(x, copy=True))
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_shared_memory_outlives_its_tensor_and_is_freed_with_the_array():
     before = torch.tpu.memory_allocated()
     x = torch.ones(1000, device="tpu")

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from parity import run_script
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_any_machine_has_the_text_that_a_tpu_would_get():
     x = torch.ones(1, 2, 4, 8).to("tpu")
     with torch.tpu.capture_programs() as programs:

@@ -59,6 +59,7 @@ def test_a_finding_names_its_op_and_an_unknown_tpu_is_refused():
         program.check_for("v9")
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_ops_on_the_bits_of_a_float64_and_on_single_elements_take_other_forms():
     x, index = on_tpu(2, 6, 6).requires_grad_(), torch.randint(6, (2, 6, 3)).to("tpu")
 
@@ -69,6 +70,7 @@ def test_ops_on_the_bits_of_a_float64_and_on_single_elements_take_other_forms():
     assert "stablehlo.select_and_scatter" in text_of(ops)
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_very_many_arguments_go_in_a_tuple():
     tensors = [torch.ones(1).to("tpu") for _ in range(2001)]
     with torch.tpu.dry_run(), torch.tpu.capture_programs() as programs:
@@ -78,6 +80,7 @@ def test_very_many_arguments_go_in_a_tuple():
     assert dataclasses.replace(programs[0], tuples_arguments=False).check_for("v6e")
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_slices_start_is_a_constant_until_it_changes():
     x = on_tpu(4, 8)
 

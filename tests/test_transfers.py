@@ -24,6 +24,7 @@ def reads_in(run):
 
 @pytest.mark.parametrize("lengths", [(8, 8, 8, 8, 8), (19, 23, 27, 21, 30)], ids=str)
 @pytest.mark.parametrize("made_on", ["cpu", "tpu"])
+@pytest.mark.usefixtures("first_sizes")
 def test_a_training_step_reads_nothing(lengths, made_on):
     model = llama()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -41,6 +42,7 @@ def test_a_training_step_reads_nothing(lengths, made_on):
 
 
 @pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.usefixtures("first_sizes")
 def test_generate_reads_no_more_than_the_checks_of_each_token(do_sample):
     model, prompt = llama(), torch.tensor([[5, 6, 7, 8]]).to("tpu")
     asked, made = reads_in(
@@ -50,6 +52,7 @@ def test_generate_reads_no_more_than_the_checks_of_each_token(do_sample):
     assert 20 <= asked <= made <= asked + 20 * (1 + do_sample)
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_each_launch_with_a_check_in_doubt_costs_one_read_and_still_raises():
     table = torch.full((4,), -3)
 
@@ -91,6 +94,7 @@ def test_a_fault_reaches_work_that_ended_long_before_its_check_was_read():
         lambda tokens: tokens.index_add_(0, tokens.new_full((1,), 2), tokens.new_ones(1)),
     ],
 )
+@pytest.mark.usefixtures("unpadded")
 def test_indices_that_were_in_range_are_checked_once_they_change(spoil):
     weight = torch.nn.Parameter(torch.ones(5, 2).to("tpu"))
     optimizer, tokens = torch.optim.SGD([weight], lr=1), torch.tensor([0, 1, 4]).to("tpu")
@@ -108,6 +112,7 @@ def test_indices_that_were_in_range_are_checked_once_they_change(spoil):
     assert weight.tolist() == before
 
 
+@pytest.mark.usefixtures("unpadded")
 def test_a_step_reads_the_checks_of_both_passes():
     weight = torch.nn.Parameter(torch.ones(5, 2).to("tpu"))
     optimizer, places = torch.optim.SGD([weight], lr=1), torch.tensor([0.0, 3.0]).to("tpu")
@@ -121,6 +126,7 @@ def test_a_step_reads_the_checks_of_both_passes():
     assert reads_in(step) == (0, 2)
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_padding_changes_with_no_read():
     def grow():
         rows = torch.ones(1, 3).to("tpu")
@@ -131,6 +137,7 @@ def test_padding_changes_with_no_read():
     assert reads_in(grow) == (70, 70)
 
 
+@pytest.mark.usefixtures("first_sizes")
 def test_large_batches_are_read_back_for_their_padding_only_once():
     def add_up(lengths):
         for length in lengths:

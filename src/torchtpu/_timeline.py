@@ -24,7 +24,10 @@ def end() -> None:
     rows: list[list[Interval]] = []
     for interval in sorted(intervals, key=lambda s: s["start"]):
         for row in rows:
-            if row[-1]["is_launch"] == interval["is_launch"] and row[-1]["end"] <= interval["start"]:
+            if (
+                row[-1]["is_launch"] == interval["is_launch"]
+                and row[-1]["end"] <= interval["start"]
+            ):
                 row.append(interval)
                 break
         else:
