@@ -103,7 +103,7 @@ func (op *Op) Family() string {
 	return strings.TrimSuffix(op.Name, "_")
 }
 
-// IsGraph reports whether the op stands for a graph that torch.compile has captured.
+// IsGraph reports whether the op stands for a graph that torch.compile has traced.
 func (op *Op) IsGraph() bool { return op.Name == "torchtpu::graph" }
 
 // ReturnsList reports whether the op's one result is a list of tensors.

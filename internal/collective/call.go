@@ -10,7 +10,7 @@ import (
 	"torchtpu-go/internal/kernel"
 )
 
-// Call is one of torch.distributed's calls. A side with a piece for each rank has either that many
+// Call is one of torch.distributed's calls. A side with a chunk for each rank has either that many
 // tensors, or one that holds them all. A side that this rank does not use has none.
 type Call struct {
 	// Name is the function's, such as "all_reduce".
@@ -18,7 +18,7 @@ type Call struct {
 	Reduction Reduction
 	// Peer is the root, or the other end of a send.
 	Peer int
-	// Width is the elements in the largest piece of any rank, where only the ranks together know it.
+	// Width is the elements in the largest chunk of any rank, where only the ranks together know it.
 	Width           int
 	Inputs, Outputs []hlo.Type
 }
@@ -36,14 +36,14 @@ func (l Lowered) Matches(other Lowered) bool {
 	return l.IsSymmetric == other.IsSymmetric && l.Pack.Matches(other.Pack) && l.Exchange.Matches(other.Exchange) && l.Unpack.Matches(other.Unpack)
 }
 
-// form says how a function uses a primitive, and which of its sides have a piece for each rank.
-type form struct {
+// function says how one of torch.distributed's uses a primitive, and which of its sides have a chunk for each rank.
+type function struct {
 	name                                        string
 	primitive                                   Primitive
 	splitsInput, splitsOutput, hasPeer, reduces bool
 }
 
-var forms = [...]form{
+var functions = [...]function{
 	abi.DistAllReduce:     {name: "all_reduce", primitive: AllReduce, reduces: true},
 	abi.DistBarrier:       {name: "barrier", primitive: AllReduce, reduces: true},
 	abi.DistReduce:        {name: "reduce", primitive: AllReduce, reduces: true, hasPeer: true},
@@ -58,7 +58,7 @@ var forms = [...]form{
 }
 
 // NameOf returns the name of a function that the shim gives by its number.
-func NameOf(function int) string { return forms[function].name }
+func NameOf(number int) string { return functions[number].name }
 
 func (c *Call) require(ok bool, format string, args ...any) {
 	if !ok {
@@ -66,8 +66,8 @@ func (c *Call) require(ok bool, format string, args ...any) {
 	}
 }
 
-// pieces returns the elements in each piece of a side.
-func (c *Call) pieces(side []hlo.Type, isSplit bool, ranks int) (sizes []int) {
+// chunks returns the elements in each chunk of a side.
+func (c *Call) chunks(side []hlo.Type, isSplit bool, ranks int) (sizes []int) {
 	for _, t := range side {
 		sizes = append(sizes, t.Elements())
 	}
@@ -79,18 +79,18 @@ func (c *Call) pieces(side []hlo.Type, isSplit bool, ranks int) (sizes []int) {
 	return sizes
 }
 
-// check returns the dtype, the elements in the largest piece, and whether all pieces have that many.
-func (g *Group) check(c *Call, f form) (dtype hlo.DType, width int, isEven bool) {
+// check returns the dtype, the elements in the largest chunk, and whether all chunks have that many.
+func (g *Group) check(c *Call, f function) (dtype hlo.DType, width int, isEven bool) {
 	all := slices.Concat(c.Inputs, c.Outputs)
 	dtype = all[0].DType
 	c.require(!slices.ContainsFunc(all, func(t hlo.Type) bool { return t.DType != dtype }), "its tensors must have one dtype, but are %v", all)
 	c.require(!f.reduces || c.Reduction <= Xor && c.Reduction.accepts(dtype), "ReduceOp.%v cannot be used on %v", c.Reduction, dtype)
 	c.require(!f.hasPeer || c.Peer >= 0 && c.Peer < g.Size, "there is no rank %d in a group of %d", c.Peer, g.Size)
 	c.require(f.primitive < Send || c.Peer != g.Rank, "rank %d cannot be its own peer", g.Rank)
-	in, out := c.pieces(c.Inputs, f.splitsInput, g.Size), c.pieces(c.Outputs, f.splitsOutput, g.Size)
+	in, out := c.chunks(c.Inputs, f.splitsInput, g.Size), c.chunks(c.Outputs, f.splitsOutput, g.Size)
 	if in != nil && out != nil {
 		sent, received := in[min(g.Rank, len(in)-1)], out[min(g.Rank, len(out)-1)]
-		c.require(sent == received, "this rank's piece has %d elements in the input, but %d in the output", sent, received)
+		c.require(sent == received, "this rank's chunk has %d elements in the input, but %d in the output", sent, received)
 	}
 	sizes := slices.Concat(in, out)
 	width = max(slices.Max(sizes), c.Width)
@@ -101,7 +101,7 @@ func (g *Group) check(c *Call, f form) (dtype hlo.DType, width int, isEven bool)
 
 // Lower builds a call's kernels. It panics with a *fault.Error if the arguments do not fit.
 func (g *Group) Lower(c *Call) (l Lowered) {
-	f := forms[slices.IndexFunc(forms[:], func(f form) bool { return f.name == c.Name })]
+	f := functions[slices.IndexFunc(functions[:], func(f function) bool { return f.name == c.Name })]
 	dtype, width, isEven := g.check(c, f)
 	if width == 0 {
 		return l
@@ -116,9 +116,9 @@ func (g *Group) Lower(c *Call) (l Lowered) {
 	} else if f.reduces && c.Reduction != Average {
 		e.argument = int(c.Reduction)
 	}
-	// Ranks may give one piece different shapes, so its own is kept only for a whole pair of tensors.
-	piece, stacked := hlo.Type{DType: dtype, Dims: []int{width}}, hlo.Type{DType: dtype, Dims: []int{g.Size, width}}
-	e.from, e.to = piece, piece
+	// Ranks may give one chunk different shapes, so its own is kept only for a whole pair of tensors.
+	chunk, stacked := hlo.Type{DType: dtype, Dims: []int{width}}, hlo.Type{DType: dtype, Dims: []int{g.Size, width}}
+	e.from, e.to = chunk, chunk
 	if f.splitsInput {
 		e.from = stacked
 	}
@@ -172,15 +172,15 @@ func (c *Call) unpack(from hlo.Type, finish func(hlo.Value) hlo.Value) *kernel.K
 	x := finish(b.Input(kernel.Operand, from))
 	var outputs []hlo.Value
 	for i, t := range c.Outputs {
-		piece := x
+		chunk := x
 		if len(c.Outputs) > 1 {
-			piece = x.At(0, i)
+			chunk = x.At(0, i)
 		}
-		if piece.Type().Elements() != t.Elements() {
-			piece = piece.Flatten().Narrow(0, 0, t.Elements())
+		if chunk.Type().Elements() != t.Elements() {
+			chunk = chunk.Flatten().Narrow(0, 0, t.Elements())
 		}
 		if t.Elements() > 0 {
-			outputs = append(outputs, piece.Reshape(t.Dims...))
+			outputs = append(outputs, chunk.Reshape(t.Dims...))
 		}
 	}
 	return b.Kernel(outputs...)

@@ -144,10 +144,10 @@ func TestACallWithNoElementsHasNoKernels(t *testing.T) {
 func TestEveryDTypeCanBeMoved(t *testing.T) {
 	group := onDevices(t)[0]
 	for dtype := hlo.Bool; dtype <= hlo.Complex128; dtype++ {
-		piece, whole := vectors(dtype, 2), vectors(dtype, 2*ranks)
+		chunk, whole := vectors(dtype, 2), vectors(dtype, 2*ranks)
 		for _, call := range []Call{
-			{Name: "broadcast", Inputs: piece, Outputs: piece},
-			{Name: "all_gather", Inputs: piece, Outputs: whole},
+			{Name: "broadcast", Inputs: chunk, Outputs: chunk},
+			{Name: "all_gather", Inputs: chunk, Outputs: whole},
 			{Name: "all_to_all", Inputs: whole, Outputs: whole},
 		} {
 			if got := group.Lower(&call).Exchange.Outputs[0]; !got.Equal(call.Outputs[0]) {

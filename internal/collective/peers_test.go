@@ -59,35 +59,35 @@ func (p fakePeers) Exchange(primitive Primitive, argument int, dtype hlo.DType, 
 	for to := range ranks {
 		p.mail[p.rank][to] <- slices.Clone(input)
 	}
-	pieces := make([][]byte, ranks)
+	chunks := make([][]byte, ranks)
 	for from := range ranks {
-		pieces[from], err = p.receive(from)
+		chunks[from], err = p.receive(from)
 		if err != nil {
 			return err
 		}
 		if size := len(input) / ranks; primitive == ReduceScatter || primitive == AllToAll {
-			pieces[from] = pieces[from][p.rank*size:][:size]
+			chunks[from] = chunks[from][p.rank*size:][:size]
 		}
 	}
 	switch reduction := Reduction(argument); {
 	case primitive == Broadcast:
-		copy(output, pieces[argument])
+		copy(output, chunks[argument])
 	case primitive == AllGather || primitive == AllToAll:
-		copy(output, slices.Concat(pieces...))
+		copy(output, slices.Concat(chunks...))
 	case dtype == hlo.Float32 && reduction == Sum:
-		return reduce(pieces, output, dtype, func(x, y float32) float32 { return x + y })
+		return reduce(chunks, output, dtype, func(x, y float32) float32 { return x + y })
 	case dtype == hlo.Int64 && reduction == Max:
-		return reduce(pieces, output, dtype, func(x, y int64) int64 { return max(x, y) })
+		return reduce(chunks, output, dtype, func(x, y int64) int64 { return max(x, y) })
 	default:
 		return fmt.Errorf("the fake has no %v of %v", reduction, dtype)
 	}
 	return nil
 }
 
-func reduce[T any](pieces [][]byte, output []byte, dtype hlo.DType, combine func(x, y T) T) error {
+func reduce[T any](chunks [][]byte, output []byte, dtype hlo.DType, combine func(x, y T) T) error {
 	total, terms := make([]T, len(output)/dtype.Size()), make([]T, len(output)/dtype.Size())
-	for from, piece := range pieces {
-		if _, err := binary.Decode(piece, binary.LittleEndian, terms); err != nil {
+	for from, chunk := range chunks {
+		if _, err := binary.Decode(chunk, binary.LittleEndian, terms); err != nil {
 			return err
 		}
 		for i, term := range terms {

@@ -83,7 +83,7 @@ func (c *Compiler) LoadGraph(name string) []byte {
 	return c.disk.Load(cache.NewKey("graph", c.identity(), name))
 }
 
-// StoreGraph keeps the work that Python did to capture a graph.
+// StoreGraph keeps the work that Python did to trace a graph.
 func (c *Compiler) StoreGraph(name string, payload []byte) {
 	if c.disk == nil {
 		return

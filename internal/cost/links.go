@@ -19,7 +19,7 @@ func (m model) exchangeSeconds(o *op) float64 {
 	}
 	links, hops, longest := m.routeOf(ranks)
 	if o.Name == "all_to_all" {
-		// The pieces of half of the members cross the middle of the longest side.
+		// The chunks of half of the members cross the middle of the longest side.
 		bytes *= max(float64(longest)/4, 1)
 	}
 	sent := bytes * float64(ranks-1) / float64(ranks)

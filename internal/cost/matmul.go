@@ -59,9 +59,9 @@ func (m model) rateOf(o *op) float64 {
 		return m.Int8FLOPs
 	case t.DType == "bf16":
 	case t.Bits() > wordBits || !isFloat:
-		// A wider type is cut into pieces of eight bits, and each pair of those that matters takes a pass.
-		pieces := t.Bits() / 8
-		passes = pieces * (pieces + 1) / 2
+		// A wider type is cut into terms of eight bits, and each pair of those that matters takes a pass.
+		terms := t.Bits() / 8
+		passes = terms * (terms + 1) / 2
 	case strings.Contains(o.Text, "HIGHEST"):
 		passes = 6
 	case strings.Contains(o.Text, "HIGH"):

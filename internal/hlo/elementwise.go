@@ -376,7 +376,7 @@ func (x Value) Bitcast(to DType) Value {
 	return x.b.emit(instr{prim: bitcastOp, typ: Type{to, dims}}, x)
 }
 
-// The dimension that holds the pieces of a wider element cannot be padded.
+// The dimension that holds the parts of a wider element cannot be padded.
 func padBitcast(p *padder, in *instr, operands []Value) []Value {
 	if rank := len(in.typ.Dims); rank > operands[0].Rank() {
 		p.requireFixed(p.id, -1)

@@ -165,7 +165,7 @@ func (e *Estimate) setPeak(peak cost.Bytes) {
 	e.PeakBytes, e.PeakRange = peak.Likely, [2]int{peak.Low, peak.High}
 }
 
-// Estimate adds up the launches of captured programs.
+// Estimate adds up the launches of collected programs.
 func (e Estimator) Estimate(topology string, programs []Program) (Estimate, error) {
 	costs := make([]weighed, len(programs))
 	err := inParallel(len(programs), func(i int) (err error) {

@@ -62,13 +62,13 @@ func (r *Report) plot() (p plot) {
 	return p
 }
 
-// bar is some time, as pieces whose widths are in percent of the longest bar beside it.
+// bar is some time, as stripes whose widths are in percent of the longest bar beside it.
 type bar struct {
 	Label, Total string
-	Pieces       []piece
+	Stripes      []stripe
 }
 
-type piece struct {
+type stripe struct {
 	Kind, Time string
 	Width      float64
 }
@@ -79,14 +79,14 @@ func (c comparison) bars() (bars []bar) {
 	for _, r := range c {
 		longest = max(longest, r.StepSeconds)
 	}
-	of := func(kind string, seconds float64) piece {
-		return piece{kind, duration(seconds), math.Round(1e4*seconds/longest) / 100}
+	of := func(kind string, seconds float64) stripe {
+		return stripe{kind, duration(seconds), math.Round(1e4*seconds/longest) / 100}
 	}
 	for _, r := range c {
 		t := r.ByKind
-		bars = append(bars, bar{r.TPU, duration(t.Total()), []piece{of("compute", t.Compute), of("memory", t.Memory), of("links", t.Links)}})
+		bars = append(bars, bar{r.TPU, duration(t.Total()), []stripe{of("compute", t.Compute), of("memory", t.Memory), of("links", t.Links)}})
 		if t.Host > 0 {
-			bars = append(bars, bar{"its host", duration(t.Host), []piece{of("host", t.Host)}})
+			bars = append(bars, bar{"its host", duration(t.Host), []stripe{of("host", t.Host)}})
 		}
 	}
 	return bars

@@ -1,4 +1,4 @@
-// Package segment groups the nodes of a graph that torch.compile has captured.
+// Package segment groups the nodes of a graph that torch.compile has traced.
 //
 // We want a graph to run as few calls into Go, with Python only for what no program can hold. A
 // segment is a run of nodes for one device, which is traced once and then replayed as one op.

@@ -50,7 +50,7 @@ func (c core) Stats() (stats stream.Stats) {
 
 func (c core) ResetStats() { c.backend.Locked(c.backend.Counters.Reset) }
 
-// LoadGraph and StoreGraph keep captured graphs in the cache on disk.
+// LoadGraph and StoreGraph keep traced graphs in the cache on disk.
 func (c core) LoadGraph(name string) []byte { return c.backend.Compiler.LoadGraph(name) }
 func (c core) StoreGraph(name string, payload []byte) {
 	c.backend.Compiler.StoreGraph(name, payload)

@@ -28,7 +28,7 @@ type Target struct {
 	// IsOnHost says that the device is the host's processor. Its buffers lie in the host's memory, and its collectives
 	// run through Gloo. No setting changes this.
 	IsOnHost bool
-	// RoundsToBFloat16 says that matmuls and convolutions work on bfloat16 pieces of their operands.
+	// RoundsToBFloat16 says that matmuls and convolutions work on bfloat16 parts of their operands.
 	RoundsToBFloat16 bool
 	// CompilesByTiming says that the compiler chooses kernels by timing them, so two of its results need not agree.
 	CompilesByTiming bool

@@ -30,16 +30,16 @@ func (v *View) CopyFrom(storage, data []byte) {
 	if missing := (v.Offset+v.Span())*width - len(storage); missing > 0 {
 		storage = slices.Concat(storage, make([]byte, missing))
 	}
-	// The trailing dimensions that are contiguous are copied as one piece.
-	outer, piece := len(v.Sizes), 1
-	for outer > 0 && (v.Strides[outer-1] == piece || v.Sizes[outer-1] == 1) {
+	// The trailing dimensions that are contiguous are copied as one run.
+	outer, run := len(v.Sizes), 1
+	for outer > 0 && (v.Strides[outer-1] == run || v.Sizes[outer-1] == 1) {
 		outer--
-		piece *= v.Sizes[outer]
+		run *= v.Sizes[outer]
 	}
 	var copyDim func(d, offset int)
 	copyDim = func(d, offset int) {
 		if d == outer {
-			data = data[copy(data, storage[offset*width:(offset+piece)*width]):]
+			data = data[copy(data, storage[offset*width:(offset+run)*width]):]
 			return
 		}
 		for i := range v.Sizes[d] {

@@ -21,8 +21,8 @@ func reinterpret(x hlo.Value, to hlo.Type) hlo.Value {
 		parts := reinterpret(x, hlo.Type{DType: to.DType.Real(), Dims: append(to.Dims[:rank:rank], 2)})
 		return parts.At(rank, 0).Complex(parts.At(rank, 1))
 	case from.Size() < to.DType.Size():
-		pieces := hlo.Type{DType: from, Dims: []int{to.Elements(), to.DType.Size() / from.Size()}}
-		return reinterpret(x, pieces).Bitcast(to.DType).Reshape(to.Dims...)
+		parts := hlo.Type{DType: from, Dims: []int{to.Elements(), to.DType.Size() / from.Size()}}
+		return reinterpret(x, parts).Bitcast(to.DType).Reshape(to.Dims...)
 	}
 	return reinterpret(x.Bitcast(to.DType), to)
 }

@@ -58,7 +58,7 @@ func besselSeries(order int, q float64) (plain, weighted float64) {
 // nearZero returns both of besselSeries, times (x/2)^order, for q = ±x²/4 between zero and limit.
 func nearZero(order int, x hlo.Value, limit float64) (plain, weighted hlo.Value) {
 	q := x.Square().Mul(math.Copysign(0.25, limit))
-	// A fit's error is in proportion to its largest value, so a long range is fitted in two pieces.
+	// A fit's error is in proportion to its largest value, so a long range is fitted in two parts.
 	fit := func(f func(float64) float64) hlo.Value {
 		if math.Abs(limit) <= 1 {
 			return approximated(q, 0, limit, f)

@@ -5,7 +5,7 @@ import (
 	"torchtpu-go/internal/target"
 )
 
-// round does matmuls and convolutions as a TPU's matrix unit does them: on bfloat16 pieces of the
+// round does matmuls and convolutions as a TPU's matrix unit does them: on bfloat16 parts of the
 // operands, summed in float32. Other composites are opened, so that those within them are reached.
 var round = target.Pass{Name: "round as a TPU", Run: func(t target.Target, f *hlo.Func) *hlo.Func {
 	var rewrite hlo.Rewrite
@@ -29,11 +29,11 @@ func rounded(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 		return nil
 	}
 	count := int(in.Precision()) + 1
-	left, right := pieces(operands[0], count), pieces(operands[1], count)
-	// The pieces are exact in float32, and so are their products at the highest precision.
+	left, right := split(operands[0], count), split(operands[1], count)
+	// The parts are exact in float32, and so are their products at the highest precision.
 	operands[0].Builder().Precision = hlo.Highest
 	multiply := func(i, j int) hlo.Value { return in.Repeat(hlo.Float32, left[i], right[j]) }
-	// One, three or six passes: those whose pieces are together less than count places down.
+	// One, three or six passes: those whose parts are together less than count places down.
 	var rest hlo.Value
 	for depth := count - 1; depth > 0; depth-- {
 		for i := range depth + 1 {
@@ -51,8 +51,8 @@ func rounded(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	return []hlo.Value{leading.IsFinite().Select(leading.Add(rest), leading)}
 }
 
-// pieces splits x into float32 arrays that are each exact in bfloat16, largest first.
-func pieces(x hlo.Value, count int) (parts []hlo.Value) {
+// split divides x into float32 arrays that are each exact in bfloat16, largest first.
+func split(x hlo.Value, count int) (parts []hlo.Value) {
 	for rest := x.Convert(hlo.Float32); len(parts) < count; {
 		part := rest.Convert(hlo.BFloat16).Convert(hlo.Float32)
 		parts, rest = append(parts, part), rest.Sub(part)
