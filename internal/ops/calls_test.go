@@ -87,7 +87,7 @@ func TestVerifyingFindsAnEntryThatIsNotItsCall(t *testing.T) {
 		},
 	} {
 		c := newCaller(true)
-		_ = c.add(c.matrix(0), number(1.5), 2)
+		_ = c.add(c.matrix(0), c.matrix(0), 1)
 		other := c.calls.last
 		_ = c.add(c.matrix(0), number(1.5), 1)
 		spoil(c, other)
