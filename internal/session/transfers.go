@@ -60,7 +60,8 @@ func (t *transfers) upload(request *wire.Request, d *stream.Stream) error {
 		t.ops.Accessor.Write(&view, c.constant(d.AdoptUpload(cell, data, tape.Stamp{})))
 		return nil
 	}
-	if d.Enter(request.Caller.Caller); request.InBackward || d.Transaction != 0 {
+	d.Enter(request.Caller.Caller)
+	if d.BeginOp(); request.InBackward || d.Transaction != 0 {
 		d.Steps.GoOn()
 	} else {
 		d.Steps.Make(uploadKind.Hash)
