@@ -21,9 +21,10 @@ const (
 	minLinkWork = 512 << 20
 	// Even the lightest layers are divided among this many launches, which spares most of their compile time.
 	minLaunches = 3
-	// A capture of fewer kernels stays whole. On the narrow encoder of the benchmarks, XLA takes 0.1 MB to compile each.
-	minCutCapture = 256
-	// The layers of a longer one share a link until that has this many kernels. More made its replay no faster.
+	// A capture stays whole if it has fewer kernels and fewer equal layers than these. On the narrow encoder of the
+	// benchmarks, XLA takes 0.1 MB to compile each kernel.
+	minCutCapture, minCutLayers = 512, 4
+	// The layers of any other share a link until that has this many kernels. More made the encoder's replay no faster.
 	// A link of more than the second figure would set the peak of its memory.
 	minCapturedLink, maxCapturedLink = 16, 112
 )
@@ -41,10 +42,7 @@ type layers struct {
 }
 
 func (p *planner) cutIntoLayers() {
-	sliced := p.parts
-	if !p.IsCapture || len(sliced[0]) >= minCutCapture {
-		sliced = p.slicesOf(sliced[0])
-	}
+	whole, sliced := p.parts, p.slicesOf(p.parts[0])
 	p.parts = sliced
 	p.makePrograms()
 	l, madeIn := layers{oneRow: make([]int, len(sliced)), crossing: make([]int, len(sliced)), isCapture: p.IsCapture}, map[program.ID]int{}
@@ -66,8 +64,12 @@ func (p *planner) cutIntoLayers() {
 			madeIn[output] = i
 		}
 	}
-	p.parts = nil
+	r := longestRun(l.kinds, l.nodes, 0, len(sliced))
+	if p.IsCapture && len(whole[0]) < minCutCapture && r.end-r.begin < max(minCutLayers*r.period, 1) {
+		sliced = whole
+	}
 	cuts := l.cuts(0, len(sliced))
+	p.parts = nil
 	for i, nodes := range sliced {
 		last := len(p.parts) - 1
 		if last < 0 || slices.Contains(cuts, i) || p.IsCapture && cuts != nil && len(p.parts[last])+len(nodes) > maxCapturedLink {
