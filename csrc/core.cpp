@@ -18,8 +18,6 @@ thread_local int64_t current_trace = 0;
 namespace {
 
 std::atomic<void (*)(tt_exchange*)> core_exchange;
-void (*core_release)(int64_t);
-int64_t* core_dropped;
 // Go's threads do not survive a fork, so a child must never enter it.
 bool forked = false;
 // While a report is being collected, each request names the user's line.
@@ -61,7 +59,7 @@ int poll_signals() {
   TORCH_CHECK(false, message);
 }
 
-// This is the word TT_VIEW_OF_PARAMETER.
+// This is the word TT_PLACE_OF_PARAMETER.
 int64_t views_parameter(const at::Tensor& tensor) {
   if (!tensor.unsafeGetTensorImpl()->autograd_meta()) return 0;
   const auto& base = tensor.is_view() ? tensor._base() : tensor;
@@ -87,11 +85,10 @@ TORCHTPU_EXPORT int torchtpu_thread() {
   return static_cast<int>(at::RecordFunction::currentThreadId());
 }
 
-TORCHTPU_EXPORT void torchtpu_attach(void (*exchange)(tt_exchange*), void (*release)(int64_t),
-                                     int64_t* (*dropped)()) {
+TORCHTPU_EXPORT void torchtpu_attach(void (*exchange)(tt_exchange*), void (*watch)(int64_t),
+                                     int64_t* (*backlog)()) {
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
-  core_dropped = dropped();
-  core_release = release;
+  attach_backlog(backlog(), watch);
   core_exchange = exchange;
 }
 
@@ -104,22 +101,9 @@ void start_runtime() {
   if (forked || !core_exchange) call_python("torchtpu::start");
 }
 
-void release_storage(int64_t handle) noexcept {
-  if (!forked) core_release(handle);
-}
-
-void drop_storage(int64_t handle) noexcept {
-  for (int i = 0; i < TT_DROPPED_SLOTS; ++i) {
-    const std::atomic_ref slot(core_dropped[i]);
-    int64_t held = slot.load();
-    if (held == 0 && slot.compare_exchange_strong(held, handle)) return;
-  }
-  release_storage(handle);
-}
-
 Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
   start_runtime();
-  if (open_reports && verb != TT_ALLOCATE) {
+  if (open_reports && verb != TT_ALLOCATE && verb != TT_HAND_OVER) {
     const double before = thread_seconds();
     raw.site = call_python("torchtpu::call_site")[0].toInt();
     seconds_on_sites += thread_seconds() - before;
@@ -152,6 +136,8 @@ Exchange::~Exchange() {
 int64_t Exchange::send() {
   raw.words = words_.data();
   raw.word_count = static_cast<int64_t>(words_.size());
+  raw.places = places_.data();
+  raw.place_words = static_cast<int64_t>(places_.size());
   core_exchange.load()(&raw);
   if (raw.status == TT_FAILED) {
     const int64_t kind = next();
@@ -213,7 +199,8 @@ void Exchange::tensor(const at::Tensor& tensor) {
   } else if (tensor.layout() != at::kStrided) {
     word(TT_OPAQUE);
   } else if (is_ours(tensor)) {
-    const auto [handle, byte_offset] = locate(tensor.storage());
+    const auto& storage = tensor.storage();
+    const auto [handle, byte_offset, is_own] = locate(storage);
     const int64_t element_size = tensor.element_size();
     int64_t offset = tensor.storage_offset();
     if (byte_offset != 0) {
@@ -225,19 +212,25 @@ void Exchange::tensor(const at::Tensor& tensor) {
     const size_t rank = sizes.size(), start = word(TT_TENSOR).words_.size();
     words_.resize_for_overwrite(start + TT_VIEW_WORDS + 2 * (1 + rank));
     int64_t* view = &words_[start];
-    view[TT_VIEW_STORAGE] = handle;
     view[TT_VIEW_DTYPE] = static_cast<int64_t>(tensor.scalar_type());
     view[TT_VIEW_ELEMENT_SIZE] = element_size;
     view[TT_VIEW_CONJ] = tensor.is_conj();
     view[TT_VIEW_NEG] = tensor.is_neg();
-    view[TT_VIEW_OF_PARAMETER] = views_parameter(tensor);
-    view[TT_VIEW_OFFSET] = offset;
     int64_t *to_sizes = view + TT_VIEW_WORDS, *to_strides = to_sizes + 1 + rank;
     to_sizes[0] = to_strides[0] = static_cast<int64_t>(rank);
+    int64_t end = offset + 1;
     for (size_t d = 0; d < rank; ++d) {
       to_sizes[1 + d] = sizes[d];
       to_strides[1 + d] = strides[d];
+      end += (sizes[d] - 1) * strides[d];
     }
+    is_placed_ &= is_own && storage.device().index() == raw.device &&
+                  (std::cmp_less_equal(end * element_size, storage.nbytes()) || !tensor.numel());
+    places_.resize_for_overwrite(places_.size() + TT_PLACE_WORDS);
+    int64_t* place = places_.end() - TT_PLACE_WORDS;
+    place[TT_PLACE_STORAGE] = handle;
+    place[TT_PLACE_OFFSET] = offset;
+    place[TT_PLACE_OF_PARAMETER] = views_parameter(tensor);
   } else if (tensor.is_cpu() && tensor.dim() == 0) {
     if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
       word(TT_HOST_SCALAR).word(static_cast<int64_t>(tensor.scalar_type()));
@@ -266,8 +259,8 @@ c10::IValue Exchange::next_value(c10::ArrayRef<c10::IValue> arguments) {
   switch (next()) {
     case TT_TENSOR: {
       const int64_t* result = next_record(TT_RESULT_WORDS);
-      auto storage = adopt_storage(result[TT_RESULT_STORAGE], result[TT_RESULT_BYTES],
-                                   static_cast<c10::DeviceIndex>(raw.device));
+      const int64_t handle = handles_.empty() ? result[TT_RESULT_STORAGE] : handles_.pop_back_val();
+      auto storage = adopt_storage(handle, result[TT_RESULT_BYTES], static_cast<c10::DeviceIndex>(raw.device));
       const auto dtype = static_cast<at::ScalarType>(result[TT_RESULT_DTYPE]);
       const auto sizes = next_ints();
       return tensor_on(std::move(storage), dtype, sizes, next_ints());

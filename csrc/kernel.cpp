@@ -33,6 +33,7 @@ OpFacts facts_of(const c10::OperatorHandle& op) {
   return known.ops[address] = {
              .id = exchange.next(),
              .argument_count = op.schema().arguments().size(),
+             .heeds_precision = exchange.next() != 0,
              .returns_list =
                  returns.size() == 1 && returns[0].type()->kind() == c10::TypeKind::ListType,
              .writes_list =
@@ -119,7 +120,7 @@ void run_op(const c10::OperatorHandle& op, Stack* stack) {
     exchange.raw.generator = call.generator;
     exchange.raw.probed = probed;
     exchange.raw.traced = traced;
-    switch (exchange.values(call.arguments()).send()) {
+    switch (exchange.values(call.arguments()).send_call(call.heeds_precision)) {
       case TT_DONE:
         count_list_writes(call);
         return push_results(call, exchange);

@@ -58,6 +58,9 @@ class Exchange {
   Exchange& values(c10::ArrayRef<c10::IValue> values);
   // Returns the reply's status, or throws its error.
   int64_t send();
+  // These two are send for a call and for an allocation, which may not need to enter Go.
+  int64_t send_call(bool heeds_precision);
+  int64_t allocate(int64_t bytes);
 
   bool has_reply() const { return cursor_ < raw.reply_count; }
   int64_t next() { return raw.reply[cursor_++]; }
@@ -71,8 +74,15 @@ class Exchange {
  private:
   void value(const c10::IValue& value);
   void tensor(const at::Tensor& tensor);
+  bool defer(int64_t kind, int64_t epoch, int64_t storages, int64_t bytes, c10::IntArrayRef before);
+  bool follow(const struct Prediction& prediction);
 
   c10::SmallVector<int64_t, 128> words_;
+  c10::SmallVector<int64_t, 8 * TT_PLACE_WORDS> places_;
+  // Whether each tensor is on the request's device, and within a storage that Go knows whole.
+  bool is_placed_ = true;
+  // The handles of the new storages, if the shim has answered, from the last to the first.
+  c10::SmallVector<int64_t, 4> handles_;
   // Nearly every reply fits here.
   int64_t short_reply_[64];
   int64_t cursor_ = 0;
@@ -84,9 +94,11 @@ bool is_forked();
 // The processor time of this thread, less what it took to find the line of each op for a report.
 double script_seconds();
 void start_runtime();
+
+// backlog.cpp
+
+void attach_backlog(int64_t* words, void (*watch)(int64_t));
 void release_storage(int64_t handle) noexcept;
-// Has Go release a storage when it is next entered, which spares a call.
-void drop_storage(int64_t handle) noexcept;
 
 // device.cpp
 
@@ -116,6 +128,8 @@ c10::Allocator* allocator();
 // Where a storage lies: in Go's storage with this handle, or in none if that is zero.
 struct Location {
   int64_t handle, byte_offset;
+  // Whether the storage is Go's own, and no wrapper of an address within that.
+  bool is_own = false;
 };
 Location locate(const c10::Storage& storage);
 c10::Storage adopt_storage(int64_t handle, size_t bytes, c10::DeviceIndex device);
@@ -177,7 +191,7 @@ void register_graphs();
 struct OpFacts {
   int64_t id;
   size_t argument_count;
-  bool returns_list, writes_list;
+  bool heeds_precision, returns_list, writes_list;
 };
 
 // One call of an op, whose arguments are on top of the stack.

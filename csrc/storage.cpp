@@ -10,13 +10,6 @@ void release(void* context) {
   report_release(context);
   release_storage(reinterpret_cast<int64_t>(context));
 }
-void drop(void* context) {
-  report_release(context);
-  drop_storage(reinterpret_cast<int64_t>(context));
-}
-
-// A larger storage gives its memory back at once.
-constexpr size_t kMostDroppedBytes = 1 << 20;
 
 // Libraries find tied weights by data_ptr(), so each storage gets a terabyte of addresses of its
 // own, far above any that a process can map.
@@ -27,13 +20,12 @@ c10::DataPtr data_ptr(int64_t handle, size_t bytes, c10::DeviceIndex device) {
   const int64_t address = bytes == 0 ? 0 : (handle + kFirstRange) << kOffsetBits;
   report_allocation(reinterpret_cast<void*>(handle), bytes, device);
   return {reinterpret_cast<void*>(address), reinterpret_cast<void*>(handle),
-          bytes > kMostDroppedBytes ? release : drop, c10::Device(kTPU, device)};
+          release, c10::Device(kTPU, device)};
 }
 
 c10::DataPtr allocate_on(c10::DeviceIndex device, size_t bytes) {
-  Exchange exchange(TT_ALLOCATE, device);
-  exchange.word(static_cast<int64_t>(bytes)).send();
-  return data_ptr(exchange.next(), bytes, device);
+  const int64_t handle = Exchange(TT_ALLOCATE, device).allocate(static_cast<int64_t>(bytes));
+  return data_ptr(handle, bytes, device);
 }
 
 struct Allocator final : c10::DeviceAllocator {
@@ -83,8 +75,8 @@ c10::Allocator* allocator() {
 
 Location locate(const c10::Storage& storage) {
   const auto& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  if (pointer.get_deleter() == drop || pointer.get_deleter() == release)
-    return {reinterpret_cast<int64_t>(pointer.get_context()), 0};
+  if (pointer.get_deleter() == release)
+    return {reinterpret_cast<int64_t>(pointer.get_context()), 0, true};
   if (storage.nbytes() == 0) return {0, 0};
   // PyTorch wraps raw addresses when it pickles or slices a storage.
   const auto address = reinterpret_cast<int64_t>(pointer.get());

@@ -36,7 +36,7 @@ def test_the_source_agrees_with_the_core(declared):
         ("_messages.py", "gpus: int", "gpus: list[int]", "gpus is list[int], but in Go it is int"),
         ("_groups.py", "torchtpu_set_rank", "torchtpu_rank", "does not declare torchtpu_rank"),
         ("_groups.py", "torchtpu_set_rank(rank)", "torchtpu_set_rank()", "takes ['rank']"),
-        ("_runtime.py", "core.torchtpu_release", "core.torchtpu_free", "torchtpu_attach takes"),
+        ("_runtime.py", "core.torchtpu_watch", "core.torchtpu_free", "torchtpu_attach takes"),
         ("_groups.py", "torchtpu.make_group", "torchtpu.new_group", "no op torchtpu::new_group"),
         ("_registration.py", '"call_site()', '"site()', "core.cpp: there is no op"),
         ("abi.h", "TT_UNSHARE,", "TT_UNSHARE, TT_NOVEL,", "TT_NOVEL has no Go constant"),
@@ -68,7 +68,7 @@ def test_the_compiler_holds_the_shim_to_the_header(parameter, compiles):
     ("old", "new", "message"),
     [
         ("uint64_t seed, offset", "uint64_t offset, seed", "cannot use"),
-        ("torchtpu_release(int64_t handle)", "torchtpu_release(int handle)", "conflicting types"),
+        ("torchtpu_watch(int64_t is_full)", "torchtpu_watch(int is_full)", "conflicting types"),
     ],
 )
 @pytest.mark.slow

@@ -17,10 +17,8 @@ import (
 	"os"
 	"runtime"
 	"sync"
-	"sync/atomic"
 	"unsafe"
 
-	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/kernel"
 	"torchtpu-go/internal/session"
 	"torchtpu-go/internal/wire"
@@ -56,7 +54,6 @@ var frames = sync.Pool{New: func() any {
 
 //export torchtpu_exchange
 func torchtpu_exchange(exchange *C.tt_exchange) {
-	releaseDropped()
 	f := frames.Get().(*frame)
 	f.exchange = exchange
 	r := &f.request
@@ -66,7 +63,8 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 	r.IsDeterministic = exchange.is_deterministic != 0
 	r.Site, r.Generator = int(exchange.site), (*kernel.Generator)(unsafe.Pointer(exchange.generator))
 	r.Words = unsafe.Slice((*int)(unsafe.Pointer(exchange.words)), exchange.word_count)
-	r.Peers = nil
+	r.Places = unsafe.Slice((*int)(unsafe.Pointer(exchange.places)), exchange.place_words)
+	r.WantsPrediction, r.Peers = exchange.wants_prediction != 0, nil
 	if exchange.peers != nil {
 		r.Peers = shimPeers{exchange.peers, exchange.data}
 	}
@@ -77,57 +75,24 @@ func torchtpu_exchange(exchange *C.tt_exchange) {
 		exchange.reply = (*C.int64_t)(C.malloc(C.size_t(8 * count)))
 	}
 	copy(unsafe.Slice((*int)(unsafe.Pointer(exchange.reply)), count), f.reply.Words)
-	exchange.status, exchange.reply_count = C.int64_t(f.reply.Status), count
+	exchange.prediction_words = C.int64_t(f.reply.PredictionWords)
+	exchange.status, exchange.reply_count = C.int64_t(f.reply.Status), count-exchange.prediction_words
 	if f.reply.Warning != nil {
 		exchange.warning = C.CString(*f.reply.Warning)
 	}
 	frames.Put(f)
 }
 
-//export torchtpu_release
-func torchtpu_release(handle C.int64_t) {
-	releaseDropped()
-	release(int(handle))
-}
+//export torchtpu_watch
+func torchtpu_watch(isFull C.int64_t) { current.Watch(isFull != 0) }
 
-func release(handles ...int) {
-	// The caller is a destructor, which cannot raise.
-	if err := current.Release(handles...); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-	}
-}
-
-// dropped holds the handles of storages that the shim has let go, or zeros. They are released before the
-// next request or command, so none can tell that from a release at once.
-var dropped = (*[abi.DroppedSlots]atomic.Int64)(C.calloc(abi.DroppedSlots, C.sizeof_int64_t))
-
-//export torchtpu_dropped
-func torchtpu_dropped() *C.int64_t { return (*C.int64_t)(unsafe.Pointer(dropped)) }
-
-// A slot is emptied only once its storage has been released. Until then the thread that dropped it must wait, or
-// its next cut would keep a tensor that is gone, and so make another program.
-var releasing sync.Mutex
-
-func releaseDropped() {
-	isEmpty := true
-	for i := range dropped {
-		isEmpty = isEmpty && dropped[i].Load() == 0
-	}
-	if isEmpty {
-		return
-	}
-	releasing.Lock()
-	defer releasing.Unlock()
-	handles, slots := make([]int, 0, abi.DroppedSlots), make([]int, 0, abi.DroppedSlots)
-	for i := range dropped {
-		if handle := dropped[i].Load(); handle != 0 {
-			handles, slots = append(handles, int(handle)), append(slots, i)
-		}
-	}
-	release(handles...)
-	for _, i := range slots {
-		dropped[i].Store(0)
-	}
+// torchtpu_backlog gives the session memory for its backlog that the shim may keep.
+//
+//export torchtpu_backlog
+func torchtpu_backlog() *C.int64_t {
+	words := (*C.int64_t)(C.calloc(wire.BacklogSize, C.sizeof_int64_t))
+	current.UseBacklog(unsafe.Slice((*int)(unsafe.Pointer(words)), wire.BacklogSize))
+	return words
 }
 
 // A settled loop keeps only a few megabytes alive, so Go would collect after every few hundred ops. This array, which is never
@@ -138,7 +103,6 @@ var ballast = make([]byte, 8<<20)
 //
 //export torchtpu_command
 func torchtpu_command(command *C.char) *C.char {
-	releaseDropped()
 	return C.CString(string(answer([]byte(C.GoString(command)))))
 }
 

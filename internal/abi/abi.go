@@ -13,8 +13,8 @@ import _ "embed"
 //go:embed abi.h
 var Header string
 
-// DroppedSlots is the number of storages that may wait to be released.
-const DroppedSlots = C.TT_DROPPED_SLOTS
+// OffsetPerKey is what a random key adds to its generator's offset.
+const OffsetPerKey = C.TT_OFFSET_PER_KEY
 
 // The verbs of requests.
 const (
@@ -43,6 +43,7 @@ const (
 	Graph        = C.TT_GRAPH
 	Share        = C.TT_SHARE
 	Unshare      = C.TT_UNSHARE
+	HandOver     = C.TT_HAND_OVER
 )
 
 // The actions on a step.
@@ -116,13 +117,10 @@ const (
 
 // The words of a view record.
 const (
-	ViewStorage     = C.TT_VIEW_STORAGE
 	ViewDType       = C.TT_VIEW_DTYPE
 	ViewElementSize = C.TT_VIEW_ELEMENT_SIZE
 	ViewConj        = C.TT_VIEW_CONJ
 	ViewNeg         = C.TT_VIEW_NEG
-	ViewOfParameter = C.TT_VIEW_OF_PARAMETER
-	ViewOffset      = C.TT_VIEW_OFFSET
 	ViewWords       = C.TT_VIEW_WORDS
 )
 
@@ -142,6 +140,50 @@ const (
 	MemoryPeakReserved  = C.TT_MEMORY_PEAK_RESERVED
 	MemoryLimit         = C.TT_MEMORY_LIMIT
 	MemoryWords         = C.TT_MEMORY_WORDS
+)
+
+// The words of a place.
+const (
+	PlaceStorage     = C.TT_PLACE_STORAGE
+	PlaceOffset      = C.TT_PLACE_OFFSET
+	PlaceOfParameter = C.TT_PLACE_OF_PARAMETER
+	PlaceWords       = C.TT_PLACE_WORDS
+)
+
+// The words of a prediction.
+const (
+	PredictionID        = C.TT_PREDICTION_ID
+	PredictionEpoch     = C.TT_PREDICTION_EPOCH
+	PredictionPrecision = C.TT_PREDICTION_PRECISION
+	PredictionStorages  = C.TT_PREDICTION_STORAGES
+	PredictionBytes     = C.TT_PREDICTION_BYTES
+	PredictionKeys      = C.TT_PREDICTION_KEYS
+	PredictionWords     = C.TT_PREDICTION_WORDS
+)
+
+// The words of the backlog's record, and its limits.
+const (
+	BacklogLock            = C.TT_BACKLOG_LOCK
+	BacklogLength          = C.TT_BACKLOG_LENGTH
+	BacklogAdded           = C.TT_BACKLOG_ADDED
+	BacklogIsWatched       = C.TT_BACKLOG_IS_WATCHED
+	BacklogThread          = C.TT_BACKLOG_THREAD
+	BacklogDevice          = C.TT_BACKLOG_DEVICE
+	BacklogInBackward      = C.TT_BACKLOG_IN_BACKWARD
+	BacklogIsDeterministic = C.TT_BACKLOG_IS_DETERMINISTIC
+	BacklogPrecision       = C.TT_BACKLOG_PRECISION
+	BacklogEpoch           = C.TT_BACKLOG_EPOCH
+	BacklogSpareBytes      = C.TT_BACKLOG_SPARE_BYTES
+	BacklogWords           = C.TT_BACKLOG_WORDS
+	MostEntryWords         = C.TT_MOST_ENTRY_WORDS
+	LastOwnHandle          = C.TT_LAST_OWN_HANDLE
+)
+
+// The kinds of entry in the backlog.
+const (
+	Freed     = C.TT_FREED
+	Allocated = C.TT_ALLOCATED
+	Predicted = C.TT_PREDICTED
 )
 
 // The words of a join record.

@@ -10,7 +10,7 @@
 
 // What a request asks for: its words, and after the arrow those of a reply that is TT_DONE.
 enum {
-  TT_DEFINE,         // the schema's text -> op id
+  TT_DEFINE,         // the schema's text -> op id, whether it heeds the settings for precision
   TT_CALL,           // values -> one tagged value for each result
   TT_ALLOCATE,       // bytes -> storage handle
   TT_RESIZE,         // storage handle, bytes
@@ -35,6 +35,7 @@ enum {
   TT_GRAPH,      // an action, the graph's id -> what the action gives
   TT_SHARE,    // values: one tensor -> an id and its storage's address, if the host can reach that
   TT_UNSHARE,  // that id
+  TT_HAND_OVER,  // nothing. The backlog is to be recorded while the caller goes on.
 };
 
 // The actions on a graph that is captured and replayed. The id zero stands for none.
@@ -117,17 +118,16 @@ enum {
 
 // A record is a fixed number of words, which both sides reach by these names.
 
+enum { TT_VIEW_DTYPE, TT_VIEW_ELEMENT_SIZE, TT_VIEW_CONJ, TT_VIEW_NEG, TT_VIEW_WORDS };
+
+// Each view has a place. A request lists them apart from its words, so that a loop repeats those.
 enum {
-  TT_VIEW_STORAGE,
-  TT_VIEW_DTYPE,
-  TT_VIEW_ELEMENT_SIZE,
-  TT_VIEW_CONJ,
-  TT_VIEW_NEG,
+  TT_PLACE_STORAGE,
+  TT_PLACE_OFFSET,
   // Zero, unless the tensor views a leaf that needs a gradient. Then it is one, plus, while
   // autograd records, the number of edges that lead to that leaf in its graphs.
-  TT_VIEW_OF_PARAMETER,
-  TT_VIEW_OFFSET,
-  TT_VIEW_WORDS,
+  TT_PLACE_OF_PARAMETER,
+  TT_PLACE_WORDS,
 };
 
 // A result has a new storage.
@@ -140,6 +140,56 @@ enum {
   TT_MEMORY_PEAK_RESERVED,
   TT_MEMORY_LIMIT,
   TT_MEMORY_WORDS,
+};
+
+// A prediction lets the shim give a reply again, to any call with the same words and settings. Its
+// record is followed by a list of ints: the places that such a call writes. Another that has the
+// storage of one of those needs Go's answer.
+enum {
+  TT_PREDICTION_ID,
+  // These two are the backlog's, as they must be for the prediction to hold.
+  TT_PREDICTION_EPOCH,
+  TT_PREDICTION_PRECISION,
+  // The number of new storages, their size, and the number of random keys that the call draws.
+  TT_PREDICTION_STORAGES,
+  TT_PREDICTION_BYTES,
+  TT_PREDICTION_KEYS,
+  TT_PREDICTION_WORDS,
+};
+
+// The backlog holds what the shim has answered by itself, and Go has yet to record. It is this
+// record, and then the entries. Either side sets the lock to one while it uses any other word.
+enum {
+  TT_BACKLOG_LOCK,
+  // The words of the entries, and those that have been added since Go last answered a request.
+  TT_BACKLOG_LENGTH,
+  TT_BACKLOG_ADDED,
+  // Not zero while Go is sure to look at the backlog soon.
+  TT_BACKLOG_IS_WATCHED,
+  // Any thread may add a free. The rest is Go's permit for calls and allocations, which holds for
+  // one caller. The thread is zero if there is none.
+  TT_BACKLOG_THREAD,
+  TT_BACKLOG_DEVICE,
+  TT_BACKLOG_IN_BACKWARD,
+  TT_BACKLOG_IS_DETERMINISTIC,
+  // It differs for each precision that the user may choose, and is among a call's settings.
+  TT_BACKLOG_PRECISION,
+  // Only the predictions of this epoch hold.
+  TT_BACKLOG_EPOCH,
+  // The size of the new storages that are sure to fit.
+  TT_BACKLOG_SPARE_BYTES,
+  TT_BACKLOG_WORDS,
+};
+
+// The entries have room for this many words. The shim's own storages have the handles up to the
+// second number.
+enum { TT_MOST_ENTRY_WORDS = 65536, TT_LAST_OWN_HANDLE = 65536 };
+
+// The first word of an entry, with those that follow it. From the last on, it is a prediction's id.
+enum {
+  TT_FREED,      // storage handle
+  TT_ALLOCATED,  // bytes, storage handle
+  TT_PREDICTED,  // site, the generator's seed and offset, the handles of the new storages, places
 };
 
 enum { TT_JOIN_RANK, TT_JOIN_TIMEOUT_MS, TT_JOIN_IS_LATE, TT_JOIN_WORDS };
@@ -180,6 +230,9 @@ enum { TT_SUM, TT_AVERAGE, TT_PRODUCT, TT_MIN, TT_MAX, TT_AND, TT_OR, TT_XOR };
 typedef struct {
   uint64_t seed, offset;
 } tt_generator;
+
+// Each random key adds this to the offset. Code that sets offsets counts on torch.cuda's four.
+enum { TT_OFFSET_PER_KEY = 4 };
 
 // The ways in which the ranks of a group exchange host memory.
 enum {
@@ -222,8 +275,10 @@ typedef struct {
   // Not zero under torch.use_deterministic_algorithms(True).
   int64_t is_deterministic;
   tt_generator* generator;
-  const int64_t* words;
-  int64_t word_count;
+  const int64_t *words, *places;
+  int64_t word_count, place_words;
+  // Not zero for a call that has come before, if the shim would like a prediction of it.
+  int64_t wants_prediction;
   // Host memory, or for TT_JOIN the first argument of `peers`.
   void* data;
   tt_peers peers;
@@ -236,6 +291,8 @@ typedef struct {
   int64_t* reply;
   int64_t reply_count, reply_capacity;
   char* warning;
+  // The number of words after the reply that are a prediction.
+  int64_t prediction_words;
 } tt_exchange;
 
 #ifdef __cplusplus
@@ -245,24 +302,21 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-// The shim leaves the handles of small storages that it has let go in this many slots, which
-// torchtpu_dropped returns. Go releases them when it is next entered, and zeroes their slots.
-enum { TT_DROPPED_SLOTS = 8 };
-
 // The core's functions. Python hands the last four to the shim. A command and its answer are JSON,
 // and the answer is to be passed to torchtpu_free.
 char* torchtpu_command(char* command);
 void torchtpu_free(char* text);
 void torchtpu_use_store(tt_store store);
 void torchtpu_exchange(tt_exchange* request);
-void torchtpu_release(int64_t handle);
-int64_t* torchtpu_dropped(void);
+// Has Go look at the backlog soon, or at once if that is full.
+void torchtpu_watch(int64_t is_full);
+int64_t* torchtpu_backlog(void);
 // It takes the process's exit status, and returns the one to leave with at once, or else -1.
 int torchtpu_stop(int status);
 
 // The shim's functions. Each is explained where it is defined.
-void torchtpu_attach(__typeof__(torchtpu_exchange)* exchange, __typeof__(torchtpu_release)* release,
-                     __typeof__(torchtpu_dropped)* dropped);
+void torchtpu_attach(__typeof__(torchtpu_exchange)* exchange, __typeof__(torchtpu_watch)* watch,
+                     __typeof__(torchtpu_backlog)* backlog);
 void torchtpu_count_reports(int change);
 int torchtpu_current_device(void);
 void torchtpu_fail_trace(const char* reason);

@@ -100,6 +100,16 @@ func (t *Template) AppendNumbers(numbers []uint64, args Args, nextKey func() uin
 	return numbers
 }
 
+// Keys returns the number of random keys that a call of the kernel draws.
+func (t *Template) Keys() (count int) {
+	for _, compute := range t.numbers {
+		if compute == nil {
+			count++
+		}
+	}
+	return count
+}
+
 // Matches reports whether two templates would do the same for a call. It relies on no key.
 func (t *Template) Matches(other *Template, args Args) bool {
 	// Functions cannot be compared, so what they give for the call is.

@@ -16,6 +16,8 @@ type Device interface {
 	Submit(*outcome.Launch) Submitted
 	// Reserve fails unless new storages fit beside those that PyTorch holds.
 	Reserve(bytes, held int) error
+	// Spare returns the most for which Reserve would succeed.
+	Spare(held int) int
 	// Upload fills a new cell with row-major data.
 	Upload(c *tape.Cell, data []byte) error
 	// Download copies the leading corner of a cell. The launch that fills it must have ended, and its flags have been applied.

@@ -2,6 +2,7 @@ package device
 
 import (
 	"errors"
+	"math"
 	"slices"
 	"sync/atomic"
 
@@ -55,6 +56,8 @@ func hasOnlyKnownIntegers(l *outcome.Launch) bool {
 }
 
 func (d *Dry) Reserve(int, int) error { return nil }
+
+func (d *Dry) Spare(int) int { return math.MaxInt / 2 }
 
 func (d *Dry) Upload(c *tape.Cell, data []byte) error {
 	if len(data) < skippedBytes {

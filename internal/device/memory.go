@@ -62,6 +62,8 @@ func (b *budget) Reserve(bytes, held int) error {
 	return nil
 }
 
+func (b *budget) Spare(held int) int { return b.Limit - held }
+
 // admit waits for a launch's executable, and returns it only if the launch fits. This comes before
 // anything is donated, since a donated buffer is gone even if its launch fails.
 func (b *budget) admit(launch *outcome.Launch, entry *cache.Entry) (*pjrt.Executable, error) {

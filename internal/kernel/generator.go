@@ -1,5 +1,7 @@
 package kernel
 
+import "torchtpu-go/internal/abi"
+
 // Generator is the whole state of a random generator. It lives in the shim's generator object,
 // with this layout, so that seeding does not start the runtime.
 type Generator struct {
@@ -9,8 +11,7 @@ type Generator struct {
 // NextKey returns the RandomKey for one op. Saved states depend on this formula.
 func (g *Generator) NextKey() uint64 {
 	const goldenRatio = 0x9e3779b97f4a7c15
-	// torch.cuda's offsets are multiples of four, and code that sets offsets relies on it.
-	g.Offset += 4
+	g.Offset += abi.OffsetPerKey
 	return Mix(Mix(g.Seed) + g.Offset*goldenRatio)
 }
 

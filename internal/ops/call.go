@@ -21,8 +21,10 @@ type invocation struct {
 	op       *op
 	recorder Recorder
 	tape     *tape.Tape
-	reply    *wire.Reply
 	cached   *cachedCall
+	// reply is nil for a call that the shim has answered. handles then lists those that it has given to new storages.
+	reply   *wire.Reply
+	handles []int
 }
 
 // Measure is the counts from which the sizes of a call's results follow.
@@ -35,7 +37,7 @@ type Measure struct {
 // Call records a call, or says in the reply what the shim must do first. If the sizes of its results depend on data
 // that has not been measured, it returns what is to be read, and must be called again with that.
 func (d *Dispatcher) Call(request *wire.Request, r Recorder, reply *wire.Reply, measured []int) (*Measure, error) {
-	in := invocation{d, request, d.ops[request.Op], r, r.On(), reply, nil}
+	in := invocation{d, request, d.ops[request.Op], r, r.On(), nil, reply, nil}
 	args, err := in.decode()
 	args.Measured = measured
 	switch {
@@ -53,6 +55,7 @@ func (d *Dispatcher) Call(request *wire.Request, r Recorder, reply *wire.Reply, 
 		if template := in.choose(args); template != nil && !in.needsProbe(template, args) && !in.needsResize(template, args) {
 			in.begin(template.NewBytes())
 			in.recordWhole(template, args)
+			in.predict(args, template)
 		}
 	}
 	if reply.Status == abi.Done {
@@ -81,8 +84,8 @@ func (in *invocation) begin(newBytes int) {
 	}
 	var first, last, weight *tensor.Storage
 	goesOn := false
-	for i := 0; i < len(in.cached.slots) && weight == nil; i++ {
-		if s := in.cached.slots[i].Arg.View.Storage; s != nil && s.Value() != nil {
+	for i := 0; i < in.cached.slots.Count() && weight == nil; i++ {
+		if s := in.cached.slots.View(i).Storage; s.Value() != nil {
 			if first, last, goesOn = cmp.Or(first, s), s, goesOn || steps.HasComputed(s.Value()); s.Value().IsParameter {
 				weight = s
 			}
@@ -182,12 +185,17 @@ func (in *invocation) record(template *aten.Template, args aten.Args) {
 		var view tensor.View
 		output := &template.Outputs[i]
 		switch {
-		case output.Type.DType == hlo.Invalid:
+		case output.Type.DType == hlo.Invalid && in.reply != nil:
 			in.reply.AddConstant(&output.Constant)
-		case output.Into == nil:
+		case output.Type.DType == hlo.Invalid:
+		case output.Into == nil && in.reply != nil:
 			view = in.newTensor(in.tape, output.Type, output.Strides, in.reply)
+		case output.Into == nil:
+			view = newView(in.tape, output.Type, output.Strides)
+			in.Storages.Put(in.handles[0], view.Storage)
+			in.handles = in.handles[1:]
 		default:
-			if view = args.In(*output.Into).View; output.Returned {
+			if view = args.In(*output.Into).View; output.Returned && in.reply != nil {
 				in.reply.Add(abi.Argument, output.Into.Arg)
 			}
 		}

@@ -12,14 +12,14 @@ import (
 // The cache starts again once their requests add up to this many words.
 const maxCachedWords = 1 << 18
 
-// cachedCall is a call's request, decoded once, with slots for the words that are no part of a signature: the
-// storages and offsets of tensors, and the numbers that are passed at run time. Every other word is
+// cachedCall is a call's request, decoded once, with slots for what is no part of a signature: the
+// places of tensors, and the numbers that are passed at run time. Every other word is
 // compared, so two calls that match it have the same signature, unless their rule branches on a number.
 type cachedCall struct {
 	wording
 	// args shares its lists with the words. Its slots hold what the latest call filled in.
 	args  aten.Args
-	slots []wire.Slot
+	slots wire.Slots
 	// followers holds the entries that came after this one, the latest first.
 	followers [4]*cachedCall
 	// isPlaced says that checkPlacement has passed a call that matched.
@@ -45,9 +45,7 @@ func (c *cachedCall) matches(call *wording) bool {
 	if len(c.words) != len(call.words) || c.heading.Op != call.heading.Op {
 		return false
 	}
-	for i := range c.slots {
-		c.slots[i].Carry(c.words, call.words)
-	}
+	c.slots.Carry(c.words, call.words)
 	return slices.Equal(c.words, call.words) && headings.Equal(&c.heading, &call.heading)
 }
 
@@ -64,17 +62,17 @@ type calls struct {
 }
 
 // find returns the entry for t.call. The decoder is used only if the entry was not foreseen.
-func (t *calls) find(d *wire.Decoder) *cachedCall {
+func (t *calls) find(d *wire.Decoder, places []int) *cachedCall {
 	var c *cachedCall
 	if t.last == nil {
-		c = t.lookUp(d)
+		c = t.lookUp(d, places)
 	} else {
 		followers, i := &t.last.followers, 0
 		for i < len(followers) && followers[i] != nil && !followers[i].matches(&t.call) {
 			i++
 		}
 		if i == len(followers) || followers[i] == nil {
-			i, c = len(followers)-1, t.lookUp(d)
+			i, c = len(followers)-1, t.lookUp(d, places)
 		} else {
 			c = followers[i]
 		}
@@ -87,14 +85,12 @@ func (t *calls) find(d *wire.Decoder) *cachedCall {
 }
 
 // lookUp finds an entry by its key, which has zeros in the slots, or else makes it.
-func (t *calls) lookUp(d *wire.Decoder) *cachedCall {
+func (t *calls) lookUp(d *wire.Decoder, places []int) *cachedCall {
 	call := &t.call
 	t.zeroed = wording{call.heading, append(t.zeroed.words[:0], call.words...)}
 	t.zeros = append(t.zeros[:0], make([]int, len(call.words))...)
-	d.Reset(call.words).Call(call.heading.Op)
-	for i := range d.Slots {
-		d.Slots[i].Carry(t.zeroed.words, t.zeros)
-	}
+	d.Reset(call.words, places).Call(call.heading.Op)
+	d.Carry(t.zeroed.words, t.zeros)
 	t.key = wordings.Append(t.key[:0], &t.zeroed)
 	if c := t.byKey[string(t.key)]; c != nil {
 		return c
@@ -103,23 +99,25 @@ func (t *calls) lookUp(d *wire.Decoder) *cachedCall {
 	if t.byKey == nil || t.words > maxCachedWords {
 		t.byKey, t.words = map[string]*cachedCall{}, 0
 	}
-	c := &cachedCall{wording: wording{call.heading, slices.Clone(call.words)}, args: call.heading}
-	own := d.Fresh()
-	c.args.Values = own.Reset(c.words).Call(call.heading.Op)
-	c.slots = own.Slots
+	c := newCachedCall(call, d, places)
 	t.byKey[string(t.key)], t.words = c, t.words+len(c.words)
+	return c
+}
+
+func newCachedCall(call *wording, d *wire.Decoder, places []int) *cachedCall {
+	c, own := &cachedCall{wording: wording{call.heading, slices.Clone(call.words)}, args: call.heading}, d.Fresh()
+	c.args.Values = own.Reset(c.words, places).Call(call.heading.Op)
+	c.slots = own.Slots
 	return c
 }
 
 // decode returns the call's arguments, which last until the next call. It fails as checkPlacement does.
 func (in *invocation) decode() (aten.Args, error) {
 	in.calls.call = wording{in.headingOf(in.Request), in.Words}
-	c := in.calls.find(&in.decoder)
+	c := in.calls.find(&in.decoder, in.Places)
 	in.cached = c
-	isPlaced := c.isPlaced
-	for i := range c.slots {
-		isPlaced = c.slots[i].Fill(in.Words, &in.Storages, in.tape) && isPlaced
-	}
+	c.slots.Fill(in.Words)
+	isPlaced := c.slots.Place(in.Places, &in.Storages, in.tape) && c.isPlaced
 	if in.verifies {
 		c.verify(in.argsOf(in.Request))
 	} else if isPlaced {

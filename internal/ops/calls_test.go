@@ -20,6 +20,7 @@ type caller struct {
 	*Dispatcher
 	trace
 	handle int
+	places []int
 }
 
 func newCaller(verifies bool) *caller {
@@ -28,9 +29,10 @@ func newCaller(verifies bool) *caller {
 	return c
 }
 
-// matrix gives the words of a view of it, and number those of a float.
+// matrix gives the words of a view of it for the next call, and number those of a float.
 func (c *caller) matrix(offset int) []int {
-	return []int{abi.Tensor, c.handle, aten.CodeOf(hlo.Float32), 4, 0, 0, 0, offset, 2, 2, 2, 2, 2, 1}
+	c.places = append(c.places, c.handle, offset, 0)
+	return []int{abi.Tensor, aten.CodeOf(hlo.Float32), 4, 0, 0, 2, 2, 2, 2, 2, 1}
 }
 
 func number(x float64) []int { return []int{abi.Float, int(math.Float64bits(x))} }
@@ -39,6 +41,7 @@ func (c *caller) call(schema string, args ...[]int) error {
 	var reply wire.Reply
 	_ = c.Define(schema, &reply)
 	request := wire.Request{Op: reply.Words[0], DefaultDType: aten.CodeOf(hlo.Float32), Words: append([]int{len(args)}, slices.Concat(args...)...)}
+	request.Places, c.places = c.places, nil
 	return fault.Catch(func() {
 		if _, err := c.Call(&request, &c.trace, &wire.Reply{}, nil); err != nil {
 			panic(err)

@@ -21,30 +21,38 @@ func (in *invocation) recordEach(args aten.Args) {
 			count = 0
 		}
 	}
-	element := args
-	element.Values = slices.Clone(args.Values)
-	at := func(position int) aten.Args {
-		for i := range args.Values {
-			if args.Values[i].Kind == aten.List {
-				element.Values[i] = args.Values[i].Items[position]
-			}
-		}
-		return element
-	}
-	templates := make([]*aten.Template, max(count, 0))
+	templates, items := make([]*aten.Template, max(count, 0)), itemsOf(args)
 	for i := range templates {
-		templates[i] = in.ruled(i, at(i)).template
+		templates[i] = in.ruled(i, items(i)).template
 	}
 	if len(templates) == 0 || slices.Contains(templates, nil) {
 		in.reply.Status = abi.NeedsComposite
 		return
 	}
-	bytes := 0
+	in.begin(newBytesOf(templates))
+	for i, template := range templates {
+		in.record(template, items(i))
+	}
+	in.predict(args, templates...)
+}
+
+// itemsOf returns a function that gives the arguments at one position of a foreach op's lists. They last until its next use.
+func itemsOf(args aten.Args) func(position int) aten.Args {
+	items := args
+	items.Values = slices.Clone(args.Values)
+	return func(position int) aten.Args {
+		for i := range args.Values {
+			if args.Values[i].Kind == aten.List {
+				items.Values[i] = args.Values[i].Items[position]
+			}
+		}
+		return items
+	}
+}
+
+func newBytesOf(templates []*aten.Template) (bytes int) {
 	for _, template := range templates {
 		bytes += template.NewBytes()
 	}
-	in.begin(bytes)
-	for i, template := range templates {
-		in.record(template, at(i))
-	}
+	return bytes
 }

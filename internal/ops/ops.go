@@ -20,7 +20,8 @@ type Dispatcher struct {
 	PrecisionOf func(thread int) *hlo.Precision
 
 	tiers
-	calls calls
+	calls       calls
+	predictions predictions
 	// traces holds those that have begun and not ended. The id zero stands for none.
 	traces    map[int]*trace
 	lastTrace int
@@ -54,7 +55,7 @@ func New(verifies bool) *Dispatcher {
 
 // Decode returns a decoder for a request. Its results last until the next.
 func (d *Dispatcher) Decode(request *wire.Request) *wire.Decoder {
-	return d.decoder.Reset(request.Words)
+	return d.decoder.Reset(request.Words, request.Places)
 }
 
 var precisionOfPasses = [...]hlo.Precision{1: hlo.Default, 3: hlo.High, 6: hlo.Highest}
@@ -86,8 +87,13 @@ func (d *Dispatcher) argsOf(request *wire.Request) aten.Args {
 
 // newTensor allocates a tensor, and adds it to the reply.
 func (d *Dispatcher) newTensor(on *tape.Tape, t hlo.Type, strides []int, reply *wire.Reply) tensor.View {
+	view := newView(on, t, strides)
+	reply.AddTensor(d.Storages.Add(view.Storage), &view)
+	return view
+}
+
+func newView(on *tape.Tape, t hlo.Type, strides []int) tensor.View {
 	view := tensor.View{DType: t.DType, Sizes: t.Dims, Strides: strides}
 	view.Storage = tensor.NewStorage(on, view.Span()*t.DType.Size())
-	reply.AddTensor(d.Storages.Add(view.Storage), &view)
 	return view
 }

@@ -46,6 +46,7 @@ func (t *tiers) Define(schema string, reply *wire.Reply) error {
 		t.ids[schema], t.ops = parsed.ID, append(t.ops, &op{Op: parsed, endsInWeight: parsed.Kind.IsHeavy && !strings.Contains(parsed.Name, "attention")})
 	}
 	reply.Add(t.ids[schema])
+	reply.AddBool(t.ops[t.ids[schema]].HeedsPrecision())
 	return nil
 }
 

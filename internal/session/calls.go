@@ -55,6 +55,7 @@ func (s *Session) attempt(request *wire.Request, d *stream.Stream, reply *wire.R
 			if s.backend.Counters.Ops++; s.EagerModeOf(request.Thread) != DeferAndFuse {
 				d.Flush()
 			}
+			s.permit(request, d)
 		}
 		return nil, err
 	}

@@ -37,7 +37,11 @@ func newClient(t testing.TB) client {
 	return client{TB: t, Session: session}
 }
 
-func encode(values ...any) []int {
+type message struct{ words, places []int }
+
+func plain(words ...int) message { return message{words: words} }
+
+func encode(values ...any) (m message) {
 	var r wire.Reply
 	r.Add(len(values))
 	for _, value := range values {
@@ -54,26 +58,27 @@ func encode(values ...any) []int {
 			r.Add(abi.Ints)
 			r.AddInts(value)
 		case view:
-			r.Add(abi.Tensor, value.handle, aten.CodeOf(hlo.Float32), 4, 0, 0, 0, value.offset)
+			r.Add(abi.Tensor, aten.CodeOf(hlo.Float32), 4, 0, 0)
 			r.AddInts(value.sizes)
 			r.AddInts(value.strides)
+			m.places = append(m.places, value.handle, value.offset, 0)
 		}
 	}
-	return r.Words
+	return message{r.Words, m.places}
 }
 
-func (c client) send(verb int, op int, words []int, data []byte) (int, *wire.Decoder) {
+func (c client) send(verb int, op int, m message, data []byte) (int, *wire.Decoder) {
 	var reply wire.Reply
 	c.Serve(&wire.Request{
-		Verb: verb, Op: op, Trace: c.trace, Words: words, DefaultDType: aten.CodeOf(hlo.Float32), Generator: &kernel.Generator{},
+		Verb: verb, Op: op, Trace: c.trace, Words: m.words, Places: m.places, DefaultDType: aten.CodeOf(hlo.Float32), Generator: &kernel.Generator{},
 		Data:   func(int) []byte { return data },
 		Passes: func() (int, int) { return 6, 3 },
 	}, &reply)
-	return reply.Status, new(wire.Decoder).Reset(reply.Words)
+	return reply.Status, new(wire.Decoder).Reset(reply.Words, nil)
 }
 
-func (c client) must(verb int, op int, words []int, data []byte) *wire.Decoder {
-	status, reply := c.send(verb, op, words, data)
+func (c client) must(verb int, op int, m message, data []byte) *wire.Decoder {
+	status, reply := c.send(verb, op, m, data)
 	if status != abi.Done {
 		c.Fatalf("verb %d gave status %d and %v", verb, status, reply)
 	}
@@ -83,7 +88,7 @@ func (c client) must(verb int, op int, words []int, data []byte) *wire.Decoder {
 func (c client) op(schema string) int {
 	var text wire.Reply
 	text.AddText(schema)
-	return c.must(abi.Define, 0, text.Words, nil).Int()
+	return c.must(abi.Define, 0, plain(text.Words...), nil).Int()
 }
 
 func nextTensor(reply *wire.Decoder) view {
@@ -96,7 +101,7 @@ func (c client) call(schema string, args ...any) view {
 }
 
 func (c client) put(a bt.Array) view {
-	v := view{handle: c.must(abi.Allocate, 0, []int{4 * len(a.Values)}, nil).Int()}.reshaped(a.Dims...)
+	v := view{handle: c.must(abi.Allocate, 0, plain(4*len(a.Values)), nil).Int()}.reshaped(a.Dims...)
 	c.must(abi.Upload, 0, encode(v), bt.Bytes(a.Values))
 	return v
 }

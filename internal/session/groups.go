@@ -68,7 +68,7 @@ func (t *groups) lowered(id int, call collective.Call) collective.Lowered {
 
 // join replies with a new group's id.
 func (t *groups) join(request *wire.Request, d *stream.Stream, reply *wire.Reply) (err error) {
-	words := new(wire.Decoder).Reset(request.Words)
+	words := new(wire.Decoder).Reset(request.Words, nil)
 	record, ranks := words.Take(abi.JoinWords), words.Ints()
 	rank, timeout := record[abi.JoinRank], time.Duration(record[abi.JoinTimeoutMS])*time.Millisecond
 	group := collective.Alone(rank, slices.Clone(ranks))

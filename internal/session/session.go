@@ -10,7 +10,6 @@ import (
 	"sync/atomic"
 
 	"torchtpu-go/internal/abi"
-	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/ops"
 	"torchtpu-go/internal/stream"
@@ -30,6 +29,7 @@ type Session struct {
 	graphs    *graphs
 	events    *events
 	fallbacks *fallbacks
+	*backlog
 }
 
 // core is what every kind of request needs.
@@ -65,6 +65,7 @@ func Start(machine host.Host) (*Session, error) {
 	s.shares = &shares{transfers: s.transfers, open: map[int]*share{}, attached: map[*tensor.Storage]*share{}}
 	s.graphs = &graphs{core: c, settings: s.settings, groups: s.groups, finished: map[int]*graph{}}
 	s.fallbacks = &fallbacks{core: c, observers: s.observers, areForbidden: fallback == "error", warned: map[string]bool{}}
+	s.backlog = newBacklog(c, s.settings, s.shares)
 	return s, nil
 }
 
@@ -86,7 +87,11 @@ func (s *Session) Serve(request *wire.Request, reply *wire.Reply) {
 	*reply = wire.Reply{Words: reply.Words[:0], Handles: reply.Handles[:0]}
 	if err := stream.Serve(&request.Caller, func() error { return s.serve(request, reply) }); err != nil {
 		// The shim will never see the reply's new tensors.
-		_ = s.Release(reply.Handles...)
+		s.backend.Locked(func() {
+			for _, handle := range reply.Handles {
+				s.ops.Storages.Remove(handle)
+			}
+		})
 		reply.Fail(err)
 	} else if reply.Warning == nil {
 		reply.Warning = s.backend.TakeWarning()
@@ -97,6 +102,9 @@ func (s *Session) serve(request *wire.Request, reply *wire.Reply) (err error) {
 	d, err := s.backend.Stream(request.Device)
 	if err != nil {
 		return err
+	}
+	if request.Verb == abi.HandOver {
+		return s.handOver(request, d)
 	}
 	if c := s.capture.Load(); c != nil {
 		if err := s.graphs.screen(c, request, d); err != nil {
@@ -151,6 +159,7 @@ func (s *Session) serveAtOnce(request *wire.Request, d *stream.Stream, reply *wi
 		bytes, r := words.Int(), s.recorder(request, d)
 		r.Reserve(bytes)
 		reply.Add(s.ops.Storages.Add(tensor.NewStorage(r.On(), bytes)))
+		s.permit(request, d)
 	case abi.Resize:
 		storage, bytes := s.ops.Storages.Get(words.Int()), words.Int()
 		if request.Trace == 0 {
@@ -182,17 +191,6 @@ func (s *Session) serveAtOnce(request *wire.Request, d *stream.Stream, reply *wi
 		}
 	case abi.NoteRoles:
 		s.noteRoles(d, words.Int() != 0, words)
-	}
-	return nil
-}
-
-// Release frees storages, when PyTorch does.
-func (s *Session) Release(handles ...int) (err error) {
-	defer fault.Recover(&err)
-	s.backend.Lock()
-	defer s.backend.Unlock()
-	for _, handle := range handles {
-		s.ops.Storages.Remove(handle)
 	}
 	return nil
 }

@@ -30,7 +30,7 @@ func TestEachTierIsNamed(t *testing.T) {
 func TestAPanicBecomesAnErrorAndFreesTheLock(t *testing.T) {
 	c := newClient(t)
 	add := c.op(addSchema)
-	for _, words := range [][]int{{3, abi.Tensor}, encode(view{handle: 99}, 1, 1)} {
+	for _, words := range []message{plain(3, abi.Tensor), encode(view{handle: 1 << 20}, 1, 1)} {
 		if status, _ := c.send(abi.Call, add, words, nil); status != abi.Failed {
 			t.Errorf("a broken request gave status %d", status)
 		}
@@ -51,9 +51,7 @@ func TestThreadsShareADevice(t *testing.T) {
 			x := c.call(addSchema, start, 0, 1)
 			for range 100 {
 				next := c.call(addSchema, x, thread, 1)
-				if err := c.Release(x.handle); err != nil {
-					t.Error(err)
-				}
+				c.backend.Locked(func() { c.ops.Storages.Remove(x.handle) })
 				x = next
 			}
 			results[thread] = c.get(x)

@@ -15,6 +15,7 @@ const stopPatience = 200 * time.Millisecond
 // not pass for a success, so if the script has ended well, its checks are seen to their end first. Stop returns the failures
 // that nobody has been given, and whether the plugin is still at work, and would crash if it were torn down.
 func (s *Session) Stop(hasEndedWell bool, warn func(string)) (isBusy bool, unread error) {
+	s.backend.Locked(func() { s.backlog.isStopped = true })
 	for _, d := range s.backend.Streams {
 		// A collective that is still under way waits for a rank that will not come.
 		if hasEndedWell && d.Queue.AfterCollectives().IsPassed() {

@@ -19,9 +19,9 @@ func newVerifyingClient(t *testing.T) client {
 	return client{TB: t, Session: session}
 }
 
-func (c client) requireFailure(verb int, op int, words []int, want string) {
+func (c client) requireFailure(verb int, op int, m message, want string) {
 	c.Helper()
-	status, reply := c.send(verb, op, words, nil)
+	status, reply := c.send(verb, op, m, nil)
 	if status != abi.Failed {
 		c.Fatalf("the status is %d", status)
 	}
@@ -44,8 +44,8 @@ func TestVerifyingFindsAnExecutableWhoseKeyLacksTheRoles(t *testing.T) {
 	}
 	for range 2 {
 		record(original)
-		c.must(abi.Synchronize, 0, nil, nil)
+		c.must(abi.Synchronize, 0, plain(), nil)
 	}
 	record(&swapped)
-	c.requireFailure(abi.Synchronize, 0, nil, "cached executable")
+	c.requireFailure(abi.Synchronize, 0, plain(), "cached executable")
 }

@@ -35,6 +35,9 @@ type Backend struct {
 	// Warnings wait here until replies take them to the user. Each kind is given once.
 	Warnings chan string
 
+	// CatchUp is to record the calls that have been made and not yet recorded.
+	CatchUp func()
+
 	printsSchedules bool
 }
 
@@ -58,7 +61,7 @@ func Start(machine host.Host) (*Backend, error) {
 	}
 	b := &Backend{
 		Platform: client.Platform, History: schedule.NewHistory(settings.Verifies), Warnings: make(chan string, 8), printsSchedules: printsSchedules,
-		PolicyOf: func(int) schedule.Policy { return schedule.Policy{} }, Observe: func(*outcome.Launch, device.Submitted) {},
+		PolicyOf: func(int) schedule.Policy { return schedule.Policy{} }, Observe: func(*outcome.Launch, device.Submitted) {}, CatchUp: func() {},
 	}
 	b.Compiler = compile.New(machine, client, settings, func(text string) { b.Warnings <- text })
 	b.Compiler.OnBuilt, b.Counters.compiler, b.Counters.plugin = b.Timeline.add, b.Compiler, client.Plugin()
@@ -70,6 +73,12 @@ func Start(machine host.Host) (*Backend, error) {
 		b.Streams = append(b.Streams, newStream(b, q))
 	}
 	return b, nil
+}
+
+// Lock takes the recording lock, and catches up. So whoever holds it sees every call that has been made.
+func (b *Backend) Lock() {
+	b.Mutex.Lock()
+	b.CatchUp()
 }
 
 // Locked runs a function under the recording lock.

@@ -11,10 +11,10 @@ import (
 
 // Counters count what the backend has done. They need the recording lock.
 type Counters struct {
-	Ops, launches, hostReads int
-	fallbacks                map[string]int
-	compiler                 *compile.Compiler
-	plugin                   *pjrt.Plugin
+	Ops, PredictedOps, launches, hostReads int
+	fallbacks                              map[string]int
+	compiler                               *compile.Compiler
+	plugin                                 *pjrt.Plugin
 	// Comparisons is counted by the queues, and needs no lock.
 	Comparisons atomic.Int64
 }
@@ -22,6 +22,7 @@ type Counters struct {
 // Stats is what torch.tpu.stats() returns.
 type Stats struct {
 	Ops            int            `json:"ops"`
+	PredictedOps   int            `json:"predicted_ops"`
 	Launches       int            `json:"launches"`
 	Compiles       int            `json:"compiles"`
 	CompileSeconds float64        `json:"compile_seconds"`
@@ -46,7 +47,7 @@ func (c *Counters) Stats() Stats {
 	fallbacks := map[string]int{}
 	maps.Copy(fallbacks, c.fallbacks)
 	return Stats{
-		Ops: c.Ops, Launches: c.launches, HostReads: c.hostReads, Fallbacks: fallbacks, Comparisons: int(c.Comparisons.Load()),
+		Ops: c.Ops, PredictedOps: c.PredictedOps, Launches: c.launches, HostReads: c.hostReads, Fallbacks: fallbacks, Comparisons: int(c.Comparisons.Load()),
 		Compiles: int(c.compiler.Compiles.Load()), CacheHits: int(c.compiler.DiskHits.Load()),
 		Uploads: int(c.plugin.Uploads.Load()), Downloads: int(c.plugin.Downloads.Load()),
 		CompileSeconds: time.Duration(c.compiler.CompileTime.Load()).Seconds(),
@@ -55,7 +56,7 @@ func (c *Counters) Stats() Stats {
 
 // Reset zeroes the counters.
 func (c *Counters) Reset() {
-	c.Ops, c.hostReads, c.launches, c.fallbacks = 0, 0, 0, nil
+	c.Ops, c.PredictedOps, c.hostReads, c.launches, c.fallbacks = 0, 0, 0, 0, nil
 	c.Comparisons.Store(0)
 	c.plugin.Uploads.Store(0)
 	c.plugin.Downloads.Store(0)

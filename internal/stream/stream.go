@@ -93,6 +93,11 @@ func (s *Stream) BeginOp() {
 	t.inBackward, t.isDeterministic = s.Caller.InBackward, s.Caller.IsDeterministic
 }
 
+// IsLike reports whether BeginOp would have nothing to do for a caller.
+func (s *Stream) IsLike(c tape.Caller) bool {
+	return s.ID == c.Thread && s.own.inBackward == c.InBackward && s.own.isDeterministic == c.IsDeterministic
+}
+
 // EndOp marks the end of an op, and makes a cut if one is due.
 func (s *Stream) EndOp(kind tape.OpKind) {
 	s.Tape.EndOp(kind)

@@ -74,6 +74,12 @@ func (s *Stream) BeginCall(caller tape.Caller) {
 	}
 }
 
+// MustLook reports whether the present thread's next call may have to wait, or be given an error. If not, that holds for
+// the later ones too, until another thread takes the lock or its own journal is full.
+func (s *Stream) MustLook() bool {
+	return s.Span.IsMet() || s.own.IsFull() || slices.ContainsFunc(s.threads, func(t *thread) bool { return t != s.own && t.LastWrite > t.Span.Awaited })
+}
+
 // AwaitWriter has the request retried if a storage's value is another thread's write, which may yet be undone.
 func (s *Stream) AwaitWriter(v *tape.Value) {
 	if v == nil || !s.MayBeUndone(v) {
@@ -110,7 +116,9 @@ func (s *Stream) Await(c *Caller, signals ...device.Signal) error {
 	}
 	excess := len(s.threads) - maxFailedThreads
 	s.threads = slices.DeleteFunc(s.threads, func(t *thread) bool {
-		t.Settle()
+		if t.Settle(); t.IsIdle() {
+			t.Span.Awaited = max(t.Span.Awaited, t.Calls)
+		}
 		excess--
 		return t != s.own && t.IsIdle() && (t.Span.Failure() == nil || excess >= 0)
 	})

@@ -65,8 +65,9 @@ type Thread struct {
 	Writes []Write
 	// Span is nil on the tape of a trace or a capture, whose work is no call yet.
 	Span *Span
-	// Calls counts those that have ended, and LastBackward is the last that came from a backward pass.
-	Calls, LastBackward Position
+	// Calls counts those that have ended. LastBackward is the last that came from a backward pass, and LastWrite the last
+	// that replaced the value of an earlier one.
+	Calls, LastBackward, LastWrite Position
 	// Transaction is the position that all calls share for now, or zero.
 	Transaction Position
 	// InForward says that autograd has recorded a use of a parameter since the last backward pass.
@@ -224,6 +225,7 @@ func (t *Tape) Overwrite(s Storage, old, next *Value, born Stamp) {
 			if old != nil {
 				old.Retain()
 			}
+			t.LastWrite = now.At
 			t.Writes = append(t.Writes, Write{Storage: s, Old: old, Next: next, Since: since, At: now.At, After: len(t.Nodes)})
 		}
 	}

@@ -12,11 +12,11 @@ import (
 
 // Decoder reads a request's words. Its results share memory with them and with its next use.
 type Decoder struct {
-	words    []int
-	arena    []aten.Arg
-	Storages *Storages
-	// Slots holds the tensors and numbers so far, and length is that of all the words.
-	Slots  []Slot
+	words, places []int
+	arena         []aten.Arg
+	Storages      *Storages
+	// Slots holds those so far, and length is that of all the words.
+	Slots
 	length int
 }
 
@@ -25,8 +25,8 @@ func (d *Decoder) Fresh() *Decoder {
 	return &Decoder{Storages: d.Storages, arena: make([]aten.Arg, 0, len(d.arena))}
 }
 
-func (d *Decoder) Reset(words []int) *Decoder {
-	d.words, d.arena, d.Slots, d.length = words, d.arena[:0], d.Slots[:0], len(words)
+func (d *Decoder) Reset(words, places []int) *Decoder {
+	d.words, d.places, d.arena, d.Slots, d.length = words, places, d.arena[:0], Slots{d.tensors[:0], d.numbers[:0]}, len(words)
 	return d
 }
 
@@ -69,11 +69,11 @@ func (d *Decoder) Args() []aten.Arg {
 func (d *Decoder) Call(op *aten.Op) []aten.Arg {
 	args := d.room()
 	for i := range args {
-		first := len(d.Slots)
+		first := len(d.numbers)
 		d.arg(&args[i])
 		varies := op.Varies(i, &args[i])
-		kept := slices.DeleteFunc(d.Slots[first:], func(b Slot) bool { return !b.IsTensor && !(varies && b.Arg.IsNumber()) })
-		d.Slots = d.Slots[:first+len(kept)]
+		kept := slices.DeleteFunc(d.numbers[first:], func(n numberSlot) bool { return !varies || !n.arg.IsNumber() })
+		d.numbers = d.numbers[:first+len(kept)]
 	}
 	return args
 }
@@ -113,9 +113,9 @@ func (d *Decoder) arg(a *aten.Arg) {
 	}
 	switch tag {
 	case abi.Bool, abi.Int, abi.Float, abi.Complex:
-		d.Slots = append(d.Slots, Slot{Arg: a, at: at})
+		d.numbers = append(d.numbers, numberSlot{a, at})
 	case abi.Tensor:
-		d.Slots = append(d.Slots, Slot{Arg: a, at: at, IsTensor: true, span: a.View.Span()})
+		d.tensors = append(d.tensors, tensorSlot{&a.View, a.View.Span()})
 	}
 }
 
@@ -125,7 +125,8 @@ func (d *Decoder) tensor(a *aten.Arg) {
 		DType: aten.DTypeOf(view[abi.ViewDType]), Conj: view[abi.ViewConj] != 0, Neg: view[abi.ViewNeg] != 0,
 		Sizes: d.Ints(), Strides: d.Ints(),
 	}
-	d.Storages.Place(&a.View, view)
+	d.Storages.Place(&a.View, d.places)
+	d.places = d.places[abi.PlaceWords:]
 	if a.View.DType == hlo.Invalid {
 		// Its bytes can still be moved.
 		a.Kind, a.View.DType = aten.Opaque, hlo.Unsigned(view[abi.ViewElementSize])

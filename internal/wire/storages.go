@@ -6,7 +6,7 @@ import (
 	"torchtpu-go/internal/tensor"
 )
 
-// Storages gives storages small handles, from one up, which the shim turns into addresses.
+// Storages gives storages small handles, from one up, which the shim turns into addresses. The first are for the shim to give.
 type Storages struct {
 	// All has nil for each handle that is free.
 	All  []*tensor.Storage
@@ -27,11 +27,23 @@ func (t *Storages) Add(s *tensor.Storage) (handle int) {
 		t.All[handle-1] = s
 		return handle
 	}
-	if len(t.All) == maxStorages {
+	if t.reserveOwn(); len(t.All) == maxStorages {
 		panic(fault.New(fault.OutOfMemory, "tpu cannot hold more than %d tensors at once", maxStorages))
 	}
 	t.All = append(t.All, s)
 	return len(t.All)
+}
+
+// Put is Add for a handle that the shim has given.
+func (t *Storages) Put(handle int, s *tensor.Storage) {
+	t.reserveOwn()
+	t.All[handle-1] = s
+}
+
+func (t *Storages) reserveOwn() {
+	if t.All == nil {
+		t.All = make([]*tensor.Storage, abi.LastOwnHandle)
+	}
 }
 
 func (t *Storages) Get(handle int) *tensor.Storage {
@@ -44,14 +56,16 @@ func (t *Storages) Get(handle int) *tensor.Storage {
 // Remove frees a storage, when PyTorch does.
 func (t *Storages) Remove(handle int) {
 	t.Get(handle).Free()
-	t.All[handle-1], t.free = nil, append(t.free, handle)
+	if t.All[handle-1] = nil; handle > abi.LastOwnHandle {
+		t.free = append(t.free, handle)
+	}
 }
 
-// Place gives a view the storage and the offset in a view record.
+// Place gives a view the storage and the offset of a place.
 func (t *Storages) Place(v *tensor.View, record []int) {
-	v.Storage, v.Offset = t.Get(record[abi.ViewStorage]), record[abi.ViewOffset]
+	v.Storage, v.Offset = t.Get(record[abi.PlaceStorage]), record[abi.PlaceOffset]
 	if value := v.Storage.Value(); value != nil {
-		if word := record[abi.ViewOfParameter]; word != 0 {
+		if word := record[abi.PlaceOfParameter]; word != 0 {
 			value.IsParameter, value.Edges = true, int32(word-1)
 		}
 		if v.Storage.Tape.MayBeUndone(value) {

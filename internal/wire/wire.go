@@ -28,7 +28,8 @@ type Request struct {
 	AtFullPrecision bool
 	DefaultDType    int
 	Generator       *kernel.Generator
-	Words           []int
+	Words, Places   []int
+	WantsPrediction bool
 	// Data returns the host memory of an Upload or a Download.
 	Data func(bytes int) []byte
 	// Peers belongs to a Join. It is nil for a group whose other ranks are simulated.
@@ -44,6 +45,8 @@ type Reply struct {
 	Warning *string
 	// Handles lists the storages that the words hand over.
 	Handles []int
+	// PredictionWords counts the last words that are a prediction.
+	PredictionWords int
 }
 
 func (r *Reply) Add(words ...int) { r.Words = append(r.Words, words...) }
@@ -88,7 +91,7 @@ func (r *Reply) AddConstant(constant *aten.Arg) {
 
 // Fail makes the reply that of an error. If calls are void, its words tell Python what to undo of its own state.
 func (r *Reply) Fail(err error) {
-	r.Status, r.Words = abi.Failed, append(r.Words[:0], int(fault.KindOf(err)))
+	r.Status, r.Words, r.PredictionWords = abi.Failed, append(r.Words[:0], int(fault.KindOf(err))), 0
 	r.AddText(err.Error())
 	var raised *outcome.Raised
 	if errors.As(err, &raised) {

@@ -99,7 +99,7 @@ def start(world: _world.World | None = None) -> None:
             if world.share_store():
                 core.torchtpu_use_store(bridge.torchtpu_store)
         description: Description = _send("start", host=host)
-        bridge.torchtpu_attach(core.torchtpu_exchange, core.torchtpu_release, core.torchtpu_dropped)
+        bridge.torchtpu_attach(core.torchtpu_exchange, core.torchtpu_watch, core.torchtpu_backlog)
         bridge.torchtpu_mark_started(len(description["devices"]))
         _description = description
         atexit.register(_at_exit)
