@@ -42,6 +42,8 @@ func Lower(p *program.Program, t target.Target, verifies bool) (_ Source, err er
 	// Quick code counts on Python to set the pace, and no Python runs within a compiled or captured graph.
 	if slices.ContainsFunc(p.Kernels, func(k *kernel.Kernel) bool { return k.IsLarge }) {
 		t = t.AtFullEffort()
+	} else if p.IsMerged() {
+		t = t.AtSteadyEffort()
 	}
 	text, err := f.Module(p.Donated())
 	options := Options(t.FlagsFor(f), p.Options, p.Devices())

@@ -18,7 +18,6 @@ func meet(launch *outcome.Launch, offer kernel.Offer) (*kernel.Meeting, error) {
 func (q *Queue) issueCollective(j *job) error {
 	q.ReadFlags()
 	span, first, offer := j.Batch.Span, j.FirstCollective(), j.Offer()
-	mayPart := offer.Joined != nil
 	switch {
 	case span.FailedAt() <= slices.Max(j.Calls):
 		// A rank that cannot launch still tells the others so.
@@ -26,7 +25,10 @@ func (q *Queue) issueCollective(j *job) error {
 	case j.wholeErr != nil:
 		offer.Joined = nil
 	}
-	meeting, err := meet(j.Launch, offer)
+	meeting, err := j.meeting, j.meetingErr
+	if j.meeting = nil; meeting == nil || offer.Key == nil {
+		meeting, err = meet(j.Launch, offer)
+	}
 	switch {
 	case offer.Key == nil:
 		// The collective cannot run without the call that has failed.
@@ -41,7 +43,7 @@ func (q *Queue) issueCollective(j *job) error {
 		return exchangeOnHost(q.Hardware, j.Launch, meeting)
 	case err != nil:
 		span.Fail(first, err)
-	case mayPart && !meeting.Joins:
+	case j.MayRunApart() && !meeting.Joins:
 		if j.flags = runApart(j.Launch, q.runner(meeting)); span.FailedAt() <= slices.Max(j.Calls) {
 			_, _ = meet(j.Launch, kernel.Offer{})
 		}

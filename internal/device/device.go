@@ -14,6 +14,8 @@ type Device interface {
 	// Submit is shown each launch as it is cut, and starts any compile. Those that it keeps run once the Queue is
 	// issued their batch. It needs the recording lock, and may not panic.
 	Submit(*outcome.Launch) Submitted
+	// Merge puts a launch in the place of its parts, if they are all still held. It needs the recording lock.
+	Merge(*outcome.Launch) (_ Submitted, isMerged bool)
 	// Reserve fails unless new storages fit beside those that PyTorch holds.
 	Reserve(bytes, held int) error
 	// Spare returns the most for which Reserve would succeed.

@@ -55,6 +55,8 @@ func hasOnlyKnownIntegers(l *outcome.Launch) bool {
 	})
 }
 
+func (d *Dry) Merge(*outcome.Launch) (Submitted, bool) { return Submitted{}, true }
+
 func (d *Dry) Reserve(int, int) error { return nil }
 
 func (d *Dry) Spare(int) int { return math.MaxInt / 2 }

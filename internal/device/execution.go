@@ -3,9 +3,11 @@ package device
 import (
 	"errors"
 	"strings"
+	"sync"
 
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/memo"
 	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/pjrt"
 	"torchtpu-go/internal/tape"
@@ -16,6 +18,32 @@ type execution struct {
 	running pjrt.Event
 	// flags is held once. It has a buffer only if the launch has checks.
 	flags tape.Cell
+	// parts holds the flags of each part of a merged launch.
+	parts []execution
+}
+
+// maxNumbers is enough for the launches of a step, and is not tuned.
+const maxNumbers = 256
+
+// numbers keeps the latest that have been uploaded. Equal layers pass the same ones, and most launches pass what they did a step ago.
+type numbers struct {
+	lock  sync.Mutex
+	cells memo.Table[*tape.Cell]
+}
+
+// uploaded returns a hold on a cell with some words.
+func (n *numbers) uploaded(hardware pjrt.Device, words []byte) (_ *tape.Cell, err error) {
+	n.lock.Lock()
+	defer n.lock.Unlock()
+	c, known := n.cells.Get(words)
+	if !known {
+		c = new(tape.Cell).Hold()
+		if c.Buffer, err = hardware.Upload(words, hlo.Uint32.String(), []int{len(words) / 4}); err != nil {
+			return nil, classify(err)
+		}
+		n.cells.Put(words, c)
+	}
+	return c.Hold(), nil
 }
 
 // execute gives a launch's outputs their buffers, and does not wait for them to be filled.
@@ -25,12 +53,12 @@ func (q *Queue) execute(launch *outcome.Launch, executable *pjrt.Executable) (*e
 		args[i] = input.Buffer
 	}
 	if len(launch.Numbers) > 0 {
-		numbers, err := q.Hardware.Upload(launch.Numbers, hlo.Uint32.String(), []int{len(launch.Numbers) / 4})
+		numbers, err := q.numbers.uploaded(q.Hardware, launch.Numbers)
 		if err != nil {
-			return nil, classify(err)
+			return nil, err
 		}
-		defer numbers.Destroy()
-		args = append(args, numbers)
+		defer numbers.Release()
+		args = append(args, numbers.Buffer)
 	}
 	results, running, err := executable.Execute(q.Hardware, append(args, q.nan))
 	if err != nil {
@@ -40,11 +68,19 @@ func (q *Queue) execute(launch *outcome.Launch, executable *pjrt.Executable) (*e
 	for i, output := range launch.Outputs {
 		output.Buffer = results[i]
 	}
-	e := &execution{running: running}
-	if e.flags.Hold(); len(launch.MayFail) > 0 {
-		e.flags.Buffer = results[len(launch.Outputs)]
+	e, flags := &execution{running: running, parts: make([]execution, len(launch.Parts))}, results[len(launch.Outputs):]
+	flags = e.takeFlags(launch, flags)
+	for i, part := range launch.Parts {
+		flags = e.parts[i].takeFlags(part, flags)
 	}
 	return e, nil
+}
+
+func (e *execution) takeFlags(launch *outcome.Launch, buffers []pjrt.Buffer) (rest []pjrt.Buffer) {
+	if e.flags.Hold(); len(launch.MayFail) > 0 {
+		e.flags.Buffer, buffers = buffers[0], buffers[1:]
+	}
+	return buffers
 }
 
 func (e *execution) await() error { return classify(e.running.Await()) }

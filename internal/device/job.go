@@ -42,6 +42,8 @@ type job struct {
 	// batch is set in the first job of each batch, and lists all of them.
 	batch  []*job
 	isLast bool
+	// parts holds those that a merged job stands for.
+	parts []*job
 	// entry is nil for a job that the host does. It is for the program in compiled.
 	entry    *cache.Entry
 	compiled *program.Program
@@ -60,8 +62,9 @@ type job struct {
 	execution *execution
 	// meeting is set once a collective has met the other ranks. One that runs on the host does so beside the
 	// launches that follow, and closes exchanged in the end.
-	meeting   *kernel.Meeting
-	exchanged chan struct{}
+	meeting    *kernel.Meeting
+	meetingErr error
+	exchanged  chan struct{}
 	// flags has a byte for each check once they are known, unless flagsErr kept them from being read.
 	flags    []byte
 	flagsErr error
@@ -89,7 +92,7 @@ func (j *job) mustFollow(earlier *job) bool {
 		usesMemory := func(each *job) bool {
 			return slices.ContainsFunc(each.Inputs, func(c *tape.Cell) bool { return c == earlier.Inputs[0] || c == earlier.Outputs[0] })
 		}
-		return j.Collective != nil || usesMemory(j) || slices.ContainsFunc(j.batch, usesMemory)
+		return j.Collective != nil || slices.ContainsFunc(j.members(), func(each *job) bool { return usesMemory(each) || slices.ContainsFunc(each.batch, usesMemory) })
 	}
 	// Other ranks must not be sent what a failed check has made up.
 	return j.Collective != nil && earlier.Batch.IsDoubtful
@@ -134,7 +137,7 @@ func (q *Queue) admitBatch(jobs []*job) {
 			switch {
 			case j.IsRepadding() || slices.Min(j.Calls) >= b.Span.FailedAt():
 			case j.Collective != nil:
-				if j.wholeErr != nil && j.Offer().Joined == nil {
+				if j.wholeErr != nil && !j.MayRunApart() {
 					b.Span.Fail(j.FirstCollective(), j.wholeErr)
 				}
 			case j.wholeErr != nil || failedAt <= b.Last:
@@ -246,6 +249,9 @@ func (q *Queue) await(j *job) (err error) {
 	}
 	if j.entry != nil && j.state != owed {
 		j.entry.Release()
+	}
+	for _, part := range j.parts {
+		part.entry.Release()
 	}
 	return err
 }

@@ -11,6 +11,7 @@ import (
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
+	"torchtpu-go/internal/memo"
 	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/pjrt"
 	"torchtpu-go/internal/program"
@@ -36,7 +37,8 @@ type Queue struct {
 	// onEnd is told of each launch of a program, and when it began.
 	onEnd func(*program.Program, time.Time)
 	// nan is the last argument of every program.
-	nan pjrt.Buffer
+	nan     pjrt.Buffer
+	numbers numbers
 	// stuck is the failure of a collective that never ended.
 	stuck atomic.Pointer[error]
 
@@ -48,7 +50,11 @@ type Queue struct {
 	hasCollectives, isOwing bool
 
 	lock sync.Mutex
-	// jobs holds the launches that have not ended. The first issued of them have been taken up.
+	// held holds the launches that have been issued and not released. watched and givenUp are the first of some that once were.
+	held    []*job
+	watched *job
+	givenUp *outcome.Launch
+	// jobs holds the others that have not ended. The first issued of them have been taken up.
 	jobs    []*job
 	issued  int
 	changed sync.Cond
@@ -70,13 +76,16 @@ func NewQueue(hardware pjrt.Device, compiler *compile.Compiler, limit int, onEnd
 		return nil, err
 	}
 	q := &Queue{Hardware: hardware, nan: nan, compiler: compiler, budget: budget, onEnd: onEnd, mostInFlight: max(compiler.Target.InFlight, leastInFlight)}
-	q.changed.L = &q.lock
+	q.changed.L, q.numbers.cells = &q.lock, memo.New(maxNumbers, func(_ string, c *tape.Cell) { c.Release() })
 	inFlight := make(chan *job, max(q.mostInFlight+maxWaiting, mostLightInFlight))
 	go func() {
 		for {
-			if j := q.next(); q.start(j) {
+			switch j := q.next(); {
+			case j.parts != nil && !q.issueMerged(j):
+				q.unmerge(j)
+			case q.start(j):
 				q.finish(j)
-			} else {
+			default:
 				inFlight <- j
 			}
 		}
@@ -98,7 +107,7 @@ func (q *Queue) Submit(l *outcome.Launch) (s Submitted) {
 	return s
 }
 
-// Issue queues the launches of a batch, and reports whether there are any, and so whether it will End the batch.
+// Issue takes the launches of a batch, to run once they are released, and reports whether there are any, and so whether it will End the batch.
 // It needs the recording lock.
 func (q *Queue) Issue(b *outcome.Batch) bool {
 	var jobs []*job
@@ -126,14 +135,15 @@ func (q *Queue) Issue(b *outcome.Batch) bool {
 	jobs[0].batch, jobs[len(jobs)-1].isLast = jobs, true
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	q.jobs = append(q.jobs, jobs...)
-	q.length.Add(int32(len(jobs)))
-	q.changed.Signal()
+	q.held = append(q.held, jobs...)
 	return true
 }
 
 // start admits a job's batch if that has not been done, and issues the job. It reports whether the job is already over.
 func (q *Queue) start(j *job) (isOver bool) {
+	if j.parts != nil {
+		return q.hasEndedFirst(j)
+	}
 	if j.batch != nil {
 		if err := fault.Catch(func() { q.admitBatch(j.batch) }); err != nil {
 			j.Batch.Span.Fail(j.Batch.First, err)
@@ -168,8 +178,10 @@ func (q *Queue) hasEndedFirst(j *job) bool {
 
 func (q *Queue) finish(j *job) {
 	err := q.await(j)
-	q.collectFlags(j, err)
-	j.noteEnd(err)
+	for _, member := range j.members() {
+		q.collectFlags(member, err)
+		member.noteEnd(err)
+	}
 	q.readFlagsWhile(func() bool { return len(q.unchecked) >= maxUnchecked })
 	q.retire(j)
 }
@@ -204,7 +216,7 @@ func (q *Queue) next() *job {
 func (q *Queue) retire(j *job) {
 	q.lock.Lock()
 	defer q.lock.Unlock()
-	q.unchecked = append(q.unchecked, j)
+	q.unchecked = append(q.unchecked, j.members()...)
 	q.applyFlags()
 	if j.began.Before(q.lastEnd) {
 		j.began = q.lastEnd
@@ -212,10 +224,12 @@ func (q *Queue) retire(j *job) {
 	if j.Program != nil {
 		q.onEnd(j.Program, j.began)
 	}
-	j.ended = time.Now()
-	q.lastEnd = j.ended
+	members := j.members()
+	q.lastEnd = time.Now()
+	members[len(members)-1].ended = q.lastEnd
 	q.jobs, q.issued = slices.Delete(q.jobs, 0, 1), q.issued-1
 	q.length.Add(-1)
 	q.changed.Signal()
+	q.watchHold()
 	close(j.done)
 }

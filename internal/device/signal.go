@@ -71,7 +71,10 @@ func (m *Mark) Time() time.Time {
 }
 
 // Idle returns the signal after everything that has been launched.
-func (q *Queue) Idle() Signal { return q.signalAt(0) }
+func (q *Queue) Idle() Signal {
+	q.Release(nil)
+	return q.signalAt(0)
+}
 
 // Room returns the signal after which the queue is short enough for recording to go on.
 func (q *Queue) Room() Signal { return q.signalAt(q.mostInFlight + maxWaiting) }
@@ -108,13 +111,17 @@ func (q *Queue) signalAt(remaining int) Signal {
 	return q.jobs[len(q.jobs)-1-remaining].done
 }
 
-// markAfter returns the point after the last of the present jobs that matches.
+// markAfter returns the point after the last of the present jobs that matches. It releases any that is held.
 func (q *Queue) markAfter(matches func(*job) bool) *Mark {
 	q.lock.Lock()
 	defer q.lock.Unlock()
+	if slices.ContainsFunc(q.held, matches) {
+		q.release(len(q.held))
+	}
 	for _, j := range slices.Backward(q.jobs) {
 		if matches(j) {
-			return &Mark{Signal: j.done, after: j}
+			members := j.members()
+			return &Mark{Signal: j.done, after: members[len(members)-1]}
 		}
 	}
 	return &Mark{made: time.Now()}

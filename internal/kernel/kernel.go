@@ -73,8 +73,9 @@ type Kernel struct {
 	// Bounder is nil for most kernels, which compute no integers and check nothing.
 	Bounder *hlo.Bounder `key:"-"`
 	id      canon.Digest `key:"id"`
-	// erased is found when it is first needed, under the recording lock.
+	// These two are found when they are first needed, under the recording lock.
 	erased *Erased `key:"-"`
+	weight *Weight `key:"-"`
 }
 
 // Erased is a kernel with its sizes set apart.
@@ -107,7 +108,7 @@ func (k Kernel) sealed() *Kernel {
 	}
 	k.Kind = Hash(fmt.Sprint(k.Name, Outlines(k.Params)))
 	k.WritesInPart = len(k.Outputs) > 0 && k.Func.WritesPartOfParam()
-	k.id, k.erased, k.Bounder = kernels.Sum(&k), nil, nil
+	k.id, k.erased, k.weight, k.Bounder = kernels.Sum(&k), nil, nil, nil
 	// Other ranks supply what a collective gives, so nothing is known of its elements.
 	if k.Collective == nil {
 		k.Bounder = k.Func.Bounder(func(result int, t hlo.Type) bool { return result >= len(k.Outputs) || t.DType.IsInteger() })
@@ -131,6 +132,7 @@ func (k *Kernel) Matches(other *Kernel) bool {
 	}
 	left, right := *k, *other
 	left.erased, right.erased, left.Unfused, right.Unfused = nil, nil, nil, nil
+	left.weight, right.weight = nil, nil
 	return reflect.DeepEqual(&left, &right)
 }
 

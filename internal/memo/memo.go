@@ -27,6 +27,9 @@ func (m Table[V]) Get(key []byte) (V, bool) {
 // Put stores a value under a copy of key.
 func (m Table[V]) Put(key []byte, value V) { m.entries.Add(string(key), value) }
 
+// Remove drops the value of a key, if there is one.
+func (m Table[V]) Remove(key []byte) { m.entries.Remove(string(key)) }
+
 // DeleteFunc drops the values that match.
 func (m Table[V]) DeleteFunc(matches func(V) bool) {
 	for _, key := range m.entries.Keys() {

@@ -77,7 +77,7 @@ func (b *Batch) add(w tape.Write) {
 	held := write{Write: w}
 	if old := w.Old; old != nil {
 		if old.Cell != nil {
-			held.cell = old.Cell.Hold()
+			held.cell = old.Cell.Use()
 		}
 		old.Release()
 	}

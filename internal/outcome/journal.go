@@ -162,7 +162,7 @@ func (j *Journal) Cut(count int, isOneCall bool, bind func()) {
 	for i := first; i < len(b.writes); i++ {
 		// No launch of the batch has been issued, so each cell that one of them fills is still held.
 		if w := &b.writes[i]; w.cell == nil && w.Old != nil && w.Old.Cell != nil {
-			w.cell = w.Old.Cell.Hold()
+			w.cell = w.Old.Cell.Use()
 		}
 	}
 	if j.Calls++; j.Transaction == 0 {

@@ -5,6 +5,7 @@
 package outcome
 
 import (
+	"cmp"
 	"slices"
 
 	"torchtpu-go/internal/kernel"
@@ -37,10 +38,36 @@ type Launch struct {
 	OtherBytes, Bytes, Allocated int
 	// Collective is set if other ranks launch the program too.
 	Collective kernel.Collective
+	// Group is not zero if that is all that the launch does, and it may be merged with others.
+	Group int32
+	// Parts lists the launches that a merged one stands for. They keep their holds, calls and flags.
+	Parts []*Launch
 	// IsTentative says that the other ranks may have other work around the same collectives.
 	IsTentative bool
 	// Failure is an error of ours that came up during the cut. The launch runs, and the next read raises it.
 	Failure error
+}
+
+// Merge returns the launch of a merged program. Its batch only sums up those of its parts.
+func Merge(parts []*Launch, p *program.Program, inputs, outputs []*tape.Cell) *Launch {
+	last := parts[len(parts)-1]
+	l := &Launch{
+		Program: p, Exact: p, Parts: parts, Inputs: inputs, Outputs: outputs, Bytes: last.Bytes, Allocated: last.Allocated,
+		Batch: &Batch{Span: last.Batch.Span, IsOneCall: last.Batch.IsOneCall},
+	}
+	for _, part := range parts {
+		l.Numbers, l.Collective = append(l.Numbers, part.Numbers...), cmp.Or(l.Collective, part.Collective)
+		l.Batch.IsDoubtful = l.Batch.IsDoubtful || part.Batch.IsDoubtful
+	}
+	// The inputs of the earlier parts are now freed only at its end.
+	for _, input := range inputs {
+		if input.IsVacated && !input.Mark.IsDonated {
+			l.Bytes += input.Type.Bytes()
+		}
+	}
+	in, out, donated := p.Bytes()
+	l.OtherBytes = max(l.Bytes-in-out+donated, 0)
+	return l
 }
 
 // Overwritten is such a value, with its ID in the program's graph.
@@ -50,7 +77,7 @@ type Overwritten struct {
 }
 
 // IsRepadding reports whether the launch only changes a value's padding. That is no call's work, so no failure makes it void.
-func (l *Launch) IsRepadding() bool { return l.Calls == nil }
+func (l *Launch) IsRepadding() bool { return l.Calls == nil && l.Parts == nil }
 
 // RunsOnHost reports whether the launch is a collective that needs no program.
 func (l *Launch) RunsOnHost() bool { return l.Collective != nil && l.Collective.RunsOnHost() }
@@ -66,6 +93,9 @@ func (l *Launch) MarkTaken() {
 func (l *Launch) Offer() kernel.Offer {
 	p := l.Program
 	switch first := p.Kernels[p.FirstCollective()]; {
+	case l.Group != 0:
+		// The ranks go on comparing it, or they would not learn that all of them have merged it.
+		return kernel.Offer{Key: first.Key(), Joined: first.Key()}
 	case len(p.Kernels) == 1:
 		return kernel.Offer{Key: first.Key()}
 	case l.IsTentative:
@@ -73,6 +103,9 @@ func (l *Launch) Offer() kernel.Offer {
 	}
 	return kernel.Offer{Key: p.Key()}
 }
+
+// MayRunApart reports whether a launch has other work around its collectives, which the other ranks need not have.
+func (l *Launch) MayRunApart() bool { return l.IsTentative && len(l.Program.Kernels) > 1 }
 
 // FirstCollective returns the call of a launch's first collective.
 func (l *Launch) FirstCollective() tape.Position { return l.Calls[l.Program.FirstCollective()] }

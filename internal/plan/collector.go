@@ -31,11 +31,16 @@ type collected struct {
 	cause           string
 }
 
-// Add notes one launch of a program.
+// Add notes one launch of a program. A merged one takes the place of its parts.
 func (c *Collector) Add(launch *outcome.Launch) *collected {
 	key := string(launch.Program.Key())
 	if c.byKey == nil {
 		c.byKey = map[string]*collected{}
+	}
+	for _, part := range launch.Parts {
+		if p := c.byKey[string(part.Program.Key())]; p != nil {
+			p.launches--
+		}
 	}
 	p := c.byKey[key]
 	if p == nil {
@@ -93,12 +98,16 @@ func (p *collected) render(machine host.Host, variant *program.Program) (Program
 
 // Programs renders what has been collected.
 func (c *Collector) Programs(machine host.Host) (programs []Program, err error) {
-	programs = make([]Program, len(c.programs))
-	for i, p := range c.programs {
-		programs[i], err = p.render(machine, p.Program)
+	programs = []Program{}
+	for _, p := range c.programs {
+		if p.launches <= 0 {
+			continue
+		}
+		rendered, err := p.render(machine, p.Program)
 		if err != nil {
 			return nil, err
 		}
+		programs = append(programs, rendered)
 	}
 	return programs, nil
 }

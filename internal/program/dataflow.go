@@ -28,6 +28,8 @@ type dataflow struct {
 	// clone derives these from the rest. Results holds the type of each output.
 	Results []hlo.Type   `key:"-"`
 	digest  canon.Digest `key:"id"`
+	// weight follows from the kernels, and is found when it is first needed.
+	weight *kernel.Weight `key:"-"`
 }
 
 var dataflows canon.Encoder[dataflow]
@@ -39,7 +41,7 @@ func (d dataflow) clone() *dataflow {
 	for _, k := range d.Kernels {
 		computed = append(computed, k.Outputs...)
 	}
-	d.Results, d.digest = pick(d.outputs, d.Inputs, computed), dataflows.Sum(&d)
+	d.Results, d.digest, d.weight = pick(d.outputs, d.Inputs, computed), dataflows.Sum(&d), nil
 	return &d
 }
 

@@ -29,7 +29,9 @@ type Call struct {
 	// Scope goes before the kernel's name in a program's text.
 	Scope string
 	// Group is not zero for a collective that may share a program with other work, and with collectives of that Group.
-	Group int32
+	// With IsApart, that has to wait until its window is merged.
+	Group   int32
+	IsApart bool
 	// BeginsProgram marks a link of a chain at which a program is to begin.
 	BeginsProgram bool
 }

@@ -23,6 +23,8 @@ type Program struct {
 	scopes []string
 	// devices is set for a program with collectives.
 	devices []int
+	// parts is set for one from Merge.
+	parts []part
 }
 
 // Donation lets an output take the memory of an input.
@@ -105,6 +107,13 @@ func (p *Program) Donated() map[int]int {
 
 // Words returns the length of a launch's numbers, and the places among them of the starts of slices.
 func (p *Program) Words() (count int, starts []int) {
+	if p.parts != nil {
+		for _, each := range p.parts {
+			own, _ := (&Program{dataflow: each.dataflow}).Words()
+			count += own
+		}
+		return count, nil
+	}
 	count = p.variables
 	for _, k := range p.Kernels {
 		for i, role := range k.Roles {
@@ -155,8 +164,17 @@ func (p *Program) Func() *hlo.Func {
 	if count, _ := p.Words(); count > 0 {
 		words = b.Parameter(hlo.Type{DType: hlo.Uint32, Dims: []int{count}})
 	}
+	build := p.build
+	if p.parts != nil {
+		build = p.buildParts
+	}
+	outputs, flags := build(&b, inputs, words)
+	return b.Finish(append(outputs, flags...)...)
+}
+
+func (p *Program) build(b *hlo.Builder, inputs []hlo.Value, words hlo.Value) (outputs, flags []hlo.Value) {
 	used, pinned := p.variables, p.Pinned
-	results, failures := p.inline(&b, inputs, func(role kernel.Role, t hlo.Type) hlo.Value {
+	outputs, failures := p.inline(b, inputs, func(role kernel.Role, t hlo.Type) hlo.Value {
 		if role == kernel.Sizes {
 			return words.Narrow(0, 0, p.variables).Bitcast(t.DType)
 		}
@@ -170,7 +188,7 @@ func (p *Program) Func() *hlo.Func {
 		return words.Narrow(0, used-count, count).Bitcast(t.DType).Reshape(t.Dims...)
 	})
 	if len(failures) > 0 {
-		results = append(results, hlo.Stack(0, failures...).Convert(hlo.Uint8))
+		flags = append(flags, hlo.Stack(0, failures...).Convert(hlo.Uint8))
 	}
-	return b.Finish(results...)
+	return outputs, flags
 }

@@ -9,7 +9,9 @@ import (
 // cutAtCollectives sets apart each collective that may not join the work around it. Those that may still belong to one
 // group in each program. A check must have passed before the data behind it is sent, so it cannot share their program either.
 func (p *planner) cutAtCollectives() {
-	isApart := func(n *program.Node) bool { return n.Kernel.Collective != nil && (n.Group == 0 || p.Cut == Layers) }
+	isApart := func(n *program.Node) bool {
+		return n.Kernel.Collective != nil && (n.Group == 0 || n.IsApart || p.Cut == Layers)
+	}
 	p.splitBefore(func(earlier []int, n *program.Node) bool {
 		return isApart(n) || isApart(&p.Nodes[earlier[0]]) || n.Kernel.Collective != nil && slices.ContainsFunc(earlier, func(i int) bool {
 			other := &p.Nodes[i]

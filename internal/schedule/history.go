@@ -16,6 +16,7 @@ type History struct {
 	starts  memo.Fading[Starts]
 	// uploads holds the dtypes and ranks of the uploads that a program has wanted padded.
 	uploads memo.Fading[struct{}]
+	windows windows
 	// These change no schedule.
 	tables tables
 	maker  program.Maker
@@ -25,19 +26,29 @@ type History struct {
 func NewHistory(verifies bool) *History {
 	return &History{
 		Padding: padding.NewHistory(verifies), starts: memo.NewFading[Starts](1 << 12), uploads: memo.NewFading[struct{}](1 << 8),
-		maker: program.Maker{Verifies: verifies},
+		windows: windows{byHash: memo.NewFading[returns](1 << 12), misses: memo.NewFading[int](1 << 14)}, maker: program.Maker{Verifies: verifies},
 	}
 }
 
 // Reset makes later work run as it would in a new process.
-func (h *History) Reset() { *h = *NewHistory(h.maker.Verifies) }
+func (h *History) Reset() {
+	marks := h.windows.marks
+	*h = *NewHistory(h.maker.Verifies)
+	h.windows.marks = marks
+}
 
 func (h *History) String() string {
-	unpinned := 0
+	unpinned, merged := 0, 0
 	for s := range h.starts.Values() {
 		unpinned += min(s.changes, 1)
 	}
-	return fmt.Sprintf("%vprograms whose slices have moved: %d\nkinds of upload that are padded: %d\n", h.Padding, unpinned, h.uploads.Len())
+	for r := range h.windows.byHash.Values() {
+		if r.isEarned {
+			merged++
+		}
+	}
+	return fmt.Sprintf("%vprograms whose slices have moved: %d\nkinds of upload that are padded: %d\nruns of launches that are merged: %d\n",
+		h.Padding, unpinned, h.uploads.Len(), merged)
 }
 
 // NotePaddedUpload says that an upload has had to be sent again with padding.

@@ -15,9 +15,7 @@ import (
 
 // These were measured on the CPU backend, with the compiled GPT step and SmolLM2 token of the benchmarks.
 const (
-	// Work is counted in bytes read. A processor does a few multiplications in the time that it reads one.
-	productsPerByte = 4
-	// A launch costs about as much as reading 5 MiB, which is a hundredth of this. Lighter layers share a launch.
+	// Work is counted in bytes read, and this is about a hundred times launchWork. Lighter layers share a launch.
 	minLinkWork = 512 << 20
 	// Even the lightest layers are divided among this many launches, which spares most of their compile time.
 	minLaunches = 3
@@ -123,7 +121,7 @@ func (p *planner) workOf(nodes []int) (work int, isOneRow bool) {
 			// The sizes of a matmul's two factors and its result multiply to the square of its products.
 			slices.Sort(sizes)
 			result := p.Types[n.First]
-			work += int(math.Sqrt(float64(sizes[len(sizes)-1])*float64(sizes[len(sizes)-2])*float64(result.Elements()))) / productsPerByte
+			work += int(math.Sqrt(float64(sizes[len(sizes)-1])*float64(sizes[len(sizes)-2])*float64(result.Elements()))) / kernel.ProductsPerByte
 			isOneRow = len(result.Dims) > 0 && result.Elements() == result.Dims[len(result.Dims)-1]
 		}
 	}

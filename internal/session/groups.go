@@ -13,6 +13,7 @@ import (
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/memo"
+	"torchtpu-go/internal/program"
 	"torchtpu-go/internal/stream"
 	"torchtpu-go/internal/tape"
 	"torchtpu-go/internal/tensor"
@@ -209,21 +210,21 @@ func (t *groups) collect(request *wire.Request, d *stream.Stream) error {
 	}
 	t.hasExchanged = t.hasExchanged || call.Name != "barrier"
 	// A dry plan shows a TPU's programs, in which collectives do not go through the host.
-	c, joined := t.captureOn(d), 0
-	if mayJoin := !group.IsOnHost || group.IsAlone && d.Device == d.Dry; mayJoin && lowered.IsSymmetric && (c != nil || d.Promises+d.Graphs > 0) {
-		joined = id
+	c, joining := t.captureOn(d), program.Call{}
+	if mayJoin := !group.IsOnHost || group.IsAlone && d.Device == d.Dry; mayJoin && lowered.IsSymmetric {
+		joining.Group, joining.IsApart = int32(id), c == nil && d.Promises+d.Graphs == 0
 	}
 	if c != nil {
 		c.groups = append(c.groups, id)
-		t.record(on, &lowered, inputs, outputs, joined, func() {})
+		t.record(on, &lowered, inputs, outputs, joining, func() {})
 		return nil
 	}
 	// Other ranks must see the collectives in the order of their calls.
 	d.FlushOthers()
 	d.Steps.GoOn()
-	t.record(on, &lowered, inputs, outputs, joined, func() {
-		if joined == 0 {
-			d.Flush()
+	t.record(on, &lowered, inputs, outputs, joining, func() {
+		if joining.Group == 0 || joining.IsApart {
+			d.CutAll()
 		}
 	})
 	t.backend.Counters.Ops++
@@ -249,8 +250,8 @@ func viewsOf(name string, items []aten.Arg, on *tape.Tape) (views []*tensor.View
 	return views, types
 }
 
-// record records a call's kernels. joined is the exchange's program.Call.Group, and cut comes before and after it.
-func (t *groups) record(on *tape.Tape, l *collective.Lowered, inputs, outputs []*tensor.View, joined int, cut func()) {
+// record records a call's kernels. joining has the exchange's Group and IsApart, and cut comes before and after it.
+func (t *groups) record(on *tape.Tape, l *collective.Lowered, inputs, outputs []*tensor.View, joining program.Call, cut func()) {
 	var operands []*tape.Value
 	for _, view := range inputs {
 		operands = append(operands, t.ops.Accessor.Read(view))
@@ -263,7 +264,7 @@ func (t *groups) record(on *tape.Tape, l *collective.Lowered, inputs, outputs []
 	results := on.Record(l.Exchange, operands, nil)
 	exchanged, isWhole := &results[0], l.Unpack == nil && len(outputs) == 1
 	operands[0].Release()
-	if on.Last().Group = int32(joined); isWhole && joined == 0 {
+	if on.Last().Group, on.Last().IsApart = joining.Group, joining.IsApart; isWhole && (joining.Group == 0 || joining.IsApart) {
 		exchanged.Replaces = operands[0]
 	}
 	// A whole tensor is written before the cut, so that the exchange may take its memory.

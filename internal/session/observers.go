@@ -32,6 +32,12 @@ func (o *observers) observe(l *outcome.Launch, submitted device.Submitted) {
 	for _, collector := range o.collectors {
 		collector.Add(l)
 	}
+	if l.Parts != nil {
+		if submitted.Compiles {
+			o.report(explain.Event{Kind: explain.Compile, Site: int(l.Parts[0].Sites[0]), Cause: "the loop is steady, so its launches are merged"}, &submitted.Entry.CompileTime)
+		}
+		return
+	}
 	if o.run != nil {
 		o.run.Add(l)
 	}

@@ -55,6 +55,9 @@ func (s *Stream) launchOf(t *thread, p *schedule.Launch) *outcome.Launch {
 		if l.Collective == nil {
 			l.Collective = n.Kernel.Collective
 		}
+		if n.IsApart {
+			l.Group = n.Group
+		}
 		for ; len(overwritten) > 0 && overwritten[0] >= first && overwritten[0] < s.work.Nodes[i].End(); overwritten = overwritten[1:] {
 			l.Overwritten = append(l.Overwritten, outcome.Overwritten{ID: next + overwritten[0] - first, Value: s.work.Values[overwritten[0]]})
 		}
@@ -75,7 +78,7 @@ func (s *Stream) bindInputs(t *thread, l *outcome.Launch, ids []program.ID) {
 			s.repad(t, v, wanted, l)
 		}
 		v.Cell.Age()
-		l.Inputs[i], l.OtherBytes = v.Cell.Hold(), l.OtherBytes-wanted.Bytes()
+		l.Inputs[i], l.OtherBytes = v.Cell.Use(), l.OtherBytes-wanted.Bytes()
 	}
 	l.OtherBytes += s.Memory.Held
 }
@@ -136,7 +139,7 @@ func (s *Stream) AdoptUpload(c *tape.Cell, data []byte, made tape.Stamp) *tape.V
 
 // repad moves a value to a cell with the padding that a launch needs.
 func (s *Stream) repad(t *thread, v *tape.Value, wanted hlo.Type, user *outcome.Launch) {
-	from := v.Cell.Hold()
+	from := v.Cell.Use()
 	l := &outcome.Launch{Inputs: []*tape.Cell{from}, Uploaded: from.HostCopy}
 	switch {
 	case user.RunsOnHost():

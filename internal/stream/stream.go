@@ -47,6 +47,9 @@ type thread struct {
 	leftAt int
 	// awaited is the last call whose failure it has looked for on its way to another device.
 	awaited tape.Position
+	// members holds the launches in its window.
+	window  schedule.Window
+	members []*outcome.Launch
 }
 
 func newStream(b *Backend, q *device.Queue) *Stream {
@@ -74,8 +77,9 @@ func (s *Stream) Enter(caller tape.Caller) {
 func (s *Stream) switchTo(id int) {
 	s.own.leftAt = s.cuts
 	if s.own = s.threadOf(id); s.own == nil {
-		s.own = &thread{Journal: outcome.NewJournal(id, &s.Memory, s.Queue.Limit, s.Queue.Issue)}
-		s.threads = append(s.threads, s.own)
+		t := &thread{}
+		t.Journal = outcome.NewJournal(id, &s.Memory, s.Queue.Limit, func(b *outcome.Batch) bool { return s.issue(t, b) })
+		s.own, s.threads = t, append(s.threads, t)
 	}
 	s.Thread = s.own.Thread
 }
@@ -103,7 +107,7 @@ func (s *Stream) EndOp(kind tape.OpKind) {
 	s.Tape.EndOp(kind)
 	switch schedule.Due(s.Thread) {
 	case schedule.Last:
-		s.Flush()
+		s.CutAll()
 	case schedule.Next:
 		s.cut(s.own, s.policy(s.own, schedule.Next))
 	}
@@ -146,7 +150,7 @@ func (s *Stream) alone(policy schedule.Policy, record func()) {
 	s.Flush()
 	record()
 	s.cut(s.own, policy)
-	s.Restart()
+	s.Flush()
 }
 
 func (s *Stream) policy(t *thread, cut schedule.Cut) schedule.Policy {
@@ -158,7 +162,15 @@ func (s *Stream) policy(t *thread, cut schedule.Cut) schedule.Policy {
 // Flush cuts all the pending work of the present thread.
 func (s *Stream) Flush() { s.flush(s.own) }
 
+// CutAll is Flush for a collective, which goes on with the thread's window.
+func (s *Stream) CutAll() { s.cutAll(s.own) }
+
 func (s *Stream) flush(t *thread) {
+	s.cutAll(t)
+	s.endWindow(t)
+}
+
+func (s *Stream) cutAll(t *thread) {
 	for len(t.Nodes)+len(t.Writes) > 0 {
 		s.cut(t, s.policy(t, schedule.Last))
 	}
@@ -184,6 +196,7 @@ func (s *Stream) FlushAll() {
 func (s *Stream) issueTransactions() {
 	for _, t := range s.threads {
 		t.IssueEarly()
+		s.endWindow(t)
 	}
 }
 

@@ -159,6 +159,7 @@ func (s *Stream) RaiseEarly(c *Caller, awaitsCollectives bool) error {
 		if s.Enter(c.Caller); s.own.inBackward || s.HasChecks() {
 			s.Flush()
 		}
+		s.endWindow(s.own)
 	})
 	exchanges := s.Queue.AfterCollectives()
 	if s != s.backend.Streams[c.Device] && !exchanges.IsPassed() {

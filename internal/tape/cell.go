@@ -31,7 +31,24 @@ type Cell struct {
 	HostCopy   []byte
 	// HeldBackBy is the thread whose open transaction uses the cell, and has not been issued.
 	HeldBackBy *Thread
-	memory     *Memory
+	// IsVacated says that no value has the cell any more. Uses counts the launches and the writes that have been given it.
+	IsVacated bool
+	Uses      int32
+	Mark      Mark
+	memory    *Memory
+}
+
+// Mark is what package schedule has noted of a cell, in the last window that had it.
+type Mark struct {
+	Window       int
+	Number, Uses int32
+	IsDonated    bool
+}
+
+// Use is Hold for a launch that takes the cell, or a write that may give it back. It needs the recording lock.
+func (c *Cell) Use() *Cell {
+	c.Uses++
+	return c.Hold()
 }
 
 // IsVoid reports whether the cell's call is known to be void.
@@ -88,7 +105,7 @@ func (m *Memory) Revive(v *Value, c *Cell) {
 }
 
 func (m *Memory) hold(v *Value, c *Cell) {
-	v.Cell, c.memory, m.Held = c.Hold(), m, m.Held+c.Type.Bytes()
+	v.Cell, c.memory, c.IsVacated, m.Held = c.Hold(), m, false, m.Held+c.Type.Bytes()
 	if m.Watch != nil {
 		m.Watch(c, true)
 	}
@@ -99,7 +116,7 @@ func (m *Memory) NotePeak() { m.Peak = max(m.Peak, m.Held) }
 
 // Vacate ends the value's hold.
 func (c *Cell) Vacate() {
-	c.memory.Held -= c.Type.Bytes()
+	c.memory.Held, c.IsVacated = c.memory.Held-c.Type.Bytes(), true
 	if c.memory.Watch != nil {
 		c.memory.Watch(c, false)
 	}

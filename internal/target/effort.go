@@ -19,6 +19,15 @@ func (t Target) AtFullEffort() Target {
 	return t
 }
 
+// AtSteadyEffort returns the target for a merged program.
+func (t Target) AtSteadyEffort() Target {
+	if t.QuickFlags != nil {
+		t.QuickFlags = maps.Clone(t.QuickFlags)
+		maps.Copy(t.QuickFlags, t.SteadyFlags)
+	}
+	return t
+}
+
 // FlagsFor returns the flags for a program that has been through the target's passes.
 func (t Target) FlagsFor(f *hlo.Func) map[string]any {
 	flags := maps.Clone(t.Flags)

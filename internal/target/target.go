@@ -18,6 +18,8 @@ type Target struct {
 	Flags map[string]any
 	// QuickFlags go on top of those for a program with too little work to be worth optimising.
 	QuickFlags map[string]any
+	// SteadyFlags go on top of those in turn for a merged program, which is sure to run many times.
+	SteadyFlags map[string]any
 	// Passes run in order, and leave no composite.
 	Passes []Pass
 	// JAXKernels are tried before Kernels. They bring their own arithmetic, so no pass opens a composite that one takes.

@@ -25,6 +25,8 @@ var Target = target.Target{
 		"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": true,
 		"xla_cpu_use_fusion_emitters": false, "xla_cpu_parallel_codegen_split_count": 1,
 	},
+	// These take a quarter off a merged replay of the narrow encoder in the benchmarks, for less than twice the compile.
+	SteadyFlags: map[string]any{"xla_backend_optimization_level": 2, "xla_cpu_parallel_codegen_split_count": 2},
 	Passes: []target.Pass{
 		target.SplitLongContractions, target.ChooseKernels, convolveGroupsApart, target.InlineComposites,
 		widenLongSums, findExtremaInLanes, pinBFloat16Operands, moveNarrowFloatsAsBits, target.AddFences,

@@ -1,0 +1,47 @@
+package kernel
+
+import (
+	"math"
+	"strings"
+
+	"torchtpu-go/internal/hlo"
+)
+
+// ProductsPerByte is the multiplications that a processor does in the time that it reads one byte.
+const ProductsPerByte = 4
+
+// Weight is a rough measure of what it takes to compile and to run some kernels.
+type Weight struct {
+	Instructions int
+	// Work is counted in bytes.
+	Work int
+	// HasProducts says that there is a matmul or a convolution.
+	HasProducts bool
+}
+
+func (w *Weight) Add(other Weight) {
+	w.Instructions, w.Work, w.HasProducts = w.Instructions+other.Instructions, w.Work+other.Work, w.HasProducts || other.HasProducts
+}
+
+// Weight needs the recording lock.
+func (k *Kernel) Weight() Weight {
+	if k.weight != nil {
+		return *k.weight
+	}
+	k.weight = &Weight{}
+	for in := range k.Func.Walk() {
+		if k.weight.Instructions++; strings.HasSuffix(in.Name(), "dot_general") || strings.HasSuffix(in.Name(), ".convolution") {
+			// The sizes of the two factors and of the result multiply to the square of the products.
+			operands := in.Operands()
+			square := float64(operands[0].Elements()) * float64(operands[1].Elements()) * float64(in.Results()[0].Elements())
+			k.weight.Add(Weight{Work: int(math.Sqrt(square)) / ProductsPerByte, HasProducts: true})
+		}
+	}
+	// Most of what lies between its operands and its results is never stored.
+	for _, types := range [][]hlo.Type{k.Params, k.Outputs} {
+		for _, t := range types {
+			k.weight.Work += t.Bytes()
+		}
+	}
+	return *k.weight
+}
