@@ -167,8 +167,8 @@ int64_t Exchange::send_call(bool heeds_precision) {
   const size_t length = words_.size();
   const tt_passes passes = heeds_precision ? passes_asked_for() : tt_passes{};
   const int64_t precision = peek(TT_BACKLOG_PRECISION);
-  words_.append(
-      {raw.op, raw.default_dtype, raw.at_full_precision, passes.matmul, passes.convolution, precision});
+  words_.append({raw.op, raw.default_dtype, raw.at_full_precision, passes.matmul,
+                 passes.convolution, precision});
   const uint64_t hash = hash_of(words_);
   const auto found = known.by_hash.find(hash);
   if (found == known.by_hash.end() || !std::ranges::equal(found->second.key, words_)) {
@@ -181,7 +181,8 @@ int64_t Exchange::send_call(bool heeds_precision) {
   words_.resize(length);
   const int64_t status = send();
   // The precision was read before this thread had the permit, so it may have been another's.
-  if (const int64_t* record = raw.reply + raw.reply_count; raw.prediction_words > 0 && record[TT_PREDICTION_PRECISION] == precision) {
+  if (const int64_t* record = raw.reply + raw.reply_count;
+      raw.prediction_words > 0 && record[TT_PREDICTION_PRECISION] == precision) {
     next.reply.assign(raw.reply, raw.reply + raw.reply_count);
     next.record.assign(record, record + raw.prediction_words);
     known.enter_epoch(record[TT_PREDICTION_EPOCH]);

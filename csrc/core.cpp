@@ -260,7 +260,8 @@ c10::IValue Exchange::next_value(c10::ArrayRef<c10::IValue> arguments) {
     case TT_TENSOR: {
       const int64_t* result = next_record(TT_RESULT_WORDS);
       const int64_t handle = handles_.empty() ? result[TT_RESULT_STORAGE] : handles_.pop_back_val();
-      auto storage = adopt_storage(handle, result[TT_RESULT_BYTES], static_cast<c10::DeviceIndex>(raw.device));
+      auto storage =
+          adopt_storage(handle, result[TT_RESULT_BYTES], static_cast<c10::DeviceIndex>(raw.device));
       const auto dtype = static_cast<at::ScalarType>(result[TT_RESULT_DTYPE]);
       const auto sizes = next_ints();
       return tensor_on(std::move(storage), dtype, sizes, next_ints());

@@ -19,8 +19,8 @@ constexpr int64_t kFirstRange = int64_t{1} << 17;
 c10::DataPtr data_ptr(int64_t handle, size_t bytes, c10::DeviceIndex device) {
   const int64_t address = bytes == 0 ? 0 : (handle + kFirstRange) << kOffsetBits;
   report_allocation(reinterpret_cast<void*>(handle), bytes, device);
-  return {reinterpret_cast<void*>(address), reinterpret_cast<void*>(handle),
-          release, c10::Device(kTPU, device)};
+  return {reinterpret_cast<void*>(address), reinterpret_cast<void*>(handle), release,
+          c10::Device(kTPU, device)};
 }
 
 c10::DataPtr allocate_on(c10::DeviceIndex device, size_t bytes) {
