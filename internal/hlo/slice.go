@@ -133,10 +133,24 @@ func (x Value) UpdateAlong(dim int, box, start Value) Value {
 	return x.Update(box, x.startsAlong(dim, start))
 }
 
-// The box's padding must not overwrite anything, so it takes the values that are already there.
+// The box's padding must not overwrite anything, so it takes the values that are already there. Where it would reach past
+// the end, the box starts earlier and its elements are shifted. To extend the array instead would copy all of it.
 func padUpdate(p *padder, in *instr, operands []Value) []Value {
-	x, box, starts := p.withSlack(operands[0], in.operands[1]), operands[1], operands[2:]
-	box = p.masked(in.operands[1], Range(0, box.Rank()), x.DynamicSlice(starts, box.Dims()))
+	x, box, starts := operands[0], operands[1], slices.Clone(operands[2:])
+	shifts := make([]Value, box.Rank())
+	for d, start := range operands[2:] {
+		if size := min(box.Dim(d), x.Dim(d)); p.varies(in.operands[1], d) {
+			starts[d], box = start.Min(x.Dim(d)-size), box.Resize(With(box.Dims(), d, size))
+			shifts[d] = start.Sub(starts[d])
+			box = box.Pad(0, With(make([]int, box.Rank()), d, size), nil, nil).DynamicNarrow(d, p.b.Int(Int32, size).Sub(shifts[d]), size)
+		}
+	}
+	old := x.DynamicSlice(starts, box.Dims())
+	for d, shift := range shifts {
+		if shift.Exists() {
+			box = box.Iota(d).Ge(shift).And(box.Iota(d).Lt(shift.Add(p.size(in.operands[1], d)))).Select(box, old)
+		}
+	}
 	return []Value{x.Update(box, starts)}
 }
 

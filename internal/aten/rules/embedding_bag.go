@@ -59,6 +59,12 @@ func embeddingBag(c *aten.Call) []hlo.Value {
 		return values.Const(identity).BroadcastTo(hlo.With(values.Dims(), 0, count)).Scatter([]int{0}, members, values, combine)
 	}
 	rows, sizes := sampleWeighted(c, table.Gather([]int{0}, indices)), perBag(bagOf.Full(1), 0, hlo.Value.Add)
+	if c.Int("padding_idx") < 0 && count > 0 {
+		// Every index counts, which spares a scatter. The last offset is followed by the end of the indices.
+		starts := offsets.Convert(hlo.Int32)
+		ends := starts.Iota(0).Eq(starts.Size(0).Convert(hlo.Int32).Sub(1)).Select(indices.Size(0).Convert(hlo.Int32), zeroPadded(starts, 0, -1, 1, 0))
+		sizes = ends.Sub(starts).Narrow(0, 0, count)
+	}
 	bags, winners := perBag(rows, 0, hlo.Value.Add), sizes.Full(0)
 	switch mode {
 	case bagMean:
