@@ -207,3 +207,28 @@ def test_a_step_is_whole_whichever_launch_is_refused_and_wherever_memory_ends(tm
     )
     done, undone = "0.7075 2.0", "0.85 1.0"
     assert result.stdout.splitlines() == [done, undone, done, undone, *["None"] * 3], result.stderr
+
+
+def test_a_failure_leaves_alone_a_tuple_that_another_thread_is_building():
+    result = run_script(
+        """
+        import sys, threading, torch
+
+        def build():
+            while failures < 10:
+                tuple(i for i in range(1000))
+
+        sys.setswitchinterval(1e-5)
+        failures, table = 0, torch.ones(2, device="tpu", requires_grad=True)
+        threading.Thread(target=build).start()
+        while failures < 10:
+            try:
+                table.grad = None
+                table[(table.detach() * 9).long()].sum().backward()
+                torch.tpu.synchronize()
+            except IndexError:
+                failures += 1
+        """
+    )
+    assert result.returncode == 0
+    assert "SystemError" not in result.stderr

@@ -177,6 +177,19 @@ def undo(first_step: int, has_gradients: bool) -> None:
         _drop_void_gradients()
 
 
+def _all_tensors() -> list[torch.Tensor]:
+    """Find them in one call of C, so that no other thread runs while all objects are referenced.
+
+    Python raises SystemError in a thread that is building a tuple if it has another reference.
+    """
+    objects: list[Any] = []
+    listing = map(objects.extend, map(gc.get_objects, [None]))
+    tensors = itertools.compress(objects, map(torch.Tensor.__subclasscheck__, map(type, objects)))
+    clearing = map(list.clear, [objects])
+    found: list[Any] = list(itertools.chain(listing, tensors, clearing))
+    return found[1:-1]
+
+
 def _drop_void_gradients() -> None:
     """Take from each leaf the gradient that a void backward pass gave it.
 
@@ -185,8 +198,8 @@ def _drop_void_gradients() -> None:
     """
     leaves, gradients = [], []
     with torch._C.DisableTorchFunction():
-        for each in gc.get_objects():
-            if issubclass(type(each), torch.Tensor) and each.is_leaf and each.grad is not None:
+        for each in _all_tensors():
+            if each.is_leaf and each.grad is not None:
                 # A DTensor holds this rank's part.
                 gradient = getattr(each.grad, "_local_tensor", each.grad)
                 if type(gradient) is torch.Tensor and gradient.device.type == "tpu":
