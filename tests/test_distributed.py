@@ -71,6 +71,14 @@ def compiles_between_threads(*checks, **settings):
     return int(result.stdout)
 
 
+@pytest.mark.parametrize(
+    "checks", ["ddp tensor_parallel fsdp", "differing_ranks waiting_on_the_host"]
+)
+def test_the_collectives_of_a_steady_eager_loop_join_its_programs(checks):
+    result = run_python(RANKS / "windows.py", *checks.split(), TORCH_TPU_CPU_DEVICES="2")
+    assert result.returncode == 0, result.stderr
+
+
 def test_collectives_join_compiled_and_captured_graphs():
     assert compiles_between_threads("compiled_layer", "captured_step") > 0
 

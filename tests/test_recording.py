@@ -34,6 +34,7 @@ def test_ops_are_fused_into_one_launch():
         "host_reads": 1,
         "uploads": 2,
         "downloads": 1,
+        "predicted_ops": 0,
         "rank_comparisons": 0,
         "fallbacks": {},
     }

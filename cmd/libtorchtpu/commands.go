@@ -77,6 +77,8 @@ var records = map[string]any{
 	"_messages.CacheSummary":   cache.Summary{},
 	"_messages.Choices":        session.Choices{},
 	"_messages.Description":    session.Description{},
+	"_messages.Explanation":    session.Explanation{},
+	"_messages.Verdict":        explain.Verdict{},
 	"_messages.Event":          explain.Event{},
 	"_messages.Exported":       aten.Exported{},
 	"_messages.Host":           host.Host{},

@@ -56,6 +56,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCH_TPU_BACKEND"] = plugin.build_refusing(Path(folder))
         os.environ["TORCH_TPU_CACHE_DIR"] = str(Path(folder, "cache"))
+        os.environ["TORCH_TPU_MERGE"] = "early"
         seeds = range(options.first, options.first + options.seeds)
         attempt = functools.partial(try_seed, faults=tuple(options.faults))
         with ProcessPoolExecutor(options.workers, multiprocessing.get_context("fork")) as workers:

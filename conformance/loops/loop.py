@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -19,6 +19,7 @@ from conformance.loops.lockstep import (
 )
 from conformance.loops.world import (
     CACHE_ROWS,
+    CHANGES,
     CLASSES,
     VOCABULARY,
     WIDTH,
@@ -29,6 +30,8 @@ from conformance.loops.world import (
 )
 
 STEPS = 6
+# Calls are predicted from their third time on, and the fuzzer has launches merged as early.
+SETTLING_STEPS = 4
 BAD_DATA = "picks", "tokens", "row", "labels", "column"
 DEVICE_FAULTS = "temporaries", "tensors", "options", "compiles", "launches"
 
@@ -75,10 +78,12 @@ class Loop:
                     self.load()
                     self.both.call(World.whole_step)
                     self.both.call(World.capture)
+                for _ in range(SETTLING_STEPS * self.habits.settles):
+                    self.step()
                 for _ in range(STEPS):
                     self.draw_fault()
-                    with contextlib.suppress(RaisedError):
-                        self.captured_step() if self.habits.captures else self.eager_step()
+                    with self.changed():
+                        self.step()
                     if self.both.is_armed or self.draws.random() < 0.1:
                         self.both.compare()
                 self.both.compare()
@@ -88,6 +93,33 @@ class Loop:
                 for run in (lambda f: f(), lambda f: self.loader.submit(f).result()):
                     with contextlib.suppress(IndexError, RuntimeError):
                         run(torch.tpu.synchronize)
+
+    def step(self) -> None:
+        with contextlib.suppress(RaisedError):
+            self.captured_step() if self.habits.captures else self.eager_step()
+
+    @contextlib.contextmanager
+    def changed(self) -> Iterator[None]:
+        """Have a step of a steady loop do something else in one of its layers, now and then."""
+        habits, models = self.habits, (self.both.ours.model, self.both.theirs.model)
+        may_change = habits.settles and not habits.captures and not habits.compiles_model
+        if not may_change or self.draws.random() < 0.5:
+            yield
+            return
+        layer, change = self.draws.randrange(habits.layers - 1), self.draws.choice(CHANGES)
+        if change in ("reference", "thread"):
+            # A failure would rightly leave these void, where `cpu` has them.
+            self.both.compare()
+            self.fault = None
+        self.both.log.append(f"another {change}")
+        for model in models:
+            model.changes, model.held = {layer: change}, []
+        yield
+        ours, theirs = ({str(i): y.cpu() for i, y in enumerate(model.held)} for model in models)
+        if differing(ours, theirs):
+            raise MismatchError("a tensor that was held differs")
+        for model in models:
+            model.changes = {}
 
     def draw_fault(self) -> None:
         is_due = self.draws.random() < 0.45

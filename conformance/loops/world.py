@@ -1,9 +1,11 @@
 """One loop's model, optimizer and other tensors on one device, and the calls that it makes."""
 
 import copy
+import dataclasses
 import functools
 import random
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 VOCABULARY, WIDTH, CLASSES, CACHE_ROWS = 6, 4, 3, 8
+CHANGES = "branch", "size", "stride", "number", "hook", "reference", "thread"
 State = dict[str, torch.Tensor]
 
 # A large epsilon keeps an optimizer from blowing up the rounding of a gradient that is zero.
@@ -46,6 +49,8 @@ class Habits:
     captures: bool
     reads: float
     """The share of steps whose loss is read."""
+    settles: bool = False
+    """The loop becomes steady before anything fails, and some of its later steps differ."""
 
     @staticmethod
     def draw(draws: random.Random) -> "Habits":
@@ -55,7 +60,7 @@ class Habits:
         optimizer, captures = draws.choice(list(OPTIMIZERS)), maybe(0.15)
         forms = ["foreach", "loop"] + ["fused"] * (optimizer == "adamw")
         is_eager, closure, compiles_model = not captures, maybe(0.25), maybe(0.1)
-        return Habits(
+        habits = Habits(
             optimizer=optimizer,
             form=draws.choice(forms),
             layers=draws.choice([1, 1, 1, 5]),
@@ -75,6 +80,8 @@ class Habits:
             captures=captures,
             reads=draws.choice([0, 0.3, 1]),
         )
+        # With fewer layers a step would have no launches to merge.
+        return dataclasses.replace(habits, settles=True, layers=5) if maybe(0.4) else habits
 
 
 class Model(nn.Module):
@@ -84,15 +91,34 @@ class Model(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(layers - 1))
         self.head = nn.Linear(WIDTH, CLASSES)
         self.cache = nn.Buffer(torch.zeros(CACHE_ROWS, WIDTH))
+        self.changes: dict[int, str] = {}
+        """What the present step does otherwise, by layer."""
+        self.held: list[torch.Tensor] = []
 
     def forward(self, tokens: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
         """Like a cache of keys, the buffer is written in part and then read whole."""
         x = self.norm(self.embedding(tokens))
         self.cache.index_copy_(0, row, x[:1].detach())
         x = x + self.cache.mean(0)
-        for layer in self.layers:
-            x = x + layer(x).tanh()
+        for index, layer in enumerate(self.layers):
+            if (change := self.changes.get(index)) == "thread":
+                with ThreadPoolExecutor(1) as thread:
+                    x = x + thread.submit(self.run_layer, layer, x, None).result()
+            else:
+                x = x + self.run_layer(layer, x, change)
         return x
+
+    def run_layer(self, layer: nn.Module, x: torch.Tensor, change: str | None) -> torch.Tensor:
+        if change == "size":
+            x = x[:1]
+        elif change == "stride":
+            x = x.t().contiguous().t()
+        y: torch.Tensor = layer(x) * (0.25 if change == "number" else 0.5)
+        if change == "hook":
+            y.register_hook(lambda grad: 2 * grad)
+        elif change == "reference":
+            self.held.append(y.detach())
+        return y.sin() if change == "branch" else y.tanh()
 
 
 def loss_of(

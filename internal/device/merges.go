@@ -12,8 +12,8 @@ import (
 // from running whole, it gives that place back, so its calls fail exactly as they would have without it.
 
 // Python may stop to wait for another rank, which in turn waits for a collective that is held here. So one is held for at most
-// this long once the device has nothing else to do. That is when ranks first look for each other.
-const longestHold = 250 * time.Millisecond
+// this long once the device has nothing else to do. A full collection of Python's garbage can take a quarter of that.
+const longestHold = time.Second
 
 // Release lets the jobs that have been issued run, up to that of a launch, or all if that is nil.
 func (q *Queue) Release(firstHeld *outcome.Launch) {

@@ -57,8 +57,12 @@ func (c *Compiles) Add(launch *outcome.Launch, compiles bool, step int) (warning
 		c.hasWarned, warning = true, fmt.Sprintf("A loop on tpu keeps compiling, which is slow (last cause: %s). "+
 			"Run a few iterations within `with torch.tpu.explain() as report:`, and print the report to see the lines.", cause)
 	}
-	c.compiled = append(c.compiled[max(len(c.compiled)+1-maxKnown, 0):], launch.Exact)
+	c.remember(launch.Exact)
 	return warning
+}
+
+func (c *Compiles) remember(p *program.Program) {
+	c.compiled = append(c.compiled[max(len(c.compiled)+1-maxKnown, 0):], p)
 }
 
 func (c *Compiles) loopOf(p *program.Program) *loop {

@@ -70,6 +70,7 @@ func TestTheCauseOfACompileIsItsFirstDifferenceFromAKnownProgram(t *testing.T) {
 		{ops(4, "x y x"), 1, "first run of x, y"},
 		{ops(4, "a w x y z"), 1, "first run of a, w, x, y and more"},
 		{ops(4, "a b x"), 3, "it runs x where a known program runs c"},
+		{ops(4, "a x y b c"), 2, "it runs x where a known program runs b"},
 		{ops(4, "a b c x"), 4, "it goes on after a known program's end, with x"},
 		{ops(4, "a b"), 2, "it ends where a known program goes on, with c"},
 		{[]*kernel.Kernel{a, kernelOf("b", plus(1), floats(2, 3)), c}, 2, "an input of b changed from f32[4] to f32[2, 3]"},

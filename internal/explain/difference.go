@@ -27,7 +27,7 @@ func (c *Compiles) Cause(launch *outcome.Launch) (site int, cause string) {
 	return 0, cause
 }
 
-// nearest returns the known program that begins with most of p's ops, and among those with most of
+// nearest returns the known program that begins and ends with most of p's ops, and among those with most of
 // its kernels. It returns nil if none has even half of the ops.
 func (c *Compiles) nearest(p *program.Program) (best *program.Program) {
 	most := []int{(len(p.Kernels) + 1) / 2}
@@ -38,7 +38,7 @@ func (c *Compiles) nearest(p *program.Program) (best *program.Program) {
 				kernels++
 			}
 		}
-		if likeness := []int{ops, ops - len(known.Kernels), kernels}; slices.Compare(likeness, most) >= 0 {
+		if likeness := []int{ops + sharedEnd(p.Kernels[ops:], known.Kernels[ops:]), ops - len(known.Kernels), kernels}; slices.Compare(likeness, most) >= 0 {
 			best, most = known, likeness
 		}
 	}
@@ -47,6 +47,13 @@ func (c *Compiles) nearest(p *program.Program) (best *program.Program) {
 
 func sharedOps(a, b *program.Program) (count int) {
 	for count < min(len(a.Kernels), len(b.Kernels)) && a.Kernels[count].Name == b.Kernels[count].Name {
+		count++
+	}
+	return count
+}
+
+func sharedEnd(a, b []*kernel.Kernel) (count int) {
+	for count < min(len(a), len(b)) && a[len(a)-1-count].Name == b[len(b)-1-count].Name {
 		count++
 	}
 	return count

@@ -8,13 +8,14 @@ import (
 	"time"
 )
 
-// Kind is "compile", "read" or "fallback".
+// Kind is "compile", "read", "fallback" or "change".
 type Kind string
 
 const (
 	Compile  Kind = "compile"
 	Read     Kind = "read"
 	Fallback Kind = "fallback"
+	Change   Kind = "change"
 )
 
 // Event stands for all occurrences with one kind, site and cause.
@@ -33,6 +34,7 @@ type Cost = atomic.Int64
 type Report struct {
 	events []Event
 	costs  map[Event][]*Cost
+	steadiness
 }
 
 // Add notes an occurrence of an event that has no count or time.
@@ -59,6 +61,6 @@ func (r *Report) Events() []Event {
 			events = append(events, event)
 		}
 	}
-	slices.SortStableFunc(events, func(a, b Event) int { return cmp.Compare(b.Seconds, a.Seconds) })
+	slices.SortStableFunc(events, func(a, b Event) int { return cmp.Or(cmp.Compare(b.Seconds, a.Seconds), cmp.Compare(b.Count, a.Count)) })
 	return events
 }

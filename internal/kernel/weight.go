@@ -2,13 +2,15 @@ package kernel
 
 import (
 	"math"
-	"strings"
+	"slices"
 
 	"torchtpu-go/internal/hlo"
 )
 
 // ProductsPerByte is the multiplications that a processor does in the time that it reads one byte.
 const ProductsPerByte = 4
+
+var products = []string{hlo.MatMulName, hlo.ConvolutionName, "stablehlo.dot_general", "stablehlo.convolution"}
 
 // Weight is a rough measure of what it takes to compile and to run some kernels.
 type Weight struct {
@@ -30,7 +32,7 @@ func (k *Kernel) Weight() Weight {
 	}
 	k.weight = &Weight{}
 	for in := range k.Func.Walk() {
-		if k.weight.Instructions++; strings.HasSuffix(in.Name(), "dot_general") || strings.HasSuffix(in.Name(), ".convolution") {
+		if k.weight.Instructions++; slices.Contains(products, in.Name()) {
 			// The sizes of the two factors and of the result multiply to the square of the products.
 			operands := in.Operands()
 			square := float64(operands[0].Elements()) * float64(operands[1].Elements()) * float64(in.Results()[0].Elements())

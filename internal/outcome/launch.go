@@ -24,6 +24,8 @@ type Launch struct {
 	Sites           []int32
 	Note            string
 	Inputs, Outputs []*tape.Cell
+	// Undivided is set for an op of irregular work. It has the programs and the sites of all the ops that were cut with it.
+	Undivided *Launch
 	// Numbers is the argument that follows the inputs. The last argument of all is a Float32 NaN, for the program's fences.
 	Numbers []byte
 	// Batch is that of the launch, and Calls holds the call behind each of its kernels.

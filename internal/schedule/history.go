@@ -17,6 +17,8 @@ type History struct {
 	// uploads holds the dtypes and ranks of the uploads that a program has wanted padded.
 	uploads memo.Fading[struct{}]
 	windows windows
+	// MergesEarly is the user's word that every compile is worth its time.
+	MergesEarly bool
 	// These change no schedule.
 	tables tables
 	maker  program.Maker
@@ -32,9 +34,9 @@ func NewHistory(verifies bool) *History {
 
 // Reset makes later work run as it would in a new process.
 func (h *History) Reset() {
-	marks := h.windows.marks
+	marks, mergesEarly := h.windows.marks, h.MergesEarly
 	*h = *NewHistory(h.maker.Verifies)
-	h.windows.marks = marks
+	h.windows.marks, h.MergesEarly = marks, mergesEarly
 }
 
 func (h *History) String() string {

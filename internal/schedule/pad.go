@@ -6,6 +6,7 @@ import (
 	"sort"
 
 	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/program"
 	"torchtpu-go/internal/schedule/padding"
 )
 
@@ -21,6 +22,7 @@ func (p *planner) pad() {
 	}
 	request := &p.history.tables.request
 	request.Mode, request.IsDeterministic = p.Padding, p.IsDeterministic
+	var undivided *program.Part
 	for number, singlesEnd := 0, 0; number < len(p.Launches); number++ {
 		l := &p.Launches[number]
 		if l.IsIdle() {
@@ -39,11 +41,14 @@ func (p *planner) pad() {
 		}
 		if choice.Splits != nil {
 			if choice.IsOpByOp {
-				singlesEnd = number + len(l.Nodes)
+				singlesEnd, undivided = number+len(l.Nodes), &l.Part
 			}
 			p.divide(number, choice.Splits)
 			number--
 			continue
+		}
+		if request.IsSingleOp {
+			l.Undivided = undivided
 		}
 		if l.Note, l.sizes = choice.Note, choice.Sizes; choice.Padded != nil {
 			l.Program = l.Exact.PaddedAs(choice.Padded)

@@ -42,6 +42,22 @@ func Due(t *tape.Thread) Cut {
 	return 0
 }
 
+// A short forward pass fills no window, so the device would idle until the backward pass had been recorded too. That matters only
+// where the two take a like time: less work is not worth a launch, and more dwarfs the wait. Both limits were chosen on the qwen
+// and dlrm examples.
+const leastForwardWork, mostForwardWork = launchWork, 32 * launchWork
+
+// IsDueBeforeBackward reports whether all of a thread's work is to be cut as a backward pass begins.
+func IsDueBeforeBackward(t *tape.Thread) bool {
+	work := 0
+	for i := range t.Nodes {
+		if k := t.Nodes[i].Kernel; k != nil {
+			work += k.Weight().Work
+		}
+	}
+	return work >= leastForwardWork && work <= mostForwardWork
+}
+
 func (p *planner) cutAroundRepeats() {
 	c := cutter{p.Ops, p.Work.Repeat}
 	p.Schedule.Count = c.next(p.Cut == Last)

@@ -82,6 +82,8 @@ type Launch struct {
 	// Exact is the program before any padding, and Note explains the padding to a user.
 	Exact *program.Program
 	Note  string
+	// Undivided is set for an op of irregular work, and holds all the ops that were cut with it.
+	Undivided *program.Part
 	// Numbers is the argument that follows the inputs.
 	Numbers []byte
 	// Overwritten lists the values that do not leave the program, but that their storages get back if a later call fails.

@@ -40,6 +40,8 @@ const (
 	exchangingLaunches = 1 << 10
 	// After this many windows in a row have been held in vain, those that begin as they do are not.
 	mostMisses = 4
+	// A window that the device has given up waiting for this many times in a row has to earn its place anew.
+	mostDelays = 2
 )
 
 // Member is what a window must know of a launch.
@@ -77,8 +79,8 @@ type windows struct {
 
 // returns counts the steps that have had a window, up to step, and the work that merging would have saved.
 type returns struct {
-	steps, step, saved int
-	isEarned           bool
+	steps, step, saved, delays int
+	isEarned                   bool
 }
 
 func keyOf(hash uint64) []byte { return binary.LittleEndian.AppendUint64(nil, hash) }
@@ -155,7 +157,7 @@ func (w *Window) Close(h *History, step int, wasKept bool) (merged *Merged) {
 	}
 	switch {
 	case r.isEarned && w.IsHeld && wasKept:
-		merged = &Merged{}
+		merged, r.delays = &Merged{}, 0
 		w.wire(all, merged)
 		programs := make([]*program.Program, len(w.Members))
 		for i := range programs {
@@ -164,12 +166,14 @@ func (w *Window) Close(h *History, step int, wasKept bool) (merged *Merged) {
 		merged.Program = program.Merge(programs, all.wiring)
 	case r.isEarned && w.IsHeld:
 		// To hold it has kept the device idle, and perhaps another rank.
-		*r = returns{steps: -exchangingLaunches}
-		all.misses.Remove(keyOf(w.paths[0]))
+		if r.delays++; r.delays == mostDelays {
+			*r = returns{steps: -exchangingLaunches}
+			all.misses.Remove(keyOf(w.paths[0]))
+		}
 	case w.IsHeld:
 		all.miss(w.paths[0], step)
 	}
-	if r.isEarned = r.isEarned || len(w.Members) > 1 && len(all.wiring.Outputs) > 0 && w.earns(r, step); r.isEarned {
+	if r.isEarned = r.isEarned || len(w.Members) > 1 && len(all.wiring.Outputs) > 0 && w.earns(r, step, h.MergesEarly); r.isEarned {
 		for _, path := range w.paths {
 			misses, _ := all.misses.At(keyOf(path), step)
 			*misses = 0
@@ -186,11 +190,11 @@ func (all *windows) miss(first uint64, step int) {
 }
 
 // earns notes a return of the window. A light one has earned its compile once its launches have cost as much.
-func (w *Window) earns(r *returns, step int) bool {
+func (w *Window) earns(r *returns, step int, isEarly bool) bool {
 	if step > r.step {
 		r.steps, r.step = r.steps+1, step
 	}
-	if w.group != 0 {
+	if w.group != 0 || isEarly && (len(w.Members)-1)*launchWork > w.weight.Work {
 		return r.steps >= joiningSteps
 	}
 	// At worst all of its work comes after Python has ended the window, where it could have run meanwhile.

@@ -38,6 +38,9 @@ func (o *observers) observe(l *outcome.Launch, submitted device.Submitted) {
 		}
 		return
 	}
+	for _, report := range o.reports {
+		report.AddLaunch(l, o.backend.Steps.Now())
+	}
 	if o.run != nil {
 		o.run.Add(l)
 	}
@@ -83,13 +86,19 @@ func (o *observers) EndCollecting(id int) ([]plan.Program, error) {
 // BeginReport starts to collect compiles, reads and fallbacks. Reports nest.
 func (o *observers) BeginReport() (id int) { return observing(o, o.reports) }
 
-func (o *observers) EndReport(id int) (events []explain.Event) {
+// Explanation is all that a report says.
+type Explanation struct {
+	Events  []explain.Event `json:"events"`
+	Verdict explain.Verdict `json:"verdict"`
+}
+
+func (o *observers) EndReport(id int) (e Explanation) {
 	// An event's cost is written when its build ends.
 	for !o.AwaitBuilds() {
 	}
 	o.backend.Locked(func() {
-		events = o.reports[id].Events()
+		e = Explanation{o.reports[id].Events(), o.reports[id].Verdict(o.backend.Steps.Now())}
 		delete(o.reports, id)
 	})
-	return events
+	return e
 }

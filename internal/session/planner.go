@@ -66,7 +66,7 @@ func (p *planner) noteRoles(d *stream.Stream, endsStep bool, words *wire.Decoder
 func (p *planner) EndPlan(request plan.Request, script plan.Script) {
 	p.backend.Flush()
 	var run *plan.Run
-	events := p.observers.EndReport(p.report)
+	events := p.observers.EndReport(p.report).Events
 	p.backend.Locked(func() {
 		run, p.observers.run = p.observers.run, nil
 		for _, d := range p.backend.Streams {

@@ -55,6 +55,10 @@ func Start(machine host.Host) (*Backend, error) {
 	if err != nil {
 		return nil, err
 	}
+	merge, err := machine.Keyword("TORCH_TPU_MERGE", "auto", "early")
+	if err != nil {
+		return nil, err
+	}
 	client, err := machine.Connect()
 	if err != nil {
 		return nil, err
@@ -63,6 +67,7 @@ func Start(machine host.Host) (*Backend, error) {
 		Platform: client.Platform, History: schedule.NewHistory(settings.Verifies), Warnings: make(chan string, 8), printsSchedules: printsSchedules,
 		PolicyOf: func(int) schedule.Policy { return schedule.Policy{} }, Observe: func(*outcome.Launch, device.Submitted) {}, CatchUp: func() {},
 	}
+	b.History.MergesEarly = merge == "early"
 	b.Compiler = compile.New(machine, client, settings, func(text string) { b.Warnings <- text })
 	b.Compiler.OnBuilt, b.Counters.compiler, b.Counters.plugin = b.Timeline.add, b.Compiler, client.Plugin()
 	for _, hardware := range client.Devices {

@@ -15,6 +15,7 @@ import (
 
 // bind carries a schedule out: it gives each launch its cells, and submits it.
 func (s *Stream) bind(t *thread, planned *schedule.Schedule) {
+	undivided := map[*program.Part]*outcome.Launch{}
 	for i := range planned.Launches {
 		p := &planned.Launches[i]
 		if p.IsIdle() {
@@ -23,6 +24,13 @@ func (s *Stream) bind(t *thread, planned *schedule.Schedule) {
 		}
 		l := s.launchOf(t, p)
 		l.Failure, planned.Err = planned.Err, nil
+		if whole := p.Undivided; whole != nil && undivided[whole] == nil {
+			undivided[whole] = &outcome.Launch{Program: whole.Program, Exact: whole.Program, Note: "its ops run one by one"}
+			for _, node := range whole.Nodes {
+				undivided[whole].Sites = append(undivided[whole].Sites, t.Nodes[node].Site)
+			}
+		}
+		l.Undivided = undivided[p.Undivided]
 		s.bindInputs(t, l, p.Inputs)
 		s.bindOutputs(l, p.Outputs)
 		dropAll(t, p.Nodes)

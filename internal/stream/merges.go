@@ -11,7 +11,7 @@ import (
 // issue hands a batch of a thread to the queue, and passes its launches through the thread's window. The queue keeps
 // back those that the window holds. It reports whether the queue will End the batch.
 func (s *Stream) issue(t *thread, b *outcome.Batch) (isQueued bool) {
-	isQueued = s.Queue.Issue(b)
+	isQueued, t.hasLaunched = s.Queue.Issue(b), t.hasLaunched || len(b.Launches) > 0
 	if b.IsOneCall {
 		// It happens whole or not at all, so it shares no program with other calls.
 		s.closeWindow(t)

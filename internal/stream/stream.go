@@ -48,8 +48,9 @@ type thread struct {
 	// awaited is the last call whose failure it has looked for on its way to another device.
 	awaited tape.Position
 	// members holds the launches in its window.
-	window  schedule.Window
-	members []*outcome.Launch
+	window      schedule.Window
+	members     []*outcome.Launch
+	hasLaunched bool
 }
 
 func newStream(b *Backend, q *device.Queue) *Stream {
@@ -58,6 +59,9 @@ func newStream(b *Backend, q *device.Queue) *Stream {
 	s.switchTo(0)
 	return s
 }
+
+// hasWorked is false for a thread that has only opened transactions here, as an optimizer's step does on every device.
+func (t *thread) hasWorked() bool { return t.hasLaunched || len(t.Nodes)+len(t.Writes) > 0 }
 
 // threadOf returns nil for a thread that has nothing under way.
 func (s *Stream) threadOf(id int) *thread {
@@ -88,6 +92,8 @@ func (s *Stream) switchTo(id int) {
 func (s *Stream) BeginOp() {
 	t, endsBackward := s.own, s.own.inBackward && !s.Caller.InBackward
 	if endsBackward || t.isDeterministic != s.Caller.IsDeterministic {
+		s.Flush()
+	} else if !t.inBackward && s.Caller.InBackward && schedule.IsDueBeforeBackward(t.Thread) {
 		s.Flush()
 	}
 	if endsBackward {
@@ -210,6 +216,7 @@ func (s *Stream) issueHeldBack(c *tape.Cell) {
 // cut plans some of a thread's work, and launches it.
 func (s *Stream) cut(t *thread, policy schedule.Policy) {
 	t.Close(s.Steps.Now())
+	t.hasLaunched = true
 	t.Prepare(slices.ContainsFunc(s.threads, func(other *thread) bool { return other != t && other.Span.FirstDoubt != 0 }))
 	s.work.Read(t.Thread)
 	planned := schedule.Plan(&s.work, s.backend.History, policy)

@@ -66,7 +66,7 @@ func (s *Stream) BeginCall(caller tape.Caller) {
 		if other == s || other.IsCapturing.Load() {
 			continue
 		}
-		if t := other.threadOf(caller.Thread); t != nil && t.Calls > t.awaited && t.Transaction == 0 {
+		if t := other.threadOf(caller.Thread); t != nil && t.hasWorked() && t.Calls > t.awaited && t.Transaction == 0 {
 			other.flush(t)
 			t.awaited = t.Calls
 			panic(retry(func(c *Caller) error { return other.RaiseEarly(c, false) }))
@@ -155,12 +155,18 @@ func (s *Stream) Synchronize(c *Caller) error {
 // RaiseEarly gives the thread its error without waiting for more than it must: for the checks that are not known to
 // pass, and the programs that are not known to compile and fit. In most loops that have settled there are none.
 func (s *Stream) RaiseEarly(c *Caller, awaitsCollectives bool) error {
+	var hasWorked bool
 	s.backend.Locked(func() {
 		if s.Enter(c.Caller); s.own.inBackward || s.HasChecks() {
 			s.Flush()
 		}
 		s.endWindow(s.own)
+		hasWorked = s.own.hasWorked()
 	})
+	if !hasWorked && s != s.backend.Streams[c.Device] {
+		// None of its failures can be this thread's, and to wait would release the launches that another thread holds.
+		return nil
+	}
 	exchanges := s.Queue.AfterCollectives()
 	if s != s.backend.Streams[c.Device] && !exchanges.IsPassed() {
 		// The device is another rank's, in a thread of this process, and may be waiting for this one.

@@ -75,6 +75,16 @@ class Event(TypedDict):
     seconds: float
 
 
+class Verdict(TypedDict):
+    is_steady: bool | None
+    changes: list[Event]
+
+
+class Explanation(TypedDict):
+    events: list[Event]
+    verdict: Verdict
+
+
 class Exported(TypedDict):
     module: str
     for_tpu: str

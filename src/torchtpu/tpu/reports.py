@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torchtpu import _sites
-from torchtpu._messages import Event
+from torchtpu._messages import Event, Explanation
 from torchtpu._runtime import command
 from torchtpu.tpu.devices import device_count, synchronize
 
@@ -15,7 +15,7 @@ class ReportEntry:
     """All the events of one kind that have the same line and cause."""
 
     kind: str
-    """One of "compile", "read" and "fallback"."""
+    """One of "compile", "read", "fallback" and "change"."""
     file: str
     line: int
     cause: str
@@ -31,9 +31,16 @@ class ReportEntry:
 class Report:
     entries: list[ReportEntry] = field(default_factory=list)
     """Costliest first. A read's time includes its wait for compiles and launches."""
+    is_steady: bool | None = None
+    """Whether the later half of the steps repeated earlier programs. None if they were too few."""
+    changes: list[ReportEntry] = field(default_factory=list)
+    """Where those steps first did something new."""
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.entries)) or "No compiles, host reads or fallbacks."
+        lines = [*map(str, self.entries)] or ["No compiles, host reads or fallbacks."]
+        if self.is_steady is not None:
+            lines.append("The loop is steady." if self.is_steady else "The loop is not steady:")
+        return "\n".join([*lines, *map(str, self.changes)])
 
 
 def _entry_of(event: Event) -> ReportEntry:
@@ -43,7 +50,10 @@ def _entry_of(event: Event) -> ReportEntry:
 
 @contextlib.contextmanager
 def explain() -> Iterator[Report]:
-    """Collect a block's compiles, host reads and fallbacks. The report is filled when it ends."""
+    """Collect a block's compiles, reads and fallbacks, and say whether its loop is steady.
+
+    The report is filled when the block ends.
+    """
     report = Report()
     number = command("begin_report")
     try:
@@ -52,4 +62,7 @@ def explain() -> Iterator[Report]:
         for device in range(device_count()):
             synchronize(device)
     finally:
-        report.entries.extend(map(_entry_of, command("end_report", id=number)))
+        explanation: Explanation = command("end_report", id=number)
+        report.entries.extend(map(_entry_of, explanation["events"]))
+        report.is_steady = explanation["verdict"]["is_steady"]
+        report.changes.extend(map(_entry_of, explanation["verdict"]["changes"]))
