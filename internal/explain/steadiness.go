@@ -10,6 +10,9 @@ import (
 // A loop is steady once its steps bring no new programs. The first half of a block's steps shows what they bring, which covers
 // steps that alternate, and the second half is held against that. The last step is left out, since the block's end cuts it short.
 
+// With fewer steps, the verdict would rest on a single one.
+const leastSteps = 5
+
 // steadiness follows the launches of a block.
 type steadiness struct {
 	seen      Compiles
@@ -47,7 +50,7 @@ type Verdict struct {
 
 // Verdict is for a block that has ended in the given step.
 func (s *steadiness) Verdict(lastStep int) Verdict {
-	if s.isSeen == nil || lastStep-s.firstStep < 2 {
+	if s.isSeen == nil || lastStep-s.firstStep+1 < leastSteps {
 		return Verdict{Changes: []Event{}}
 	}
 	var counted Report
