@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import torch
 
@@ -24,7 +25,7 @@ from benchmarks.contenders import (
 from benchmarks.starts import measure_starts
 from benchmarks.tables import duration, header, row
 from benchmarks.timing import Timing, measure
-from benchmarks.workloads import GPT2, NARROW_LLAMA, SMALL_GPT, WORKLOADS, Workload
+from benchmarks.workloads import GPT2, NARROW_ENCODER, NARROW_LLAMA, SMALL_GPT, WORKLOADS, Workload
 
 # For each workload's name, the timing of each contender.
 Results = dict[str, dict[str, Timing]]
@@ -52,7 +53,16 @@ def ratios(timings: dict[str, Timing], rival: str) -> tuple[str, str]:
 
 
 def times(workloads: list[Workload], rivals: list[str], platform: str) -> Results:
-    header("Workload", "Contender", "Time", *RATIO_COLUMNS, "First round", "Start-up", "Peak")
+    header(
+        "Workload",
+        "Contender",
+        "Time",
+        *RATIO_COLUMNS,
+        "Launches",
+        "First round",
+        "Start-up",
+        "Peak",
+    )
     results: Results = {}
     for workload in workloads:
         timings = measure(workload, contenders_for(workload, rivals, platform))
@@ -60,6 +70,7 @@ def times(workloads: list[Workload], rivals: list[str], platform: str) -> Result
             row(
                 *(workload.name if name == EAGER else "", name, duration(timing.median)),
                 *(ratios(timings, name) if name in [*rivals, UNQUANTISED] else ("", "")),
+                f"{timing.launches:.3g}" if timing.launches else "",
                 f"{timing.first:.2f} s",
                 *(megabytes(timing.start_up_bytes), megabytes(timing.peak_bytes)),
             )
@@ -187,7 +198,7 @@ def main() -> None:
     parser.add_argument(
         "-k",
         default="",
-        help="a pattern for workloads, DDP, starts, sparsity, growth, tenfold and estimates",
+        help="a pattern for workloads, merged, DDP, starts, sparsity, growth, tenfold, estimates",
     )
     parser.add_argument("--rivals", help="such as JAX,cpu,Inductor; default: all that can run")
     options, started = parser.parse_args(), time.perf_counter()
@@ -205,6 +216,10 @@ def main() -> None:
     workloads = [*[GPT2] * (platform != "cpu"), *WORKLOADS, *serving.WORKLOADS, *everyday.WORKLOADS]
     if chosen := [workload for workload in workloads if is_chosen(workload.name)]:
         headline(times(chosen, rivals, platform), rivals)
+    if is_chosen("merged"):
+        print("\nWith TORCH_TPU_MERGE=early, as a long run is by default:")
+        with mock.patch.dict(os.environ, TORCH_TPU_MERGE="early"):
+            times([NARROW_LLAMA, NARROW_ENCODER], ["cpu"], platform)
     if is_chosen("DDP") and platform == "cpu":
         two_ranks()
     if is_chosen("starts"):

@@ -12,10 +12,14 @@ import torch
 from benchmarks.workloads import Decoding, Workload
 
 EAGER, COMPILED, CAPTURED = "tpu", "tpu, compiled", "tpu, captured"
-TWIN, INDUCTOR = "JAX", "Inductor"
+TWIN, INDUCTOR, LLAMA_CPP = "JAX", "Inductor", "llama.cpp"
 UNQUANTISED = "tpu, compiled, float32"
 # The rivals of each backend. One process at a time may hold a TPU, so no twin can run beside us.
-RIVALS = {"cpu": [TWIN, "cpu", INDUCTOR], "cuda": [TWIN, "cuda", INDUCTOR], "tpu": ["cpu"]}
+RIVALS = {
+    "cpu": [TWIN, "cpu", INDUCTOR, LLAMA_CPP],
+    "cuda": [TWIN, "cuda", INDUCTOR],
+    "tpu": ["cpu"],
+}
 
 # glibc returns large blocks to the kernel, so each step faults its temporaries in anew. Huge pages
 # make that cheap. Keeping the blocks does as well, but would raise the peak that we are held to.
@@ -28,7 +32,7 @@ Preparer = Callable[[], Callable[[], object]]
 @dataclass(frozen=True)
 class Contender:
     name: str
-    # PyTorch's device. A twin has none.
+    # PyTorch's device. A twin has none, nor has llama.cpp.
     device: str = ""
 
     @property
@@ -38,12 +42,15 @@ class Contender:
     @property
     def environment(self) -> dict[str, str]:
         """The variables that its process starts with. Only the tuned rivals have any."""
-        return HUGE_PAGES if self.name in (TWIN, INDUCTOR) else {}
+        return HUGE_PAGES if self.name in (TWIN, INDUCTOR, LLAMA_CPP) else {}
 
     def start_up(self) -> None:
         """Import what is needed, and start the runtime. Nothing is compiled."""
         if self.name == TWIN:
             importlib.import_module("jax").device_put(0).block_until_ready()
+            return
+        if self.name == LLAMA_CPP:
+            importlib.import_module("benchmarks.llama_cpp_rival")
             return
         # torch.compile imports these at its first call.
         if self.name in (COMPILED, UNQUANTISED, INDUCTOR):
@@ -58,6 +65,8 @@ class Contender:
             run = importlib.import_module(f"benchmarks.twins.{workload.twin}").twin(workload)
             if isinstance(workload, Decoding):
                 return run
+        elif self.name == LLAMA_CPP:
+            run = importlib.import_module("benchmarks.llama_cpp_rival").start(workload.in_float32)
         elif self.name == INDUCTOR:
             run = workload.start_with_inductor(self.device)
         elif self.name == CAPTURED:
@@ -80,6 +89,8 @@ def lacking(rival: str) -> str | None:
     """Return what a rival needs and this machine does not have."""
     if rival == TWIN and not importlib.util.find_spec("jax"):
         return "the package jax"
+    if rival == LLAMA_CPP and not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
+        return "the packages llama-cpp-python and gguf"
     if rival == INDUCTOR and not shutil.which(os.environ.get("CXX", "g++")):
         return "a C++ compiler"
     return None
@@ -89,8 +100,12 @@ def contenders_for(workload: Workload, rivals: list[str], platform: str) -> list
     """Return those of ours and of the rivals that can run a workload. Eager `tpu` is the first."""
     ours = [EAGER, *[COMPILED] * workload.is_also_compiled, *[CAPTURED] * workload.is_also_captured]
     ours += [UNQUANTISED] * bool(workload.in_float32)
-    devices = {TWIN: "", INDUCTOR: platform}
-    takes_part = {TWIN: bool(workload.twin), INDUCTOR: workload.meets_inductor}
+    devices = {TWIN: "", LLAMA_CPP: "", INDUCTOR: platform}
+    takes_part = {
+        TWIN: bool(workload.twin),
+        INDUCTOR: workload.meets_inductor,
+        LLAMA_CPP: bool(workload.in_float32),
+    }
     return [Contender(name, "tpu") for name in ours] + [
         Contender(name, devices.get(name, name)) for name in rivals if takes_part.get(name, True)
     ]

@@ -9,6 +9,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 
 from benchmarks import memory
-from benchmarks.contenders import UNQUANTISED, Contender
+from benchmarks.contenders import LLAMA_CPP, UNQUANTISED, Contender
 from benchmarks.workloads import Workload
 
 # Idle threads spin for a while before they sleep, and would slow the next contender.
@@ -33,6 +34,8 @@ class Timing:
     start_up_bytes: int = 0
     peak_bytes: int = 0
     compiles: int = 0
+    # Those of a unit in the last round. Only ours count them.
+    launches: float = 0
     first_result: np.ndarray | None = None
 
     @property
@@ -59,15 +62,17 @@ def serve(
     # Weights come from a model on the host, which is dropped by now and is no part of the work.
     memory.reset_peak()
     connection.send(None)
+    before = counts = torch.tpu.stats() if contender.is_ours else Counter()
     while connection.recv():
         run = prepare()
         started = time.perf_counter()
         result = run()
         contender.wait()
         connection.send((time.perf_counter() - started, np.asarray(result)))
+        before, counts = counts, torch.tpu.stats() if contender.is_ours else counts
     peak = memory.peak_bytes() - started_up
-    compiles = torch.tpu.stats()["compiles"] if contender.is_ours else 0
-    connection.send((started_up - imported, peak, compiles))
+    launches = (counts["launches"] - before["launches"]) / workload.units
+    connection.send((started_up - imported, peak, counts["compiles"], launches))
 
 
 def take_turns(workload: Workload, connections: dict[str, Connection]) -> dict[str, Timing]:
@@ -84,7 +89,7 @@ def take_turns(workload: Workload, connections: dict[str, Connection]) -> dict[s
             connections[name].send(True)
             seconds, result = connections[name].recv()
             results.append(result)
-            if name != UNQUANTISED:
+            if name not in (UNQUANTISED, LLAMA_CPP):
                 agree(result, results[0], err_msg=f"{name}, round {index}")
             if index == 0:
                 timing.first, timing.first_result = seconds, result
@@ -92,7 +97,9 @@ def take_turns(workload: Workload, connections: dict[str, Connection]) -> dict[s
                 timing.rounds.append(seconds / workload.units)
     for name, timing in timings.items():
         connections[name].send(False)
-        timing.start_up_bytes, timing.peak_bytes, timing.compiles = connections[name].recv()
+        timing.start_up_bytes, timing.peak_bytes, timing.compiles, timing.launches = connections[
+            name
+        ].recv()
     return timings
 
 

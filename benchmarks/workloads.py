@@ -416,6 +416,7 @@ GPT2 = GPTTraining(
     tolerance=1e-2,
 )
 NARROW_LLAMA = NarrowLlamaTraining(name="Narrow Llama step", rounds=30)
+NARROW_ENCODER = EncoderTraining(name="Narrow encoder step", rounds=30)
 ATTENTION = CausalAttention(name="Causal attention", length=8192, rounds=5)
 WORKLOADS = [
     SMALL_GPT,
@@ -433,7 +434,7 @@ WORKLOADS = [
     NarrowLlamaDecoding(
         name="Narrow Llama token", static_cache=False, prompt_lengths=(8,), rounds=15
     ),
-    EncoderTraining(name="Narrow encoder step", rounds=30),
+    NARROW_ENCODER,
     ATTENTION,
     ExpertsTraining(name="Qwen3-MoE step", rounds=30),
     Chain(name="Small op", units=1000, rounds=200, is_also_compiled=False, meets_inductor=False),
