@@ -26,7 +26,7 @@ def row(example: str, preset: str, tpu: str, folder: Path) -> str:
         "--tpu",
         tpu,
         "--dry",
-        "--steps=4",
+        "--steps=5",
         f"--json={saved}",
     ]
     # With a worker, loading the data is no part of the host's time.

@@ -42,7 +42,7 @@ PRESETS = {
         "batch": 1,
         "rate": 2e-5,
         "dtype": "bfloat16",
-        "recomputes": True,
+        "recomputes": False,
     },
 }
 prepare = chat_model.prepare

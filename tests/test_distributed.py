@@ -47,6 +47,11 @@ def test_four_ranks_as_a_grid_save_what_two_load(tmp_path):
     passes(2, "styles.py", "load", CHECKPOINT=str(tmp_path))
 
 
+@pytest.mark.slow
+def test_a_jax_function_on_a_mesh_gives_each_rank_its_share():
+    passes(4, "meshes.py")
+
+
 def test_a_fault_gives_an_error_that_names_the_collective():
     faults = "diverged", "skipped", "mismatched", "strayed", "unsent", "poisoned", "dead"
     result = torchrun(2, RANKS / "faults.py", *faults)
@@ -77,6 +82,23 @@ def compiles_between_threads(*checks, **settings):
 def test_the_collectives_of_a_steady_eager_loop_join_its_programs(checks):
     result = run_python(RANKS / "windows.py", *checks.split(), TORCH_TPU_CPU_DEVICES="2")
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("group", "warm"), [("whole", "0 1\n"), ("halves", "2 0\n"), ("backwards", "2 ")]
+)
+def test_only_a_program_for_all_of_a_jobs_devices_goes_through_the_disk(group, warm, tmp_path):
+    """The script prints its compiles and loads. A send also has programs for one device."""
+    settings = {"TORCH_TPU_CPU_DEVICES": "4", "TORCH_TPU_CACHE_DIR": str(tmp_path)}
+    _, second = (run_python(RANKS / "subgroups.py", group, **settings) for _ in range(2))
+    assert second.stdout.startswith(warm), second.stderr
+
+
+def test_a_large_all_reduce_is_in_place_and_the_ranks_may_differ_in_that():
+    settings = {"TORCH_TPU_CPU_DEVICES": "4", "TORCH_TPU_PRINT_SCHEDULES": "1"}
+    result = run_python(RANKS / "subgroups.py", "donating", **settings)
+    assert result.returncode == 0, result.stderr
+    assert [result.stderr.count(f"{{all_reduce}}[0{mark}]") for mark in ("*", "")] == [7, 1]
 
 
 def test_collectives_join_compiled_and_captured_graphs():

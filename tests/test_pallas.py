@@ -1,8 +1,7 @@
 """`torch.tpu.pallas.jax_op`. JAX itself, on the CPU, gives the right values."""
 
 import functools
-import os
-from pathlib import Path
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pallas_on_tpu
 from jax.experimental.pallas.ops.tpu import megablox
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from parity import run_script
+from parity import run_python, run_script
 
 from torchtpu import _exports, _functions
 
 jax_op = torch.tpu.pallas.jax_op
-WITH_TESTS = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
 
 
 def plain(x: jax.Array, y: jax.Array, power: int = 2) -> tuple[jax.Array, jax.Array]:
@@ -251,75 +250,71 @@ def test_a_kernel_that_only_an_interpreter_takes_is_warned_of_and_refused_for_a_
     assert "no handler" in programs[0].check_for("v6e")[0]
 
 
-@pytest.mark.slow
-def test_jaxs_kernels_replace_ours_on_request_and_a_second_run_compiles_nothing(tmp_path):
-    script = """
-        import sys, torch, torch.nn.functional as F
-        from parity import assert_matches_cpu
-        assert "jax" not in sys.modules
-        torch.manual_seed(0)
-        q, k, v = torch.randn(1, 4, 128, 128), *torch.randn(2, 1, 2, 128, 128)
-        rows, matrices = torch.randn(128, 128), torch.randn(3, 128, 128) / 8
-        ends = torch.tensor([50, 50, 128]).int()
-        attend = lambda *x: F.scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True)
-        for function, inputs in [
-            (attend, [q, k, v]), (torch._grouped_mm, [rows, matrices, ends]),
-            (attend, [x[:, :, :100] for x in (q, k, v)]),
-        ]:
-            with torch.tpu.capture_programs() as programs:
-                assert_matches_cpu(function, *inputs, gradients=True, atol=1e-4, rtol=1e-4)
-            print(any("tpu_custom_call" in program.stablehlo for program in programs))
-        assert "jax" not in sys.modules
-        print(torch.tpu.stats()["compiles"] > 0)
-    """
-    settings = {"TORCH_TPU_KERNELS": "pallas", "TORCH_TPU_CACHE_DIR": str(tmp_path)}
-    cold, warm = (run_script(script, PYTHONPATH=WITH_TESTS, **settings) for _ in range(2))
-    assert cold.stdout.split() == ["True", "True", "False", "True"], cold.stderr
-    assert warm.stdout.split() == ["True", "True", "False", "False"], warm.stderr
+@pytest.mark.usefixtures("unpadded")
+def test_a_kernel_that_asks_for_its_chip_is_exported_for_a_tpu():
+    @jax_op("test::signs")
+    def signs(x: jax.Array) -> jax.Array:
+        def kernel(x, result):
+            result[...] = jnp.sign(x[...]) * pallas_on_tpu.get_tpu_info().generation
+
+        return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+    with torch.tpu.capture_programs() as programs:
+        assert signs(-torch.ones(1024).to("tpu")).tolist() == [-6] * 1024
+    assert "@tpu_custom_call" in programs[0].stablehlo
 
 
-@pytest.mark.slow
-def test_jaxs_kernels_serve_padded_programs_and_bfloat16():
-    script = """
-        import torch, torch.nn.functional as F
-        from parity import assert_matches_cpu
-        torch.manual_seed(0)
-        grouped = lambda x, y, ends: torch._grouped_mm(x, y.mT, ends)
+@pytest.mark.parametrize("function", [jnp.linalg.inv, jnp.linalg.cholesky, jnp.linalg.eigvalsh])
+def test_a_call_of_lapack_is_refused_at_once_and_spoils_nothing(function):
+    @jax_op(f"test::{function.__name__}")
+    def refused(x: jax.Array) -> jax.Array:
+        return function(x)
 
-        def attention(length):
-            return list(torch.randn(3, 1, 2, length, 64))
+    x = torch.eye(4).to("tpu") * 2
+    with pytest.raises(RuntimeError, match=r"cannot call lapack_.*use torch\.linalg"):
+        refused(x)
+    assert x.sum().item() == 8
 
-        def groups(length):
-            ends = torch.tensor([50, 50, length]).int()
-            return [torch.randn(length, 64), torch.randn(3, 32, 64) / 8, ends]
 
-        for function, make in [(F.scaled_dot_product_attention, attention), (grouped, groups)]:
-            # Tensors with gradients pass for weights, which are padded only after several sizes.
-            for length in (200, 201, 202, 203, 204, 205, 206):
-                with torch.tpu.padding(torch.tpu.Padding.POISON):
-                    with torch.tpu.capture_programs() as programs:
-                        options = {"gradients": True, "atol": 1e-4, "rtol": 1e-4}
-                        assert_matches_cpu(function, *make(length), **options)
-            served = [p.stablehlo for p in programs if "tpu_custom_call" in p.stablehlo]
-            print(bool(served) and all("256x64xf32" in text for text in served))
+@pytest.mark.usefixtures("unpadded")
+def test_a_donated_argument_gives_its_memory_only_if_the_script_has_dropped_it():
+    @jax_op("test::appended", donate_argnums=(2,))
+    def appended(row: jax.Array, place: int, cache: jax.Array) -> jax.Array:
+        return cache.at[place].set(row)
 
-        inputs = [x.bfloat16().to("tpu").requires_grad_() for x in attention(128)]
-        exact = [x.detach().cpu().float().requires_grad_() for x in inputs]
+    row, cache = torch.ones(8).to("tpu"), torch.zeros(4, 8).to("tpu")
+    for place, is_kept in enumerate([False, True]):
+        kept = cache if is_kept else None
         with torch.tpu.capture_programs() as programs:
-            for each in (inputs, exact):
-                F.scaled_dot_product_attention(*each, is_causal=True).square().sum().backward()
-        errors = [(x.grad.cpu() - y.grad).norm() / y.grad.norm() for x, y in zip(inputs, exact)]
-        print(max(errors).item() < 2**-6)
-        print(any("tpu_custom_call" in p.stablehlo for p in programs))
-    """
-    result = run_script(script, PYTHONPATH=WITH_TESTS, TORCH_TPU_KERNELS="pallas")
-    assert result.stdout.split() == ["True"] * 4, result.stderr
+            cache = appended(row, place, cache)
+        assert programs[0].compile_for("v6e:1x1").aliased_bytes == (0 if is_kept else 2048)
+    assert (kept.sum(1).tolist(), cache.sum(1).tolist()) == ([8, 0, 0, 0], [8, 8, 0, 0])
+    with pytest.raises(ValueError, match="donate_argnums has 3"):
+        jax_op("test::nothing", blocked, donate_argnums=(3,))
 
 
-def test_jaxs_kernels_cannot_be_asked_for_without_jax():
-    script = """
-        import sys, torch
-        sys.modules["jax"] = None
-        torch.ones(1, device="tpu")
+@pytest.mark.slow
+def test_a_program_is_the_same_wherever_its_script_lies_and_follows_the_planned_chip(tmp_path):
+    script = """if True:
+        import hashlib, jax, torch
+        from jax.experimental import pallas as pl
+        from jax.experimental.pallas.tpu import get_tpu_info
+
+        def double(x, result):
+            print("generation", get_tpu_info().generation)
+            result[...] = 2 * x[...]
+
+        @torch.tpu.pallas.jax_op("test::doubled")
+        def doubled(x: jax.Array) -> jax.Array:
+            return pl.pallas_call(double, x)(x)
+
+        with torch.tpu.capture_programs() as programs:
+            y = doubled(torch.ones(8, 128).to("tpu"))
+        print(hashlib.sha256(programs[0].stablehlo.encode()).hexdigest())
     """
-    assert "with the extra [pallas]" in run_script(script, TORCH_TPU_KERNELS="pallas").stderr
+    first, second = tmp_path / "first.py", tmp_path / "second.py"
+    first.write_text(script)
+    second.write_text("\n\n" + script)
+    assert run_python(first).stdout == run_python(second).stdout != ""
+    planned = run_python("-m", "torchtpu", "plan", "--tpu", "v5e-1", first)
+    assert set(re.findall(r"generation (\d)", planned.stdout + planned.stderr)) == {"5"}

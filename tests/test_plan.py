@@ -347,3 +347,58 @@ def test_a_plan_of_gpt2_agrees_with_the_benchmarks_estimate(tmp_path):
     assert plan["cycles_per_step"] == pytest.approx(estimate.launched_cycles, rel=0.001)
     # A plan also holds the code of the first step's programs.
     assert plan["peak_hbm_bytes"] == pytest.approx(estimate.peak_hbm_bytes, rel=0.02)
+
+
+SHARDED = """
+import sys, torch, torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
+
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+torch.distributed.init_process_group("tpu_dist")
+model = torch.nn.Sequential(*(Layer(4096, 4096, False) for _ in range(6))).to("tpu", torch.bfloat16)
+for layer in model:
+    fully_shard(layer)
+fully_shard(model).forward = lambda x: [
+    x := checkpoint(layer, x, use_reentrant=is_reentrant) if sys.argv[1:] else layer(x)
+    for layer, is_reentrant in zip(model, [False, True] * 3)
+][-1]
+optimizer = torch.optim.SGD(model.parameters())
+while True:
+    x = torch.empty(16384, 4096, dtype=torch.bfloat16, device="tpu").normal_().requires_grad_()
+    # This stands for a library that reads some integers to choose its way.
+    assert (torch.arange(5, device="tpu").diff() == 1).all()
+    model(x).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_steady_steps_collectives_are_hidden_and_recomputed_work_is_no_share_of_peak(plan):
+    _, first = plan(SHARDED, "--tpu v6e-4 --dry --steps 1")
+    result, steady = plan(SHARDED, "--tpu v6e-4 --dry --steps 5", "recomputing")
+    assert (steady["steps"], steady["recompiles"]) == (5, []), result.stderr
+    assert 0 < 4 * steady["seconds_by_kind"]["links"] < first["seconds_by_kind"]["links"]
+    matmul = 2 * 16384 * 4096**2
+    assert (first["flops_per_step"], first["recomputed_flops_per_step"]) == (18 * matmul, 0)
+    assert steady["recomputed_flops_per_step"] == 6 * matmul
+    needed = steady["share_of_peak_flops"] * steady["estimated_seconds_per_step"] * 918e12
+    assert needed == pytest.approx(18 * matmul)
+    assert "--xla_enable_async_all_gather=true" in steady["libtpu_flags"]
+    assert "--xla_tpu_scoped_vmem_limit_kib=98304" in result.stdout
+
+
+def test_long_attention_is_planned_as_splash_with_no_jax_and_on_tpu_8_too(plan):
+    script = """if True:
+        import sys, torch
+        sys.modules["jax"] = None
+        x = torch.empty(1, 8, 8192, 128, dtype=torch.bfloat16, device="tpu").normal_()
+        torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True).sum().item()
+    """
+    result, report = plan(script, "--tpu v6e-1,tpu8t-1,8i-8 --dry")
+    assert [each["tpu"] for each in report["slices"]] == ["v6e-1", "tpu8t-1", "tpu8i-8"]
+    assert report["flops_per_step"] == 4 * 128 * 8 * (8192 * 8193 // 2), result.stderr
+    assert 0.1 < report["share_of_peak_flops"] < 0.45

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -136,8 +137,7 @@ def test_a_predicted_call_that_does_not_fit_raises_where_a_new_one_would():
 
 def test_what_is_freed_while_python_is_idle_leaves_the_process():
     def resident():
-        with open("/proc/self/statm") as pages:
-            return int(pages.read().split()[1]) * 4096
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
     size = 1 << 28
     x = torch.ones(size // 4, device="tpu").add_(1)

@@ -1,6 +1,7 @@
 """Print the tables of docs/cost-model.md. Nothing is run on a device, and libtpu is not used."""
 
 import argparse
+import os
 import re
 
 from benchmarks.published.figures import SINGLE_OPS, WHOLE_MODELS, Figure
@@ -29,6 +30,8 @@ def show(figure: Figure) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="a regular expression for groups and figures")
+    # libtpu's figures are of programs with plain attention. Whole runs are planned with splash.
+    os.environ["TORCH_TPU_KERNELS"] = "portable"
     is_chosen = re.compile(parser.parse_args().k).search
     for group, figures in GROUPS.items():
         if chosen := [figure for figure in figures if is_chosen(f"{group}: {figure.name}")]:

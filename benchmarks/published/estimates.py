@@ -1,6 +1,7 @@
 """The cost model's seconds and bytes for each kind of workload."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -28,9 +29,11 @@ class Estimate(NamedTuple):
 def planned(tpu: str, script: Path, *arguments: str) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "plan.json")
-        options = [f"--tpu={tpu}", "--dry", "--steps=2", "--estimator=model", f"--json={saved}"]
+        options = [f"--tpu={tpu}", "--dry", "--steps=4", "--estimator=model", f"--json={saved}"]
         command = [sys.executable, "-m", "torchtpu", "plan", *options, script, *arguments]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"TORCH_TPU_KERNELS": "tuned"}
+        )
         if not saved.exists() or (plan := json.loads(saved.read_text()))["raised"]:
             sys.exit(result.stderr)
     return plan

@@ -7,6 +7,7 @@ import (
 	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
+	"torchtpu-go/internal/jax"
 	"torchtpu-go/internal/plan"
 	"torchtpu-go/internal/schedule/padding"
 	"torchtpu-go/internal/segment"
@@ -23,6 +24,7 @@ import (
 var commands = map[string]command{
 	"header":          define(func() string { return abi.Header }),
 	"choose_backend":  define(chooseBackend, "host"),
+	"chip":            define(chipOf, "host", "topology"),
 	"job_environment": define(host.Host.JobEnvironment, "host", "nodes", "per_node"),
 	"cache":           define(upkeep, "host", "action"),
 	"arrange_by_host": define(tpus.ArrangeByHost, "places", "hosts", "shape"),
@@ -51,7 +53,7 @@ var commands = map[string]command{
 	"begin_report":     define((*session.Session).BeginReport),
 	"end_report":       define((*session.Session).EndReport, "id"),
 	"begin_collecting": define((*session.Session).BeginCollecting),
-	"end_collecting":   define((*session.Session).EndCollecting, "id"),
+	"end_collecting":   define((*session.Session).EndCollecting, "id", "platform"),
 
 	"add_exported":    define(aten.AddExported, "number", "exported"),
 	"drop_function":   define((*session.Session).DropFunction, "number"),
@@ -75,6 +77,7 @@ var commands = map[string]command{
 var records = map[string]any{
 	"_messages.Backend":        backend{},
 	"_messages.CacheSummary":   cache.Summary{},
+	"_messages.Chip":           jax.Chip{},
 	"_messages.Choices":        session.Choices{},
 	"_messages.Description":    session.Description{},
 	"_messages.Explanation":    session.Explanation{},
@@ -115,6 +118,18 @@ type backend struct {
 func chooseBackend(machine host.Host) (backend, error) {
 	name, err := machine.ChooseBackend()
 	return backend{name, machine.ReasonFor(name), platforms.TargetOf(name).IsOnHost}, err
+}
+
+// chipOf returns the TPU that JAX's functions are exported for: that of a topology, if one is given, and else the host's.
+func chipOf(machine host.Host, topology string) (jax.Chip, error) {
+	if topology == "" {
+		return jax.ChipOf(machine.Chip()), nil
+	}
+	slice, err := tpus.Parse(topology)
+	if err != nil {
+		return jax.Chip{}, err
+	}
+	return jax.ChipOf(slice.Generation), nil
 }
 
 func misfits(machine host.Host) ([]string, error) {

@@ -2,6 +2,7 @@ package aten
 
 import (
 	"fmt"
+	"regexp"
 	"sync"
 
 	"torchtpu-go/internal/dtype"
@@ -16,6 +17,8 @@ type Exported struct {
 	// These describe its results, with the names that StableHLO has for dtypes.
 	DTypes []string `json:"dtypes"`
 	Sizes  [][]int  `json:"sizes"`
+	// Donated lists the operands whose memory a result may take.
+	Donated []int `json:"donated"`
 }
 
 // exports holds the functions that Python may still call. No number is used twice, so a number in a signature always
@@ -25,11 +28,22 @@ var exports = struct {
 	byNumber map[int]Exported
 }{byNumber: map[int]Exported{}}
 
+// A TPU's compiler knows every custom call that JAX makes for it. Off a TPU, most go to LAPACK or cuSOLVER by way of jaxlib.
+var (
+	customCall   = regexp.MustCompile(`stablehlo\.custom_call @"?([\w.$-]+)`)
+	compiledAway = regexp.MustCompile(`^(mhlo\.\w+|ApproxTopK|Sharding|LayoutConstraint|annotate_device_placement|Qr|ProductOfElementaryHouseholderReflectors)$`)
+)
+
 // AddExported lets the op torchtpu::exported call a function by a number.
 func AddExported(number int, e Exported) error {
 	for _, name := range e.DTypes {
 		if dtype.FromName(name) == hlo.Invalid {
 			return fmt.Errorf("a JAX function cannot return %s to PyTorch on tpu", name)
+		}
+	}
+	for _, call := range customCall.FindAllStringSubmatch(e.Module, -1) {
+		if e.Module != e.ForTPU && !compiledAway.MatchString(call[1]) {
+			return fmt.Errorf("a JAX function on tpu cannot call %s, whose code only jaxlib has. For linear algebra, use torch.linalg", call[1])
 		}
 	}
 	exports.Lock()
@@ -57,5 +71,15 @@ func (c *Call) CallExported(number int, operands []hlo.Value) []hlo.Value {
 	for i, name := range e.DTypes {
 		results[i] = hlo.Type{DType: dtype.FromName(name), Dims: e.Sizes[i]}
 	}
-	return c.Exported(e.Module, e.ForTPU, results, operands...)
+	// As in JAX, a donated operand goes to the first result of its type that has none.
+	donors := hlo.Repeat(-1, len(results))
+	for _, operand := range e.Donated {
+		for i, t := range results {
+			if donors[i] < 0 && t.Equal(operands[operand].Type()) {
+				donors[i] = operand
+				break
+			}
+		}
+	}
+	return c.Exported(e.Module, e.ForTPU, results, donors, operands...)
 }

@@ -166,7 +166,7 @@ func TestASendAndItsRecvShareOneExchangeOnTwoDevices(t *testing.T) {
 	}
 	for _, kernel := range []*kernel.Kernel{send, recv} {
 		if got := kernel.Collective.Devices(); !slices.Equal(got, []int{6, 7}) {
-			t.Errorf("got the devices %v, want the sender's and then the receiver's", got)
+			t.Errorf("got the devices %v, want the two ends", got)
 		}
 	}
 }

@@ -39,7 +39,24 @@ type exchange struct {
 
 func (e *exchange) isBetweenTwo() bool { return e.primitive == Send || e.primitive == Receive }
 
-func (e *exchange) Devices() []int {
+// Devices is in the order of the ids, since libtpu refuses a program whose first device is not the corner of its chips.
+func (e *exchange) Devices() []int { return slices.Sorted(slices.Values(e.members())) }
+
+// replicas maps the ranks to that order.
+func (e *exchange) replicas() (group hlo.Replicas) {
+	if e.IsOnHost && !e.IsAlone {
+		// The ranks may share an id, and no program runs.
+		return hlo.Range(0, len(e.members()))
+	}
+	devices := e.Devices()
+	for _, device := range e.members() {
+		group = append(group, slices.Index(devices, device))
+	}
+	return group
+}
+
+// members returns the device of each rank that takes part, a sender's first.
+func (e *exchange) members() []int {
 	switch e.primitive {
 	case Send:
 		return []int{e.devices[e.Rank], e.devices[e.argument]}
@@ -100,25 +117,32 @@ func (e *exchange) kernel() *kernel.Kernel {
 	if e.isBetweenTwo() {
 		b.Label.Name = "send and recv"
 	}
-	x := b.Input(kernel.Operand, e.from)
+	x, group := b.Input(kernel.Operand, e.from), e.replicas()
+	// A gather and a reduction keep the array's own first dimension. A TPU would copy the array to give it a new one.
 	switch e.primitive {
 	case AllReduce:
-		x = x.AllReduce(e.Size, Reduction(e.argument).combiner())
+		x = x.AllReduce(group, Reduction(e.argument).combiner())
 	case ReduceScatter:
-		x = x.Reshape(slices.Concat([]int{e.Size}, e.to.Dims)...).ReduceScatter(Reduction(e.argument).combiner())
+		if x.Rank() == 0 || x.Dim(0)%e.Size != 0 || x.Dim(0) == e.Size {
+			x = x.Flatten()
+		}
+		x = x.ReduceScatter(group, Reduction(e.argument).combiner())
 	case AllGather:
-		x = asWords(x, func(words hlo.Value) hlo.Value { return words.AllGather(e.Size) })
+		if x.Rank() == 0 || x.Dim(0) == 1 {
+			x = x.Flatten()
+		}
+		x = asWords(x, func(words hlo.Value) hlo.Value { return words.AllGather(group) })
 	case AllToAll:
-		x = asWords(x.Reshape(rows(e.Size, e.from)...), hlo.Value.AllToAll)
+		x = asWords(x.Reshape(rows(e.Size, e.from)...), func(words hlo.Value) hlo.Value { return words.AllToAll(group) })
 	case Broadcast:
 		// The CPU plugin has no collective_broadcast. A sum of integers keeps every bit.
 		x = asWords(x, func(words hlo.Value) hlo.Value {
 			bits := words.Bitcast(hlo.Unsigned(words.DType().Size()))
-			own := b.Replica().Eq(e.argument).Select(bits.Convert(hlo.Uint32), 0)
-			return own.AllReduce(e.Size, Sum.combiner()).Convert(bits.DType()).Bitcast(words.DType())
+			own := b.Replica().Eq(group[e.argument]).Select(bits.Convert(hlo.Uint32), 0)
+			return own.AllReduce(group, Sum.combiner()).Convert(bits.DType()).Bitcast(words.DType())
 		})
 	default:
-		x = asWords(x, hlo.Value.SendToSecond)
+		x = asWords(x, func(words hlo.Value) hlo.Value { return words.SendToSecond(group) })
 	}
 	return b.Kernel(x.Reshape(e.to.Dims...))
 }

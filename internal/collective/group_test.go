@@ -10,7 +10,7 @@ import (
 func TestRanksWithDevicesOfTheirOwnExchangeOnThem(t *testing.T) {
 	for rank, group := range onDevices(t) {
 		exchange := allReduce(group)
-		if exchange.RunsOnHost() || !slices.Equal(exchange.Devices(), []int{7, 5, 6}) {
+		if exchange.RunsOnHost() || !slices.Equal(exchange.Devices(), []int{5, 6, 7}) {
 			t.Errorf("rank %d has the devices %v, and RunsOnHost is %v", rank, exchange.Devices(), exchange.RunsOnHost())
 		}
 	}

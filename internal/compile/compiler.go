@@ -32,12 +32,14 @@ type Compiler struct {
 	// These count calls into the plugin's compiler, their time in nanoseconds, and loads from the disk.
 	Compiles, CompileTime, DiskHits atomic.Int64
 
-	client   *pjrt.Client
-	stopping atomic.Bool
+	client *pjrt.Client
+	// jobDevices counts those of all the job's processes.
+	jobDevices int
+	stopping   atomic.Bool
 	// identity stands for all but the source that a key on disk covers.
 	identity func() string
 	// diskFailed reports the first fault of the disk.
-	diskFailed, loadFailed, memoryFailed func(error)
+	diskFailed, loadFailed, memoryFailed, kernelFailed func(error)
 	// announceWait reports the first long wait for another process.
 	announceWait func()
 
@@ -48,8 +50,8 @@ type Compiler struct {
 // New returns the compiler for a client that has started. warn may be called from any goroutine, once for each cause.
 func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(string)) *Compiler {
 	c := &Compiler{
-		Settings: settings, Target: settings.Apply(platforms.TargetOf(client.Platform)), OnBuilt: func(string, *program.Program, time.Time) {},
-		client: client, programs: cache.NewPrograms(maxPrograms),
+		Settings: settings, Target: settings.Apply(platforms.TargetOf(client.Platform), machine.Chip()), OnBuilt: func(string, *program.Program, time.Time) {},
+		client: client, jobDevices: max(len(client.Devices), machine.World.Size), programs: cache.NewPrograms(maxPrograms),
 	}
 	if load := c.Target.LoadLibrary; load != nil {
 		var err error
@@ -57,12 +59,16 @@ func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(st
 			warn(fmt.Sprintf("tpu's matmuls and convolutions will be slower, since %v", err))
 		}
 	}
+	if folder := machine.CUDAToolkit(); c.Target.ToolkitFlag != "" && folder != "" {
+		c.Target.Flags = target.Overridden(c.Target.Flags, map[string]string{c.Target.ToolkitFlag: folder})
+	}
 	warningOnce := func(consequence string) func(error) {
 		var once sync.Once
 		return func(err error) { once.Do(func() { warn(fmt.Sprintf("%s: %v", consequence, err)) }) }
 	}
 	c.diskFailed = warningOnce("tpu's compilation cache is not kept, so later runs will compile again")
 	c.loadFailed = warningOnce("a program in tpu's compilation cache did not load, so it is compiled again")
+	c.kernelFailed = warningOnce("one of JAX's kernels was refused, so tpu runs a slower one in its place")
 	c.memoryFailed = warningOnce("the backend did not say what memory a program needs, so its temporaries are not counted")
 	if c.disk == nil {
 		return c
@@ -94,7 +100,8 @@ func (c *Compiler) Get(p *program.Program) (entry *cache.Entry, isNew bool, err 
 	if !c.Verifies {
 		return entry, !hit, nil
 	}
-	s, err := Lower(p, c.Target, false)
+	// Whether JAX exports a kernel is for the build to find out.
+	s, err := Lower(p, c.Target.WithoutJAX(), false)
 	if !hit {
 		entry.Source = s.key()
 	} else if entry.Source != s.key() {
@@ -125,14 +132,14 @@ func (c *Compiler) build(p *program.Program) (built cache.Built) {
 		return cache.Built{Err: ErrStopping}
 	}
 	start := time.Now()
-	s, err := Lower(p, c.Target, c.Verifies)
-	switch {
-	case err != nil:
-		return cache.Built{Err: err}
-	case c.disk == nil:
-		built = c.compile(s)
-	default:
-		built = c.loadOrCompile(s)
+	if built = c.buildFor(p, c.Target); built.Err != nil && c.holdsJAXKernels(p) {
+		refused := built
+		if refused.Finish != nil {
+			refused.Finish()
+		}
+		if built = c.buildFor(p, c.Target.WithoutJAX()); built.Err == nil {
+			c.kernelFailed(refused.Err)
+		}
 	}
 	if built.Err == nil {
 		// A plugin that does not say is trusted to fail by itself.
@@ -148,6 +155,31 @@ func (c *Compiler) build(p *program.Program) (built cache.Built) {
 		c.OnBuilt("load", p, start)
 	}
 	return built
+}
+
+// holdsJAXKernels also reports true if one of them could not be exported.
+func (c *Compiler) holdsJAXKernels(p *program.Program) bool {
+	if c.Target.JAXKernels == nil {
+		return false
+	}
+	with, _ := Lower(p, c.Target, false)
+	without, _ := Lower(p, c.Target.WithoutJAX(), false)
+	return with.Text != without.Text
+}
+
+func (c *Compiler) buildFor(p *program.Program, t target.Target) cache.Built {
+	s, err := Lower(p, t, c.Verifies)
+	if err != nil {
+		return cache.Built{Err: err}
+	}
+	if t.NamesDevice && p.Devices() == nil && c.jobDevices > 1 && len(c.client.Devices) == 1 {
+		s.Options.Devices = []int{c.client.Devices[0].ID}
+	}
+	// libtpu halts a core if it loads a program for a group of chips that leaves out the slice's first.
+	if isForSubgroup := p.Devices() != nil && len(p.Devices()) < c.jobDevices; c.disk == nil || isForSubgroup {
+		return c.compile(s)
+	}
+	return c.loadOrCompile(s)
 }
 
 func (c *Compiler) compile(s Source) cache.Built {

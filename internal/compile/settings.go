@@ -9,14 +9,15 @@ import (
 	"torchtpu-go/internal/jax"
 	"torchtpu-go/internal/target"
 	"torchtpu-go/internal/target/tpu"
+	"torchtpu-go/internal/tpus"
 )
 
 // Settings are the user's choices for a Compiler.
 type Settings struct {
 	// Verifies has every hit in a cache built anew and compared, and the IR checked after each pass.
-	Verifies                                                 bool
-	isPortable, roundsAsTPU, isAtFullEffort, takesFormsOfTPU bool
-	// exporter is nil unless JAX's kernels are wanted.
+	Verifies                                                                bool
+	isPortable, roundsAsTPU, isAtFullEffort, takesFormsOfTPU, prefersPallas bool
+	// exporter is nil if JAX is not installed.
 	exporter *jax.Exporter
 	// disk is nil if the cache is off.
 	disk *cache.Disk
@@ -30,21 +31,21 @@ func SettingsOf(machine host.Host) (s Settings, err error) {
 	numerics, numericsErr := machine.Keyword("TORCH_TPU_NUMERICS", "native", "tpu")
 	kernels, kernelsErr := machine.Keyword("TORCH_TPU_KERNELS", "tuned", "portable", "pallas")
 	var exporter *jax.Exporter
-	if kernels == "pallas" && len(machine.JAXExporter) == 0 {
-		kernelsErr = errors.New("TORCH_TPU_KERNELS=pallas needs JAX: install torchtpu-go with the extra [pallas]")
-	} else if kernels == "pallas" {
+	if len(machine.JAXExporter) > 0 {
 		exporter = jax.ExporterFor(machine.JAXExporter)
+	} else if kernels == "pallas" {
+		kernelsErr = errors.New("TORCH_TPU_KERNELS=pallas needs JAX: install torchtpu-go with the extra [pallas]")
 	}
 	effort, effortErr := machine.Keyword("TORCH_TPU_EFFORT", "auto", "full")
 	forms, formsErr := machine.Keyword("TORCH_TPU_FORMS", "native", "tpu")
 	verifies, verifyErr := machine.Switch("TORCH_TPU_VERIFY", false)
 	progress, progressErr := progressOn(os.Stderr, machine)
-	return Settings{verifies, kernels == "portable", numerics == "tpu", effort == "full", forms == "tpu", exporter, disk, progress},
+	return Settings{verifies, kernels == "portable", numerics == "tpu", effort == "full", forms == "tpu", kernels == "pallas", exporter, disk, progress},
 		errors.Join(diskErr, numericsErr, kernelsErr, effortErr, formsErr, verifyErr, progressErr)
 }
 
 // Apply returns a target as the settings change it.
-func (s Settings) Apply(t target.Target) target.Target {
+func (s Settings) Apply(t target.Target, chip *tpus.Generation) target.Target {
 	if s.takesFormsOfTPU {
 		t = tpu.WithForms(t)
 	}
@@ -57,16 +58,22 @@ func (s Settings) Apply(t target.Target) target.Target {
 	if s.roundsAsTPU {
 		t = tpu.WithRounding(t)
 	}
-	return s.withPallas(t)
+	if s.exporter != nil && !s.isPortable && (s.prefersPallas || t.JAXPlatform == "tpu") {
+		t = tpu.WithPallas(t, tpu.Pallas{Chip: chip, Export: s.exporter.Export, TakesAll: s.prefersPallas})
+	}
+	return t
 }
 
-// PlannedTarget returns the target for a TPU that is not there. It takes JAX's kernels if the script does. The other
+// PlannedTarget returns the target for a device that is not there. It follows the script's choice of kernels. The other
 // settings are for checking values on the running backend.
-func (s Settings) PlannedTarget() target.Target { return s.withPallas(tpu.Target) }
+func (s Settings) PlannedTarget(t target.Target, chip *tpus.Generation) target.Target {
+	return Settings{isPortable: s.isPortable, prefersPallas: s.prefersPallas, exporter: s.exporter}.Apply(t, chip)
+}
 
-func (s Settings) withPallas(t target.Target) target.Target {
-	if s.exporter == nil {
-		return t
+// ModelledTarget is PlannedTarget for the cost model, which needs no code for JAX's kernels, and so no JAX.
+func (s Settings) ModelledTarget(chip *tpus.Generation) target.Target {
+	if s.isPortable {
+		return s.PlannedTarget(tpu.Target, chip)
 	}
-	return tpu.WithPallas(t, s.exporter.Export)
+	return tpu.WithPallas(tpu.Target, tpu.Pallas{Chip: chip, TakesAll: s.prefersPallas})
 }

@@ -10,6 +10,7 @@ import (
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/target"
 	"torchtpu-go/internal/target/platforms"
+	"torchtpu-go/internal/tpus"
 )
 
 type variables = map[string]string
@@ -17,7 +18,7 @@ type variables = map[string]string
 func targetUnder(t *testing.T, platform string, environment variables) target.Target {
 	settings, err := compile.SettingsOf(host.Host{Environment: environment})
 	bt.Must(t, err)
-	return settings.Apply(platforms.TargetOf(platform))
+	return settings.Apply(platforms.TargetOf(platform), tpus.Usual)
 }
 
 func TestOnlyTheCPUIsOnTheHostWhateverTheSettings(t *testing.T) {

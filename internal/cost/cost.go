@@ -42,6 +42,7 @@ func (s Seconds) Plus(other Seconds, times float64) Seconds {
 type Share struct {
 	Origin  string
 	Seconds Seconds
+	FLOPs   float64
 	Bytes   int
 }
 
@@ -59,9 +60,9 @@ type Program struct {
 const (
 	// The code of a run is about this large. Google's compiler gave 6.6 MB for some 70 matmuls and 100 other runs.
 	matmulCodeBytes, otherCodeBytes = 64 << 10, 16 << 10
-	// The compiler may fuse less than we guess, choose an order of dimensions that pads more, and leave gaps.
+	// TemporariesMargin gives the upper estimate. The compiler may fuse less than we guess, choose an order of dimensions that pads more, and leave gaps.
 	// Its figure for GPT-2 takes a factor of 1.7.
-	temporariesMargin = 2
+	TemporariesMargin = 2
 )
 
 // Of estimates one launch of a main function on one device of a slice.
@@ -84,7 +85,7 @@ func Of(main *stablehlo.Block, slice tpus.Slice) (p Program) {
 	p.Seconds, p.FLOPs, p.Shares = work.seconds, work.flops, work.shares
 
 	memory := m.temporariesOf(s)
-	p.Temporaries = Bytes{memory.besideOutputs, memory.inHBM, temporariesMargin * memory.all}
+	p.Temporaries = Bytes{memory.besideOutputs, memory.inHBM, TemporariesMargin * memory.all}
 	p.Shares = append(p.Shares, memory.shares...)
 	return p
 }

@@ -153,7 +153,9 @@ func TestACollectiveTakesTheLinksOfItsSlice(t *testing.T) {
 		{"v6e-256", 256, 2 * overOneLink / 4},
 		{"v5p-128", 64, 2 * overOneLink * 63 / 64 / 6},
 	} {
-		p := costOf(t, c.tpu, hlo.Float32, side, func(x, _ hlo.Value) []hlo.Value { return one(x.AllReduce(c.ranks, hlo.Binary(hlo.Value.Add))) })
+		p := costOf(t, c.tpu, hlo.Float32, side, func(x, _ hlo.Value) []hlo.Value {
+			return one(x.AllReduce(hlo.Range(0, c.ranks), hlo.Binary(hlo.Value.Add)))
+		})
 		requireNear(t, c.tpu, p.Seconds.Links, c.seconds)
 	}
 }

@@ -12,6 +12,8 @@ const (
 	matmulEfficiency, bandwidthEfficiency, linkEfficiency = 0.9, 0.85, 0.85
 	// The compiler gives even the least of runs about this many cycles. We take half for one that stays on the chip.
 	cyclesToStart = 2000
+	// Splash masks a score, finds a maximum, subtracts, exponentiates, sums and converts.
+	opsForScore = 10
 	// We have found no figure for the time that each slice of a gather or a scatter takes. These are guesses.
 	cyclesToGather, cyclesToScatter = 10, 40
 )
@@ -26,6 +28,7 @@ type work struct {
 func (m model) workOf(s *schedule, known scalars) (w work) {
 	for _, r := range s.runs {
 		var seconds Seconds
+		earlier := w.flops
 		switch {
 		case r.body != nil:
 			trips, inside := 1, known
@@ -60,14 +63,17 @@ func (m model) workOf(s *schedule, known scalars) (w work) {
 				seconds.Memory = start + memory
 			}
 		}
-		w.seconds, w.shares = w.seconds.Plus(seconds, 1), append(w.shares, Share{Origin: r.origin(), Seconds: seconds})
+		w.seconds, w.shares = w.seconds.Plus(seconds, 1), append(w.shares, Share{Origin: r.origin(), Seconds: seconds, FLOPs: w.flops - earlier})
 	}
+	w.seconds.Links = max(w.seconds.Links-s.hideCollectives(w.shares), 0)
 	return w
 }
 
 // kernelCost matches the estimate that the author of a Pallas kernel may have given it. Its quotes are escaped.
 var (
-	kernelCost  = regexp.MustCompile(`cost_estimate\\22: \{[^}]*\}`)
+	kernelCost = regexp.MustCompile(`cost_estimate\\22: \{[^}]*\}`)
+	// Our own calls of JAX's kernels also say how much of that is needed.
+	neededFLOPs = regexp.MustCompile(`needed_flops = (\d+)`)
 	kernelCount = regexp.MustCompile(`\\22(\w+)\\22: *(\d+)`)
 )
 
@@ -78,6 +84,11 @@ func (m model) kernelSeconds(s *schedule, r *run) (_ Seconds, flops float64) {
 	}
 	flops, start := counts["flops"], cyclesToStart/m.Hertz
 	compute := max(flops/(m.FLOPs*matmulEfficiency), vectorOps["exponential"]*counts["transcendentals"]/float64(m.VectorLanes)/m.Hertz)
+	if needed := neededFLOPs.FindStringSubmatch(r.root.Text); needed != nil {
+		// Splash's matmuls wait for its softmax, and that for them.
+		compute = flops/(m.FLOPs*matmulEfficiency) + opsForScore*counts["transcendentals"]/float64(m.VectorLanes)/m.Hertz
+		flops, _ = strconv.ParseFloat(needed[1], 64)
+	}
 	if memory := counts["bytes_accessed"] / (m.Bandwidth * bandwidthEfficiency); memory > compute {
 		return Seconds{Memory: start + memory}, flops
 	}

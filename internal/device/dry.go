@@ -9,6 +9,8 @@ import (
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/outcome"
+	"torchtpu-go/internal/program"
+	"torchtpu-go/internal/schedule"
 	"torchtpu-go/internal/tape"
 )
 
@@ -35,10 +37,15 @@ func (d *Dry) Submit(l *outcome.Launch) Submitted {
 	if l.Bytes = 0; d.KeepsIntegers && hasOnlyKnownIntegers(l) {
 		return d.Queue.Submit(l)
 	}
-	for _, output := range l.Outputs {
+	skipped := *l
+	if part := d.integersOf(l); part != nil {
+		skipped.Outputs = slices.DeleteFunc(slices.Clone(l.Outputs), func(c *tape.Cell) bool { return slices.Contains(part.Outputs, c) })
+		d.Queue.Submit(part)
+	}
+	for _, output := range skipped.Outputs {
 		output.IsSkipped = true
 	}
-	settleCells(l, errNotRun)
+	settleCells(&skipped, errNotRun)
 	if l.Failure != nil {
 		l.Batch.Span.Fail(l.Batch.First, l.Failure)
 	}
@@ -50,9 +57,56 @@ func hasOnlyKnownIntegers(l *outcome.Launch) bool {
 	if l.Collective != nil && len(l.Program.Kernels) > 1 {
 		return false
 	}
-	return !slices.ContainsFunc(slices.Concat(l.Inputs, l.Outputs), func(c *tape.Cell) bool {
-		return c.IsSkipped || c.Type.DType.IsInexact() || c.Type.Bytes() >= skippedBytes
-	})
+	return !slices.ContainsFunc(slices.Concat(l.Inputs, l.Outputs), func(c *tape.Cell) bool { return c.IsSkipped || !isSmallInteger(c.Type) })
+}
+
+func isSmallInteger(t hlo.Type) bool { return !t.DType.IsInexact() && t.Bytes() < skippedBytes }
+
+// integersOf returns a launch for those of another's outputs that follow from known integers alone, or nil. A model may read one to
+// choose its way, as Transformers does to learn whether attention needs a mask, and a zero would have the wrong way planned.
+func (d *Dry) integersOf(l *outcome.Launch) *outcome.Launch {
+	if !d.KeepsIntegers || l.IsRepadding() || !slices.ContainsFunc(l.Program.Results, isSmallInteger) {
+		return nil
+	}
+	var work tape.Work
+	var outputs []program.ID
+	work.Graph, outputs = l.Program.Graph(l.Numbers)
+	isKnown := make([]bool, len(work.Types))
+	for i, c := range l.Inputs {
+		isKnown[i] = !c.IsSkipped && isSmallInteger(c.Type)
+	}
+	for _, n := range work.Nodes {
+		follows := n.Kernel.Collective == nil && !slices.ContainsFunc(n.Operands, func(id program.ID) bool { return !isKnown[id] })
+		for id := n.First; id < n.End(); id++ {
+			isKnown[id] = follows && isSmallInteger(work.Types[id])
+		}
+	}
+	work.Facts = make([]tape.Fact, len(work.Types))
+	for i, n := range work.Nodes {
+		if !slices.Contains(isKnown[n.First:n.End()], true) {
+			work.Nodes[i].Kernel = nil
+		}
+	}
+	for _, id := range outputs {
+		if isKnown[id] {
+			work.Facts[id].Holders++
+		}
+	}
+	planned := schedule.Plan(&work, nil, schedule.Policy{Cut: schedule.Whole, Count: len(work.Nodes)}).Launches[0]
+	if len(planned.Outputs) == 0 {
+		return nil
+	}
+	part := &outcome.Launch{Program: planned.Program, Exact: planned.Program, Numbers: planned.Numbers, Batch: l.Batch}
+	for _, id := range planned.Inputs {
+		part.Inputs = append(part.Inputs, l.Inputs[id].Hold())
+	}
+	for _, id := range planned.Outputs {
+		part.Outputs = append(part.Outputs, l.Outputs[slices.Index(outputs, id)])
+	}
+	for _, i := range planned.Nodes {
+		part.Calls, part.MayFail = append(part.Calls, l.Calls[i]), append(part.MayFail, make([]bool, len(work.Nodes[i].Kernel.Checks))...)
+	}
+	return part
 }
 
 func (d *Dry) Merge(*outcome.Launch) (Submitted, bool) { return Submitted{}, true }

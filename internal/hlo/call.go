@@ -22,7 +22,7 @@ func (b *Builder) Call(name string, f *Func, args ...Value) []Value {
 
 func padCall(p *padder, in *instr, operands []Value) []Value {
 	operands = append(operands, p.sizes)
-	return p.b.Call(in.text, p.b.region(typesIn(operands), p.regionBody(in.regions[0], p.attributeExtent(0, 0))), operands...)
+	return p.b.Call(in.text, p.b.region(TypesOf(operands), p.regionBody(in.regions[0], p.attributeExtent(0, 0))), operands...)
 }
 
 // CustomCall calls a kernel outside the program, by the name under which the plugin knows its handler.

@@ -30,7 +30,7 @@ func init() { compositeOp.pad = padComposite }
 // it uses must be among the operands.
 func Composite(name string, attributes Attributes, operands []Value, body func(operands []Value) []Value) []Value {
 	b := operands[0].b
-	f := b.region(typesIn(operands), body)
+	f := b.region(TypesOf(operands), body)
 	return b.emitMany(instr{prim: compositeOp, text: name, attributes: attributes, regions: []*Func{f}}, f.Results(), operands...)
 }
 

@@ -55,7 +55,7 @@ func (x Value) Convolve(kernel Value, c Convolution) Value {
 		return x.b.Zeros(result.DType, result.Dims...)
 	}
 	return x.b.emit(instr{
-		prim: convolutionOp, typ: result, attributes: x.precision(),
+		prim: convolutionOp, typ: result, attributes: x.PrecisionAttributes(),
 		ints: [][]int{c.Strides, c.InputDilations, c.KernelDilations, c.Low, c.High, {c.FeatureGroups, c.BatchGroups, int(c.Purpose)}},
 	}, x, kernel)
 }

@@ -19,7 +19,7 @@ const (
 func (x Value) GroupedMatMul(matrices, offsets Value, summed int) Value {
 	require(x.Rank() == 2 && matrices.Rank() == 3 && x.DType() == matrices.DType() && x.Dim(1) == matrices.Dim(summed) && offsets.Dim(0) == matrices.Dim(0),
 		"%v cannot be multiplied by %v in %d groups", x.Type(), matrices.Type(), offsets.Dim(0))
-	attributes := append(x.precision(), IntAttribute("summed", summed))
+	attributes := append(x.PrecisionAttributes(), IntAttribute("summed", summed))
 	return grouped(GroupedMatMulName, attributes, []int{x.Dim(0), matrices.Dim(3 - summed)}, []Value{x, matrices, offsets},
 		func(t groupTile, x, matrices, result Value) Value {
 			product := t.of(x).Dot(matrices.DynamicNarrow(0, t.group, 1).Squeeze(0), Contraction{Left: []int{1}, Right: []int{summed - 1}})
@@ -31,7 +31,7 @@ func (x Value) GroupedMatMul(matrices, offsets Value, summed int) Value {
 // matrices of a GroupedMatMul.
 func (x Value) GroupedSums(y, offsets Value) Value {
 	require(x.Rank() == 2 && y.Rank() == 2 && x.DType() == y.DType() && x.Dim(0) == y.Dim(0), "%v and %v do not have the same rows", x.Type(), y.Type())
-	return grouped(GroupedSumsName, x.precision(), []int{offsets.Dim(0), x.Dim(1), y.Dim(1)}, []Value{x, y, offsets},
+	return grouped(GroupedSumsName, x.PrecisionAttributes(), []int{offsets.Dim(0), x.Dim(1), y.Dim(1)}, []Value{x, y, offsets},
 		func(t groupTile, x, y, result Value) Value {
 			// Both sides are masked, because zero times a NaN of another group is NaN.
 			product := t.owns.Select(t.of(x), 0).Dot(t.owns.Select(t.of(y), 0), Contraction{Left: []int{0}, Right: []int{0}})
@@ -96,5 +96,5 @@ func (in Instr) RaggedDot(x, y, offsets Value) Value {
 	if in.Name() == GroupedMatMulName {
 		lists = [][]int{{1}, {in.get().attributes.Int("summed")}, {0}}
 	}
-	return x.b.emit(instr{prim: raggedDotOp, typ: in.get().typ, ints: lists, attributes: in.get().attributes}, x, y, GroupSizes(offsets))
+	return x.b.emit(instr{prim: raggedDotOp, typ: in.get().typ, ints: lists, attributes: x.PrecisionAttributes()}, x, y, GroupSizes(offsets))
 }

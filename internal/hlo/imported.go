@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -22,12 +23,33 @@ func (b *Builder) Imported(module string, results []Type, operands ...Value) []V
 	return b.emitMany(instr{prim: importedOp, text: module}, results, operands...)
 }
 
-// Exported is Imported, with another module for a TPU. That may be empty.
-func (b *Builder) Exported(module, forTPU string, results []Type, operands ...Value) []Value {
+// Exported is Imported, with another module for a TPU. That may be empty. donors holds, for each result, the operand whose
+// memory it may take, or -1.
+func (b *Builder) Exported(module, forTPU string, results []Type, donors []int, operands ...Value) []Value {
 	// A composite needs an operand, and a module need not have one.
-	return Composite(ExportedName, Attributes{TextAttribute("tpu", forTPU)}, append(operands, b.Zeros(Bool)), func(params []Value) []Value {
+	return Composite(ExportedName, Attributes{TextAttribute("tpu", forTPU), IntsAttribute("donors", donors)}, append(operands, b.Zeros(Bool)), func(params []Value) []Value {
 		return params[0].b.Imported(module, results, params[:len(operands)]...)
 	})
+}
+
+// Alias says that a result may take the memory of a parameter.
+type Alias struct{ Param, Result int }
+
+// Aliases returns those that exported functions ask for.
+func (f *Func) Aliases() (aliases []Alias) {
+	for id := range f.instrs {
+		if in := &f.instrs[id]; in.prim == compositeOp && in.text == ExportedName {
+			for i, donor := range in.attributes.Ints("donors") {
+				if donor < 0 {
+					continue
+				}
+				if a := (Alias{slices.Index(f.params, in.operands[donor]), slices.Index(f.results, f.resultIDs(id)[i])}); a.Param >= 0 && a.Result >= 0 {
+					aliases = append(aliases, a)
+				}
+			}
+		}
+	}
+	return aliases
 }
 
 var (

@@ -262,7 +262,8 @@ func (b *Builder) region(types []Type, body func(params []Value) []Value) *Func 
 	return inner.Finish(body(params)...)
 }
 
-func typesIn(values []Value) []Type {
+// TypesOf returns the type of each value.
+func TypesOf(values []Value) []Type {
 	types := make([]Type, len(values))
 	for i, x := range values {
 		types[i] = x.Type()

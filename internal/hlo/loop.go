@@ -7,7 +7,7 @@ var whileOp = &primitive{name: "stablehlo.while"}
 // While applies advance to the state for as long as proceed holds. Both functions are built apart from
 // the enclosing one, so every Value that they use must be in the state.
 func While(state []Value, proceed func(state []Value) Value, advance func(state []Value) []Value) []Value {
-	b, types := state[0].b, typesIn(state)
+	b, types := state[0].b, TypesOf(state)
 	condition := b.region(types, func(state []Value) []Value { return []Value{proceed(state)} })
 	body := b.region(types, advance)
 	require(condition.Results()[0].Equal(Type{DType: Bool}), "a loop's condition is %v", condition.Results()[0])
@@ -40,7 +40,7 @@ func For(from, to Value, state []Value, step func(index Value, state []Value) []
 		results = append(results, Value{body, id})
 	}
 	operands = append(operands, body.closure.captured...)
-	types, advance := typesIn(operands), body.Finish(results...)
+	types, advance := TypesOf(operands), body.Finish(results...)
 	require(slices.EqualFunc(advance.Results(), types, Type.Equal), "a loop over %v returns %v", types, advance.Results())
 	condition := outer.region(types, func(s []Value) []Value { return []Value{s[0].Lt(s[1])} })
 	return outer.emitMany(instr{prim: whileOp, regions: []*Func{condition, advance}}, types, operands...)[2:len(params)]

@@ -20,9 +20,9 @@ func (b *Builder) precision() Attributes {
 	return Attributes{IntAttribute(precisionAttribute, int(b.Precision))}
 }
 
-// precision is the builder's, unless one pass takes all the bits of x. The programs of a narrow model are then the
+// PrecisionAttributes holds the builder's precision, unless one pass takes all the bits of x. The programs of a narrow model are then the
 // same at any setting.
-func (x Value) precision() Attributes {
+func (x Value) PrecisionAttributes() Attributes {
 	if d := x.DType(); d == BFloat16 || d.Size() == 1 {
 		return Attributes{IntAttribute(precisionAttribute, int(Default))}
 	}
@@ -89,7 +89,7 @@ func (x Value) Dot(y Value, c Contraction) Value {
 	}
 	return x.b.emit(instr{
 		prim: matmulOp, typ: Type{accumulator(x.DType()), dims},
-		ints: [][]int{c.LeftBatch, c.RightBatch, c.Left, c.Right}, attributes: x.precision(),
+		ints: [][]int{c.LeftBatch, c.RightBatch, c.Left, c.Right}, attributes: x.PrecisionAttributes(),
 	}, x, y)
 }
 

@@ -203,7 +203,7 @@ func (b *Builder) inlineWith(f *Func, args []Value, replace Rewrite) []Value {
 }
 
 func requireResults(in Instr, results []Value) {
-	if !slices.EqualFunc(typesIn(results), in.Results(), Type.Equal) {
-		require(false, "what stands for %s gives %v, not %v", in.Name(), typesIn(results), in.Results())
+	if !slices.EqualFunc(TypesOf(results), in.Results(), Type.Equal) {
+		require(false, "what stands for %s gives %v, not %v", in.Name(), TypesOf(results), in.Results())
 	}
 }

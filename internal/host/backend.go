@@ -2,16 +2,19 @@
 package host
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
 	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/tpus"
 )
 
 // Host is what the Python side knows about the machine and the installed packages.
@@ -21,6 +24,8 @@ type Host struct {
 	Plugins map[string]string `json:"plugins"`
 	// NVIDIAFolders holds the folders in which NVIDIA's wheels are installed.
 	NVIDIAFolders []string `json:"nvidia_folders"`
+	// Wheels holds the version of libtpu's wheel and of each of NVIDIA's, by name.
+	Wheels map[string]string `json:"wheels"`
 	// OneDNN is the path of that library, if it is installed, and Threads the number that PyTorch may use.
 	OneDNN  string `json:"onednn"`
 	Threads int    `json:"threads"`
@@ -113,6 +118,9 @@ func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
 	if path == "" {
 		return nil, fmt.Errorf("the PJRT plugin for %s is not installed: %s", backend, remedy)
 	}
+	if version := h.Wheels["libtpu"]; path == h.Plugins["tpu"] && version != "" && slices.Compare(releaseOf(version), releaseOf(oldestLibtpu)) < 0 {
+		return nil, fmt.Errorf("libtpu %s is too old for torchtpu-go: run `pip install \"libtpu>=%s\"`", version, oldestLibtpu)
+	}
 	// A path may name libtpu too.
 	named, _ := h.Keyword("TORCH_TPU_BACKEND", "auto", "tpu")
 	if len(h.TPUs) == 0 && named != "tpu" && backend != "cpu" && backend != "cuda" {
@@ -125,6 +133,34 @@ func (h Host) LoadPlugin(backend string) (*pjrt.Plugin, error) {
 		return nil, fmt.Errorf("the PJRT plugin %s did not load (%w): %s", path, errors.Join(err, preloading), remedy)
 	}
 	return plugin, nil
+}
+
+// oldestLibtpu is the floor of the extra [tpu]. Some images bring an older one, which pip keeps if the extra is left out.
+const oldestLibtpu = "0.0.55"
+
+// releaseOf returns the leading numbers of a version such as 0.0.56.dev20260901.
+func releaseOf(version string) []int {
+	release := make([]int, 3)
+	_, _ = fmt.Sscanf(version, "%d.%d.%d", &release[0], &release[1], &release[2])
+	return release
+}
+
+// CUDAToolkit returns the folder in which NVIDIA's wheels have put ptxas and libdevice, if they have.
+func (h Host) CUDAToolkit() string {
+	for _, folder := range h.NVIDIAFolders {
+		if found, _ := fs.Glob(os.DirFS(folder), "cu[0-9]*/nvvm/libdevice"); found != nil {
+			return filepath.Join(folder, found[len(found)-1], "..", "..")
+		}
+	}
+	return ""
+}
+
+// Chip returns the generation of the host's TPU. With none that we know, it is the usual one.
+func (h Host) Chip() *tpus.Generation {
+	if len(h.TPUs) == 0 {
+		return tpus.Usual
+	}
+	return cmp.Or(tpus.WithPCIID(h.TPUs[0]), tpus.Usual)
 }
 
 // HasLibtpu reports whether LoadPlugin has a libtpu to try.
@@ -190,6 +226,10 @@ func (h Host) Connect() (*pjrt.Client, error) {
 	return client, err
 }
 
+// By default XLA keeps to three quarters of a card. What we leave is for CUDA's context, loaded code and NCCL, which lie
+// outside of its pool. This has not been measured.
+const cudaMemoryFraction = 0.97
+
 func (h Host) newClient(backend string, count int, joining map[string]any) (*pjrt.Client, error) {
 	plugin, err := h.LoadPlugin(backend)
 	if err != nil {
@@ -197,7 +237,7 @@ func (h Host) newClient(backend string, count int, joining map[string]any) (*pjr
 	}
 	options := map[string]map[string]any{
 		"cpu":  {"cpu_device_count": count},
-		"cuda": {"platform_name": "cuda", "allocator": "default", "preallocate": false},
+		"cuda": {"platform_name": "cuda", "allocator": "default", "preallocate": false, "memory_fraction": cudaMemoryFraction},
 	}[backend]
 	maps.Copy(options, joining)
 	var client *pjrt.Client

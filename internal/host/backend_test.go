@@ -55,3 +55,23 @@ func TestACUDALibraryComesAfterThoseThatItNeeds(t *testing.T) {
 		t.Errorf("got %v", got)
 	}
 }
+
+func TestALibtpuThatIsTooOldIsRefusedWithTheRemedy(t *testing.T) {
+	for version, isRefused := range map[string]bool{"0.0.17": true, "0.0.9": true, "0.0.55": false, "0.0.56.dev20260901+nightly": false, "0.1.0": false} {
+		h := Host{TPUs: []string{v6e}, Plugins: map[string]string{"tpu": "absent.so"}, Wheels: map[string]string{"libtpu": version}}
+		if _, err := h.LoadPlugin("tpu"); strings.Contains(err.Error(), `pip install "libtpu>=`) != isRefused {
+			t.Errorf("%s: %v", version, err)
+		}
+	}
+}
+
+func TestTheToolkitIsThatOfTheWheels(t *testing.T) {
+	folder := t.TempDir()
+	h := Host{NVIDIAFolders: []string{t.TempDir(), folder}}
+	if got := h.CUDAToolkit(); got != "" {
+		t.Errorf("found %s", got)
+	}
+	if err := os.MkdirAll(filepath.Join(folder, "cu13/nvvm/libdevice"), 0o700); err != nil || h.CUDAToolkit() != filepath.Join(folder, "cu13") {
+		t.Errorf("found %q, %v", h.CUDAToolkit(), err)
+	}
+}

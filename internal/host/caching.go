@@ -49,6 +49,8 @@ type identity struct {
 	topology  map[string]string
 	ranks     int
 	processor []string
+	// libraries holds the versions of NVIDIA's wheels, whose kernels an executable for a GPU names.
+	libraries map[string]string
 }
 
 var topologyVariables = []string{
@@ -67,6 +69,9 @@ func (h Host) Identity(client *pjrt.Client, isOnHost bool, disk *cache.Disk) fun
 		// Joining a job adds to the variables that the process began with.
 		xlaFlags: flagsThatMatter(pjrt.Getenv("XLA_FLAGS")), libtpuFlags: flagsThatMatter(pjrt.Getenv("LIBTPU_INIT_ARGS")),
 		topology: map[string]string{}, ranks: h.World.Size,
+	}
+	if client.Platform == "cuda" {
+		id.libraries = h.Wheels
 	}
 	for _, name := range topologyVariables {
 		id.topology[name] = pjrt.Getenv(name)

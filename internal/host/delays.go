@@ -25,7 +25,5 @@ func (h Host) startingCause() string {
 		return "libtpu has not started chip " + os.Getenv("TPU_VISIBLE_CHIPS") + ". Another process may hold it: run `torchtpu doctor`."
 	}
 	return fmt.Sprintf("libtpu on rank %d still waits for the slice %s to form among %s. Check that each of those ranks has started, and that "+
-		"its port can be reached. Against such a hang, Google's own backend adds `--undefok=slicebuilder_use_insecure_grpc "+
-		"--slicebuilder_use_insecure_grpc=true` to LIBTPU_INIT_ARGS. That turns off authentication between ranks, so use it only "+
-		"on a network that you trust.", h.World.Rank, os.Getenv("TPU_PROCESS_BOUNDS"), os.Getenv("TPU_PROCESS_ADDRESSES"))
+		"its port can be reached.", h.World.Rank, os.Getenv("TPU_PROCESS_BOUNDS"), os.Getenv("TPU_PROCESS_ADDRESSES"))
 }

@@ -19,6 +19,7 @@ const (
 	addressesVariable = "TORCH_TPU_SLICEBUILDER_ADDRESSES"
 	portVariable      = "TORCH_TPU_BASE_PORT"
 	launchBarrier     = "--xla_tpu_use_enhanced_launch_barrier"
+	plainConnections  = "slicebuilder_use_insecure_grpc"
 	joinTimeout       = 10 * time.Minute
 )
 
@@ -139,6 +140,24 @@ func (h Host) addresses(chip int) ([]string, error) {
 
 var barrierFlag = regexp.MustCompile(launchBarrier + `\S*`)
 
+// libtpuFlags adds ours to the user's.
+func libtpuFlags(users string, ranks int) string {
+	// With the barrier, ranks that launch different programs between collectives hang. Importing JAX turns it on.
+	flags := append(strings.Fields(barrierFlag.ReplaceAllString(users, "")), launchBarrier+"=false")
+	if ranks < 2 || strings.Contains(users, plainConnections) {
+		return strings.Join(flags, " ")
+	}
+	// The ranks' handshake hangs on GKE and GCE if it authenticates. They are no more exposed without it than torch's store is.
+	// A libtpu that lacks the flag is to ignore it, and only the last list of such flags counts.
+	ignored := []string{plainConnections}
+	for _, flag := range flags {
+		if names, isList := strings.CutPrefix(strings.TrimLeft(flag, "-"), "undefok="); isList {
+			ignored = append(ignored, names)
+		}
+	}
+	return strings.Join(append(flags, "--"+plainConnections+"=true", "--undefok="+strings.Join(ignored, ",")), " ")
+}
+
 // processEnvironment returns the variables with which libtpu gives this process one device. Platforms preset
 // several of them for a whole host, so they all overwrite what is there.
 func (h Host) processEnvironment() (map[string]string, error) {
@@ -166,8 +185,9 @@ func (h Host) processEnvironment() (map[string]string, error) {
 		"TPU_CHIPS_PER_PROCESS_BOUNDS": one, "TPU_CHIPS_PER_HOST_BOUNDS": one,
 		"TPU_PROCESS_ADDRESSES": strings.Join(addresses, ","), "TPU_PROCESS_PORT": own[strings.LastIndex(own, ":")+1:],
 		"ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-		// With the barrier, ranks that launch different programs between collectives hang. Importing JAX turns it on.
-		"LIBTPU_INIT_ARGS": strings.Join(append(strings.Fields(barrierFlag.ReplaceAllString(h.setting("LIBTPU_INIT_ARGS"), "")), launchBarrier+"=false"), " "),
+		"LIBTPU_INIT_ARGS":           libtpuFlags(h.setting("LIBTPU_INIT_ARGS"), w.Size),
+		// A job of ours never spans slices. GKE may still set the variables for that, and libtpu would wait for the others.
+		"SKIP_MEGASCALE_PJRT_CLIENT": "true",
 	}
 	if w.Size < 2 {
 		// Otherwise the host of a larger slice would wait for the others.

@@ -121,7 +121,23 @@ func wanted(rank, chip int, bounds string, addresses []string) map[string]string
 		"TPU_CHIPS_PER_PROCESS_BOUNDS=%s TPU_CHIPS_PER_HOST_BOUNDS=%[4]s TPU_PROCESS_ADDRESSES=%s TPU_PROCESS_PORT=%d ALLOW_MULTIPLE_LIBTPU_LOAD=1",
 		rank, chip, bounds, one, strings.Join(addresses, ","), 8070+chip))
 	want["LIBTPU_INIT_ARGS"] = "--x=1 --xla_tpu_use_enhanced_launch_barrier=false"
+	if want["SKIP_MEGASCALE_PJRT_CLIENT"] = "true"; len(addresses) > 1 {
+		want["LIBTPU_INIT_ARGS"] += " --slicebuilder_use_insecure_grpc=true --undefok=slicebuilder_use_insecure_grpc"
+	}
 	return want
+}
+
+func TestTheUsersOwnFlagsForConnectionsStand(t *testing.T) {
+	const barrier = " " + launchBarrier + "=false"
+	for users, added := range map[string]string{
+		"--slicebuilder_use_insecure_grpc=false": barrier,
+		"--noslicebuilder_use_insecure_grpc":     barrier,
+		"--undefok=a,b":                          barrier + " --slicebuilder_use_insecure_grpc=true --undefok=slicebuilder_use_insecure_grpc,a,b",
+	} {
+		if got := libtpuFlags(users, 4); got != users+added {
+			t.Errorf("%s became %s", users, got)
+		}
+	}
 }
 
 func TestEveryRankGetsItsOwnVariables(t *testing.T) {
@@ -186,7 +202,7 @@ func TestAStartThatHangsSaysWhatItWaitsFor(t *testing.T) {
 	patience, notices = 0, writer
 	text := make([]byte, 1024)
 	explainingDelay(Host{World: World{Rank: 3, Size: 4}}.startingCause(), func() { _, _ = reader.Read(text) })
-	if !strings.Contains(string(text), "rank 3 still waits") || !strings.Contains(string(text), "--slicebuilder_use_insecure_grpc=true") {
+	if !strings.Contains(string(text), "rank 3 still waits") {
 		t.Errorf("it said %s", text)
 	}
 }

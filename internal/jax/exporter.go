@@ -17,6 +17,7 @@ import (
 
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/memo"
+	"torchtpu-go/internal/tpus"
 )
 
 // Each export needs an executable of its own, and a compiler keeps this many of those.
@@ -25,11 +26,23 @@ const maxModules = 512
 // Request is all that an export is made from. Its encoding is both what the process is sent and the key of the result.
 type Request struct {
 	// Function names one in _torchtpu_jax/kernels.py, and Options holds the arguments that it takes by name.
-	Function  string         `json:"function"`
-	Platform  string         `json:"platform"`
-	Arguments []Array        `json:"arguments"`
-	Options   map[string]any `json:"options"`
+	Function string `json:"function"`
+	Platform string `json:"platform"`
+	Chip     Chip   `json:"chip"`
+	// KeepsFloat32 gives float32 matmuls all their passes.
+	KeepsFloat32 bool           `json:"keeps_float32"`
+	Arguments    []Array        `json:"arguments"`
+	Options      map[string]any `json:"options"`
 }
+
+// Chip is the TPU that Pallas is to plan for.
+type Chip struct {
+	Kind string `json:"kind"`
+	// Cores counts those that one device has.
+	Cores int `json:"cores"`
+}
+
+func ChipOf(g *tpus.Generation) Chip { return Chip{g.Kind, g.Cores / g.Devices} }
 
 // Array describes an argument.
 type Array struct {

@@ -3,7 +3,7 @@ package kernel
 // Collective is the part of a kernel that other ranks take part in. A program's collectives all belong
 // to one group. It is never padded, since every rank must launch the same one.
 type Collective interface {
-	// Devices returns the plugin's id for the device of each replica.
+	// Devices returns the plugin's id for the device of each replica, in rising order.
 	Devices() []int
 	// Meet comes before each launch. It fails if it finds that the ranks do not bring the same key.
 	Meet(offer Offer) (Meeting, error)

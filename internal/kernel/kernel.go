@@ -54,6 +54,8 @@ type Kernel struct {
 	Restored []int
 	// Appends lists the outputs that begin with an operand, and so may take its memory.
 	Appends []hlo.Append
+	// Aliases lists the other outputs that may.
+	Aliases []hlo.Alias
 	// IsLarge marks one that has been fused of a program's worth of others. Place tells the links of one chain apart,
 	// and is the same at any sizes, so that each is padded by its own history.
 	IsLarge bool
@@ -101,6 +103,7 @@ func (k Kernel) sealed() *Kernel {
 	k.Outputs, k.Params, k.NumberBytes = results[:len(results)-len(k.Checks)], k.Func.Params(), nil
 	// Only where operands come first is a parameter's place also that of its operand.
 	k.Appends = slices.DeleteFunc(k.Func.Appends(), func(a hlo.Append) bool { return slices.Max(k.Roles[:a.Param+1]) != Operand })
+	k.Aliases = slices.DeleteFunc(k.Func.Aliases(), func(a hlo.Alias) bool { return slices.Max(k.Roles[:a.Param+1]) != Operand })
 	for i, role := range k.Roles {
 		if role == Number || role == RandomKey {
 			k.NumberBytes = append(k.NumberBytes, k.Params[i].Bytes())

@@ -97,7 +97,7 @@ func (l *Launch) Offer() kernel.Offer {
 	switch first := p.Kernels[p.FirstCollective()]; {
 	case l.Group != 0:
 		// The ranks go on comparing it, or they would not learn that all of them have merged it.
-		return kernel.Offer{Key: first.Key(), Joined: first.Key()}
+		return kernel.Offer{Key: first.Key(), Joined: p.Key()}
 	case len(p.Kernels) == 1:
 		return kernel.Offer{Key: first.Key()}
 	case l.IsTentative:
@@ -106,8 +106,10 @@ func (l *Launch) Offer() kernel.Offer {
 	return kernel.Offer{Key: p.Key()}
 }
 
-// MayRunApart reports whether a launch has other work around its collectives, which the other ranks need not have.
-func (l *Launch) MayRunApart() bool { return l.IsTentative && len(l.Program.Kernels) > 1 }
+// MayRunApart reports whether a launch has other work around its collectives, or a donation, which the other ranks need not have.
+func (l *Launch) MayRunApart() bool {
+	return l.IsTentative && len(l.Program.Kernels) > 1 || l.Group != 0 && len(l.Program.Donations) > 0
+}
 
 // FirstCollective returns the call of a launch's first collective.
 func (l *Launch) FirstCollective() tape.Position { return l.Calls[l.Program.FirstCollective()] }

@@ -32,7 +32,7 @@ type Device struct {
 	Place []int
 }
 
-// NewClient starts the plugin's devices. Option values are ints, lists of ints, bools or strings.
+// NewClient starts the plugin's devices. Option values are ints, lists of ints, floats, bools or strings.
 // With a store, the clients of several processes join.
 func (p *Plugin) NewClient(options map[string]any, store Store) (*Client, error) {
 	var pins runtime.Pinner
@@ -140,6 +140,8 @@ func namedValues(pins *runtime.Pinner, options map[string]any) []C.PJRT_NamedVal
 		switch option := option.(type) {
 		case int:
 			value._type, *(*int)(union) = C.PJRT_NamedValue_kInt64, option
+		case float64:
+			value._type, *(*float32)(union) = C.PJRT_NamedValue_kFloat, float32(option)
 		case bool:
 			value._type, *(*bool)(union) = C.PJRT_NamedValue_kBool, option
 		case string:

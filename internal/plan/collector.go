@@ -2,12 +2,19 @@
 package plan
 
 import (
+	"crypto/sha256"
+	"strings"
+	"sync"
+
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/host"
+	"torchtpu-go/internal/memo"
 	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/program"
 	"torchtpu-go/internal/schedule"
 	"torchtpu-go/internal/stablehlo"
+	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/target/platforms"
 	"torchtpu-go/internal/target/tpu"
 	"torchtpu-go/internal/tpus"
 )
@@ -66,13 +73,31 @@ type Program struct {
 	TuplesArguments bool              `json:"tuples_arguments"`
 }
 
-// TextFor returns the program as a TPU would get it, given a generation, a slice or a topology. Every
-// generation has the same target so far.
+// A Program has the text for the host's generation, and no more. So those with JAX's kernels, whose tiles depend on the
+// generation, are kept here under a hash of that text.
+var withKernels = struct {
+	sync.Mutex
+	memo.Table[func(*tpus.Generation) (Program, error)]
+}{Table: memo.New[func(*tpus.Generation) (Program, error)](1<<12, nil)}
+
+func (p Program) digest() []byte {
+	digest := sha256.Sum256([]byte(p.StableHLO))
+	return digest[:]
+}
+
+// TextFor returns the program as a TPU would get it, given a generation, a slice or a topology.
 func (p Program) TextFor(name string) (string, error) {
-	if _, err := tpus.GenerationOf(name); err != nil {
+	chip, err := tpus.GenerationOf(name)
+	if err != nil {
 		return "", err
 	}
-	return p.StableHLO, nil
+	withKernels.Lock()
+	render, differs := withKernels.Get(p.digest())
+	withKernels.Unlock()
+	if differs {
+		p, err = render(chip)
+	}
+	return p.StableHLO, err
 }
 
 // CheckFor lists what such a TPU would refuse, or would run badly.
@@ -87,25 +112,38 @@ func (p Program) CheckFor(name string) ([]string, error) {
 }
 
 // render gives the text of the collected program, or of a variant of it with other scopes.
-func (p *collected) render(machine host.Host, variant *program.Program) (Program, error) {
-	settings, err := compile.SettingsOf(machine)
+func (p *collected) render(t target.Target, variant *program.Program) (Program, error) {
+	pinned := p.starts.Pinned(*variant)
+	source, err := compile.Lower(pinned, t, false)
 	if err != nil {
-		return Program{}, err
+		// So would a compile go on, if JAX could not export a kernel.
+		source, err = compile.Lower(pinned, t.WithoutJAX(), false)
 	}
-	source, err := compile.Lower(p.starts.Pinned(*variant), settings.PlannedTarget(), false)
 	return Program{source.Text, p.Rules(false), p.Rules(true), p.launches, p.otherBytes, p.Devices(), p.Options, source.Options.TuplesArguments}, err
 }
 
-// Programs renders what has been collected.
-func (c *Collector) Programs(machine host.Host) (programs []Program, err error) {
+// Programs renders what has been collected, for the target of a platform.
+func (c *Collector) Programs(machine host.Host, platform string) (programs []Program, err error) {
+	settings, err := compile.SettingsOf(machine)
+	if err != nil {
+		return nil, err
+	}
 	programs = []Program{}
 	for _, p := range c.programs {
 		if p.launches <= 0 {
 			continue
 		}
-		rendered, err := p.render(machine, p.Program)
+		render := func(chip *tpus.Generation) (Program, error) {
+			return p.render(settings.PlannedTarget(platforms.TargetOf(platform), chip), p.Program)
+		}
+		rendered, err := render(machine.Chip())
 		if err != nil {
 			return nil, err
+		}
+		if strings.Contains(rendered.StableHLO, "needed_flops") {
+			withKernels.Lock()
+			withKernels.Put(rendered.digest(), render)
+			withKernels.Unlock()
 		}
 		programs = append(programs, rendered)
 	}

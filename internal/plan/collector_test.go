@@ -42,7 +42,7 @@ func TestACollectorKeepsEachProgramOnceInTheOrderOfItsFirstLaunch(t *testing.T) 
 	c.Add(holding(5, launchOf("exp")))
 	c.Add(holding(30, launchOf("sin cos")))
 	c.Add(holding(20, launchOf("sin cos")))
-	programs, err := c.Programs(host.Host{})
+	programs, err := c.Programs(host.Host{}, "tpu")
 	if err != nil || len(programs) != 2 || c.Len() != 2 {
 		t.Fatalf("got %d programs and the error %v", len(programs), err)
 	}

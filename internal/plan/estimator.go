@@ -3,11 +3,12 @@ package plan
 import (
 	"errors"
 	"fmt"
-	"github.com/dustin/go-humanize"
-	"golang.org/x/sync/errgroup"
 	"math"
 	"regexp"
 	"runtime"
+
+	"github.com/dustin/go-humanize"
+	"golang.org/x/sync/errgroup"
 
 	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/cost"
@@ -111,6 +112,11 @@ func (e Estimator) compiled(w weighed, topology string, program Program) weighed
 func (e Estimator) weigh(topology string, program Program) (_ weighed, err error) {
 	defer fault.Recover(&err)
 	slice, err := tpus.Parse(topology)
+	if err == nil {
+		if program.StableHLO, err = program.TextFor(topology); err != nil {
+			return weighed{}, err
+		}
+	}
 	if e.name == byLibtpu {
 		if err == nil {
 			topology = slice.Topology()

@@ -31,7 +31,10 @@ type block struct {
 	op   string
 }
 
-const never = math.MaxInt
+const (
+	never    = math.MaxInt
+	fromHost = "copies from the host"
+)
 
 // ledger follows the life of every tensor of a run. Its clock is the number of launches so far.
 type ledger struct {
@@ -49,7 +52,7 @@ func (l *ledger) Watch(r *tape.Tape) {
 	l.devices++
 	r.Memory.Watch = func(c *tape.Cell, isHeld bool) {
 		if isHeld {
-			l.holding[c] = &block{Type: c.Type, device: device, born: l.clock, died: never, firstUse: never, site: int32(r.Caller.Site), op: "copies from the host"}
+			l.holding[c] = &block{Type: c.Type, device: device, born: l.clock, died: never, firstUse: never, site: int32(r.Caller.Site), op: fromHost}
 			l.blocks = append(l.blocks, l.holding[c])
 		} else if b := l.holding[c]; b != nil {
 			b.died, l.leaving = l.clock, append(l.leaving, c)

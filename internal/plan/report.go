@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"torchtpu-go/internal/aten"
+	"torchtpu-go/internal/compile"
 	"torchtpu-go/internal/explain"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
@@ -23,8 +24,10 @@ type Script struct {
 	// Raised says that it ended with an exception.
 	Raised bool `json:"raised"`
 	// Lines holds "file:line" for each site.
-	Lines           []string `json:"lines"`
-	ParameterDTypes []string `json:"parameter_dtypes"`
+	Lines []string `json:"lines"`
+	// Recomputing maps each site at which a checkpoint runs its function again to the line's usual site.
+	Recomputing     map[int32]int32 `json:"recomputing"`
+	ParameterDTypes []string        `json:"parameter_dtypes"`
 	// Ranks is the size of its process group, or one. IsDistributed says that it has such a group.
 	Ranks         int  `json:"ranks"`
 	IsDistributed bool `json:"distributed"`
@@ -54,16 +57,18 @@ type Report struct {
 	StepTime
 	Timeline list[Split] `json:"memory_over_step"`
 
-	ParameterDTypes list[string]  `json:"parameter_dtypes"`
-	MatMulDTypes    list[string]  `json:"product_dtypes"`
-	Failures        list[Finding] `json:"failures"`
-	Warnings        list[Finding] `json:"warnings"`
-	Costliest       list[Finding] `json:"costliest"`
-	SlowestLines    list[Finding] `json:"slowest_lines"`
-	LargestLines    list[Finding] `json:"largest_lines"`
-	Recompiles      list[Finding] `json:"recompiles"`
-	HostReads       list[Finding] `json:"host_reads"`
-	Fallbacks       list[Finding] `json:"fallbacks"`
+	ParameterDTypes list[string] `json:"parameter_dtypes"`
+	MatMulDTypes    list[string] `json:"product_dtypes"`
+	// RecipeFlags are libtpu's, as published recipes set them. The estimates do not count on them.
+	RecipeFlags  list[string]  `json:"libtpu_flags"`
+	Failures     list[Finding] `json:"failures"`
+	Warnings     list[Finding] `json:"warnings"`
+	Costliest    list[Finding] `json:"costliest"`
+	SlowestLines list[Finding] `json:"slowest_lines"`
+	LargestLines list[Finding] `json:"largest_lines"`
+	Recompiles   list[Finding] `json:"recompiles"`
+	HostReads    list[Finding] `json:"host_reads"`
+	Fallbacks    list[Finding] `json:"fallbacks"`
 }
 
 // Progress counts the programs of a run that have been weighed.
@@ -83,6 +88,7 @@ type weighing struct {
 // on another number of ranks, and so must be run again for those.
 func (r *Run) Reports(machine host.Host, request Request, script Script, events []explain.Event, progress *Progress) (reports []*Report, err error) {
 	defer fault.Recover(&err)
+	r.joinMerged()
 	candidates := slices.DeleteFunc(slices.Clone(request.Candidates), func(c Candidate) bool { return script.IsDistributed && c.Ranks != script.Ranks })
 	progress.Total.Store(int64(len(candidates) * len(r.programs)))
 	for _, candidate := range candidates {
@@ -101,10 +107,18 @@ func (r *Run) Reports(machine host.Host, request Request, script Script, events 
 
 func (r *Run) weigh(e Estimator, slice tpus.Slice, script Script, progress *Progress) (weighing, error) {
 	costs, findings := make([]weighed, len(r.programs)), make([][]tpu.Finding, len(r.programs))
-	err := inParallel(len(r.programs), func(i int) error {
+	settings, err := compile.SettingsOf(e.machine)
+	if err != nil {
+		return weighing{}, err
+	}
+	chip := settings.ModelledTarget(slice.Generation)
+	if e.name == byLibtpu {
+		chip = settings.PlannedTarget(tpu.Target, slice.Generation)
+	}
+	err = inParallel(len(r.programs), func(i int) error {
 		defer progress.Done.Add(1)
 		p := r.programs[i]
-		program, err := p.render(e.machine, p.Numbered())
+		program, err := p.render(chip, p.Numbered())
 		if err != nil {
 			costs[i].err = err
 			return nil
@@ -158,6 +172,7 @@ func (l launched) cause(origin string) (site int32, op string) {
 }
 
 func (w weighing) addPrograms(report *Report) {
+	hasExperts := false
 	for _, p := range w.programs {
 		report.LaunchedCycles += p.launches * w.costs[p].cycles
 		if err := w.costs[p].err; err != nil {
@@ -178,6 +193,7 @@ func (w weighing) addPrograms(report *Report) {
 		}
 		for _, kernel := range p.Kernels {
 			for in := range kernel.Func.Walk() {
+				hasExperts = hasExperts || in.Name() == hlo.GroupedMatMulName
 				if in.Name() != hlo.MatMulName && in.Name() != hlo.ConvolutionName {
 					continue
 				}
@@ -187,5 +203,5 @@ func (w weighing) addPrograms(report *Report) {
 			}
 		}
 	}
-	report.Compiles = report.Failures == nil
+	report.Compiles, report.RecipeFlags = report.Failures == nil, w.slice.RecipeFlags(w.Ranks > 1, hasExperts)
 }

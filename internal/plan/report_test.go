@@ -185,9 +185,9 @@ func TestARunFitsOnlyIfItsUpperEstimateDoesAndIsElseToldWhereItWould(t *testing.
 		wouldFit     []string
 	}{
 		{limit, 1, true, nil},
-		{limit + 1, 1, false, []string{"v4-8", "v6e-1", "tpu7x-8", "v5p-8"}},
-		{40 * gibibyte, 8, false, []string{"tpu7x-8", "v5p-16"}},
-		{200 * gibibyte, 1, false, nil},
+		{limit + 1, 1, false, []string{"v4-8", "v6e-1", "tpu7x-8", "v5p-8", "tpu8i-8", "tpu8t-1"}},
+		{40 * gibibyte, 8, false, []string{"tpu7x-8", "v5p-16", "tpu8i-8", "tpu8t-8"}},
+		{300 * gibibyte, 1, false, nil},
 	} {
 		w := onV5e(t)
 		w.Ranks = test.ranks

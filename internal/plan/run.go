@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"maps"
 	"slices"
 
 	"torchtpu-go/internal/explain"
@@ -19,6 +20,8 @@ type Run struct {
 	launches []launched
 	// stepEnds holds the number of launches by the end of each optimizer step.
 	stepEnds []int
+	// recent holds the moment of each launch that may yet be merged.
+	recent map[*outcome.Launch]int
 }
 
 type launched struct {
@@ -26,19 +29,26 @@ type launched struct {
 	device int
 	// sites has one for each kernel. Equal layers may be launched from different lines.
 	sites []int32
+	// merged is set for a part of that launch.
+	merged *launched
 }
 
 // TensorRoles lists the tensors that have a known role.
 type TensorRoles struct{ Parameters, Gradients, State []*tape.Cell }
 
 func NewRun() *Run {
-	return &Run{compiles: explain.NewCompiles(), ledger: ledger{holding: map[*tape.Cell]*block{}}}
+	return &Run{compiles: explain.NewCompiles(), recent: map[*outcome.Launch]int{}, ledger: ledger{holding: map[*tape.Cell]*block{}}}
 }
 
 // Add notes a launch.
 func (r *Run) Add(launch *outcome.Launch) {
+	if launch.Parts != nil {
+		r.addMerged(launch)
+		return
+	}
+	known := r.Len()
 	p := r.Collector.Add(launch)
-	if p.launches == 1 {
+	if r.Len() > known {
 		p.firstStep = len(r.stepEnds)
 		p.site, p.cause = r.compiles.Cause(launch)
 		r.compiles.Add(launch, true, 0)
@@ -47,7 +57,11 @@ func (r *Run) Add(launch *outcome.Launch) {
 	if !slices.Equal(p.sites, launch.Sites) {
 		p.sites = launch.Sites
 	}
-	r.launches = append(r.launches, launched{p, r.note(launch), p.sites})
+	if len(r.recent) == mostRecent {
+		maps.DeleteFunc(r.recent, func(_ *outcome.Launch, moment int) bool { return moment < len(r.launches)-mostRecent/2 })
+	}
+	r.recent[launch] = len(r.launches)
+	r.launches = append(r.launches, launched{collected: p, device: r.note(launch), sites: p.sites})
 }
 
 // NoteRoles notes the roles of tensors. At the end of an optimizer step, it ends the run's step too.

@@ -161,6 +161,9 @@ func (r *Report) sections() []section {
 			size(r.AtPeak.Parameters), size(r.AtPeak.Gradients), size(r.AtPeak.State), size(r.AtPeak.Rest)), r.LargestLines},
 	}
 	sections = append(sections, r.timeSections()...)
+	if len(r.RecipeFlags) > 0 {
+		sections = append(sections, section{"Flags", fmt.Sprintf("published recipes set LIBTPU_INIT_ARGS=%q", strings.Join(r.RecipeFlags, " ")), nil})
+	}
 	return append(sections, total("Warnings", r.Warnings), total("Recompiles", r.Recompiles), total("Host reads", r.HostReads), total("Fallbacks", r.Fallbacks))
 }
 

@@ -20,7 +20,9 @@ type StepTime struct {
 	BoundBy     string     `json:"bound_by"`
 	ByKind      TimeByKind `json:"seconds_by_kind"`
 	FLOPs       float64    `json:"flops_per_step"`
-	ShareOfPeak float64    `json:"share_of_peak_flops"`
+	// RecomputedFLOPs is the part of those that checkpoints do a second time, which ShareOfPeak leaves out.
+	RecomputedFLOPs float64 `json:"recomputed_flops_per_step"`
+	ShareOfPeak     float64 `json:"share_of_peak_flops"`
 	// LowerPrecisions is empty if float32 matmuls and convolutions cost the step next to nothing.
 	LowerPrecisions list[Saving] `json:"lower_precisions"`
 	// These are left out unless the slice was given a price.
@@ -69,8 +71,11 @@ func (w weighing) addTime(report *Report, price float64) {
 			modelled += share.Seconds.Total()
 		}
 		for _, share := range c.Shares {
+			site, op := launch.cause(share.Origin)
+			if usual, isRecomputing := w.Recomputing[site]; isRecomputing {
+				site, t.RecomputedFLOPs = usual, t.RecomputedFLOPs+share.FLOPs
+			}
 			if seconds := share.Seconds.Total(); seconds > 0 {
-				site, op := launch.cause(share.Origin)
 				lines.add(site, op, seconds/modelled*c.Seconds.Total())
 			}
 		}
@@ -83,7 +88,7 @@ func (w weighing) addTime(report *Report, price float64) {
 	floor := min(t.FLOPs/w.slice.FLOPs, t.StepSeconds)
 	t.StepRange = [2]float64{max(t.StepSeconds/timeMargin, floor), t.StepSeconds * timeMargin}
 	if t.StepSeconds > 0 {
-		t.ShareOfPeak = t.FLOPs / t.StepSeconds / w.slice.FLOPs
+		t.ShareOfPeak = (t.FLOPs - t.RecomputedFLOPs) / t.StepSeconds / w.slice.FLOPs
 	}
 	perSecond := price * 1000 / 3600
 	t.Price, t.Dollars, t.DollarsRange = price, perSecond*t.StepSeconds, [2]float64{perSecond * t.StepRange[0], perSecond * t.StepRange[1]}

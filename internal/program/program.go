@@ -79,6 +79,11 @@ func (p Program) Numbered() *Program {
 	for position := range p.Kernels {
 		p.scopes[position] = strconv.Itoa(position) + "/"
 	}
+	rest := p.scopes
+	p.parts = slices.Clone(p.parts)
+	for i, each := range p.parts {
+		p.parts[i].scopes, rest = rest[:len(each.Kernels)], rest[len(each.Kernels):]
+	}
 	return &p
 }
 

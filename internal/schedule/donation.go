@@ -46,13 +46,14 @@ func (p *planner) donate() {
 	}
 }
 
-// mayDonate is false for a collective alone on its devices. One rank may still hold the input that another has
-// dropped, and their executables would then differ. An exchange that fails on the host leaves its memory half
+// mayDonate is false for a lone collective on devices that the ranks do not compare whole. One rank may still hold the input
+// that another has dropped, and their executables would then differ. An exchange that fails leaves its memory half
 // written, so that is never a parameter's, nor anything that is quick to copy.
 func (p *planner) mayDonate(l *Launch, donor program.ID) bool {
 	collective := l.Exact.Kernels[0].Collective
 	if collective == nil || len(l.Nodes) > 1 {
 		return true
 	}
-	return collective.RunsOnHost() && !p.Facts[donor].IsParameter && p.Types[donor].Bytes() >= minInPlaceBytes
+	isCompared := p.Nodes[l.Nodes[0]].Group != 0 && p.Nodes[l.Nodes[0]].IsApart
+	return (collective.RunsOnHost() || isCompared) && !p.Facts[donor].IsParameter && p.Types[donor].Bytes() >= minInPlaceBytes
 }

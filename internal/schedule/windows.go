@@ -25,7 +25,9 @@ import (
 const (
 	// launchWork is what could be read in the time of a launch.
 	launchWork = 5 << 20
-	// To compile an instruction takes the time of this many launches. With more than optimisedWork for each, code is
+	// The least of compiles takes the time of this many launches.
+	launchesPerCompile = 1000
+	// Each instruction adds the time of this many. With more than optimisedWork for each, code is
 	// optimised, which takes optimisingCost times as long.
 	launchesPerInstruction, optimisedWork, optimisingCost = 5, 1 << 11, 8
 	// These bound a window, and so the memory of its compile and the time for which it keeps the device waiting.
@@ -199,7 +201,7 @@ func (w *Window) earns(r *returns, step int, isEarly bool) bool {
 	}
 	// At worst all of its work comes after Python has ended the window, where it could have run meanwhile.
 	r.saved += max((len(w.Members)-1)*launchWork-w.weight.Work, 0)
-	cost := w.weight.Instructions * launchWork * launchesPerInstruction
+	cost := (launchesPerCompile + w.weight.Instructions*launchesPerInstruction) * launchWork
 	isLarge := func(k *kernel.Kernel) bool { return k.IsLarge }
 	if w.weight.Work > w.weight.Instructions*optimisedWork || r.saved >= cost && slices.ContainsFunc(w.Members, func(m Member) bool { return slices.ContainsFunc(m.Program.Kernels, isLarge) }) {
 		cost *= optimisingCost

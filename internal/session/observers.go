@@ -32,6 +32,9 @@ func (o *observers) observe(l *outcome.Launch, submitted device.Submitted) {
 	for _, collector := range o.collectors {
 		collector.Add(l)
 	}
+	if o.run != nil {
+		o.run.Add(l)
+	}
 	if l.Parts != nil {
 		if submitted.Compiles {
 			o.report(explain.Event{Kind: explain.Compile, Site: int(l.Parts[0].Sites[0]), Cause: "the loop is steady, so its launches are merged"}, &submitted.Entry.CompileTime)
@@ -40,9 +43,6 @@ func (o *observers) observe(l *outcome.Launch, submitted device.Submitted) {
 	}
 	for _, report := range o.reports {
 		report.AddLaunch(l, o.backend.Steps.Now())
-	}
-	if o.run != nil {
-		o.run.Add(l)
 	}
 	if submitted.Compiles && len(o.reports) > 0 {
 		site, cause := o.compiles.Cause(l)
@@ -73,14 +73,14 @@ func observing[T any](o *observers, table map[int]*T) (id int) {
 // BeginCollecting starts to collect the programs that are launched. Collectors nest.
 func (o *observers) BeginCollecting() (id int) { return observing(o, o.collectors) }
 
-func (o *observers) EndCollecting(id int) ([]plan.Program, error) {
+func (o *observers) EndCollecting(id int, platform string) ([]plan.Program, error) {
 	var collector *plan.Collector
 	o.backend.Flush()
 	o.backend.Locked(func() {
 		collector = o.collectors[id]
 		delete(o.collectors, id)
 	})
-	return collector.Programs(*o.machine)
+	return collector.Programs(*o.machine, platform)
 }
 
 // BeginReport starts to collect compiles, reads and fallbacks. Reports nest.

@@ -156,6 +156,9 @@ func (t *Tape) Record(k *kernel.Kernel, operands []*Value, numbers []uint64) []V
 	for _, a := range k.Appends {
 		outputs[a.Result].Replaces, outputs[a.Result].isAppended = operands[a.Param], true
 	}
+	for _, a := range k.Aliases {
+		outputs[a.Result].Replaces = operands[a.Param]
+	}
 	t.Nodes = append(t.Nodes, Node{})
 	n := t.Last()
 	n.Kernel, n.Operands, n.Numbers, n.Outputs = k, t.operands.clone(operands), t.numbers.clone(numbers), outputs

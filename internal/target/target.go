@@ -26,6 +26,8 @@ type Target struct {
 	JAXKernels Kernels
 	// JAXPlatform is what JAX is asked to export them for.
 	JAXPlatform string
+	// ToolkitFlag names the flag, if any, that tells the compiler where NVIDIA's tools are.
+	ToolkitFlag string
 
 	// IsOnHost says that the device is the host's processor. Its buffers lie in the host's memory, and its collectives
 	// run through Gloo. No setting changes this.
@@ -46,6 +48,9 @@ type Forms struct {
 	MostArguments int
 	// PinsStarts makes the start of a slice a constant until it has been seen to change. That costs a compile.
 	PinsStarts bool
+	// NamesDevice has each rank of a job compile for its own device. An executable for a TPU may check its chip's place, so
+	// one rank's is not safe for another to load.
+	NamesDevice bool
 	// InFlight is how many launches the plugin may hold at once, if memory allows. With zero it holds two.
 	InFlight int
 }
@@ -93,6 +98,12 @@ func Plain() Target {
 // Portable returns the target with no kernels of its own, so that every composite runs its body.
 func (t Target) Portable() Target {
 	t.Kernels, t.JAXKernels, t.LoadLibrary = nil, nil, nil
+	return t
+}
+
+// WithoutJAX returns the target with none of JAX's kernels.
+func (t Target) WithoutJAX() Target {
+	t.JAXKernels = nil
 	return t
 }
 

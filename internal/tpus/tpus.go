@@ -20,6 +20,8 @@ type Generation struct {
 	Name    string
 	aliases []string
 	pciID   string
+	// Kind is the name that PJRT and JAX have for one of its devices.
+	Kind string
 	// Cores is what the number in a name such as v5p-8 counts for each chip.
 	Cores int
 	// Devices is the number of processes that share a chip, each with memory of its own.
@@ -40,12 +42,18 @@ var (
 
 // Generations is in the order of memory. That is the limit which libtpu's compiler names when a program exceeds it.
 var Generations = []*Generation{
-	{"v5e", []string{"v5litepod", "v5lite"}, "0x0063", 1, 1, 16_128 * mebibyte, v5eSpeeds, flat},
-	{"v4", nil, "0x005e", 2, 1, 31_488 * mebibyte, v4Speeds, cuboid},
-	{"v6e", []string{"trillium"}, "0x006f", 1, 1, 31_989 * mebibyte, v6eSpeeds, flat},
-	{"tpu7x", []string{"v7x", "v7", "ironwood"}, "0x0076", 2, 2, 97_024 * mebibyte, tpu7xSpeeds, cuboid},
-	{"v5p", nil, "0x0062", 2, 1, 98_037 * mebibyte, v5pSpeeds, cuboid},
+	{"v5e", []string{"v5litepod", "v5lite"}, "0x0063", "TPU v5 lite", 1, 1, 16_128 * mebibyte, v5eSpeeds, flat},
+	{"v4", nil, "0x005e", "TPU v4", 2, 1, 31_488 * mebibyte, v4Speeds, cuboid},
+	{"v6e", []string{"trillium"}, "0x006f", "TPU v6 lite", 1, 1, 31_989 * mebibyte, v6eSpeeds, flat},
+	{"tpu7x", []string{"v7x", "v7", "ironwood"}, "0x0076", "TPU7x", 2, 2, 97_024 * mebibyte, tpu7xSpeeds, cuboid},
+	{"v5p", nil, "0x0062", "TPU v5", 2, 1, 98_037 * mebibyte, v5pSpeeds, cuboid},
+	// No compiler's message about these two is known. Their memory is JAX's figure, less what tpu7x keeps back.
+	{"tpu8i", []string{"v8i", "8i"}, "0x0083", "TPU8i", 2, 2, 146_100 * mebibyte, tpu8iSpeeds, cuboid},
+	{"tpu8t", []string{"v8t", "8t"}, "0x007c", "TPU8t", 1, 1, 219_000 * mebibyte, tpu8tSpeeds, cuboid},
 }
+
+// Usual is the generation that programs are built for where none is named.
+var Usual = WithPCIID("0x006f")
 
 // WithPCIID returns the generation of a chip on the bus, or nil.
 func WithPCIID(id string) *Generation {

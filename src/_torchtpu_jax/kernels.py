@@ -1,54 +1,80 @@
-"""The functions that the table in internal/target/tpu/pallas.go names.
+"""The functions that internal/target/tpu calls. Each holds one Pallas kernel.
 
-Go has chosen the calls that they get. Each takes arrays and then its options by name.
+Go has chosen the tiles, and made the tables. Each function takes arrays and then options by name.
+Splash's public function offers no backward pass from saved results, and no bounds that are data.
 """
 
+import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax import Array
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
+from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
+
+
+def _is_visible(end_bits: int, bounds: Any, keys: Any) -> Any:
+    """A word holds a query's end. With `end_bits`, its first key lies above those."""
+    if not end_bits:
+        return keys < bounds
+    first = jax.lax.shift_right_logical(bounds, jax.lax.full_like(bounds, end_bits))
+    return (keys >= first) & (keys < (bounds & (2**end_bits - 1)))
+
+
+def _tables(bounds: Any, is_visited: Array, fetched: Array) -> MaskInfo:
+    return MaskInfo(fetched, None, is_visited, None, bounds)
+
+
+def _common(end_bits: int, hidden: float) -> dict[str, Any]:
+    mask = {"mask_function": functools.partial(_is_visible, end_bits), "mask_value": hidden}
+    return mask | {"segment_ids": None, "sinks": None, "is_mqa": False}
 
 
 def splash_forward(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    scale: jax.Array,
-    hidden: jax.Array | None = None,
-    *,
-    is_causal: bool,
-    gives_log_sums: bool = True,
+    q: Array, k: Array, v: Array, *tables: Array, tile: list[int], **mask: Any
 ) -> Any:
-    """No query sees the keys for which `hidden` is one."""
-    kind = splash.CausalMask if is_causal else splash.FullMask
-    mask = splash.MultiHeadMask([kind((q.shape[2], k.shape[2]))] * q.shape[1])
-    attend = splash.make_splash_mha(
-        mask, head_shards=1, q_seq_shards=1, save_residuals=gives_log_sums
+    output, (log_sums,) = splash._splash_attention_forward(  # type: ignore[call-overload, unused-ignore]
+        _tables(*tables),
+        q,
+        k,
+        v,
+        block_sizes=splash.BlockSizes(tile[0], tile[1], tile[2]),
+        residual_checkpoint_name=None,
+        save_residuals=True,
+        **_common(**mask),
     )
-    ids = None if hidden is None else splash.SegmentIds(jnp.zeros(q.shape[2], jnp.int32), hidden)
-    return jax.vmap(attend, (0, 0, 0, None))((q * scale).astype(q.dtype), k, v, ids)
+    return output, log_sums
 
 
-def splash_backward(
-    grad: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array, is_causal: bool
-) -> Any:
-    """JAX offers the backward kernels only through `vjp`, which runs the forward one again."""
+def _backward(arrays: tuple[Array, ...], tile: list[int], **mask: Any) -> dict[str, Any]:
+    named = dict(
+        zip(("q", "k", "v", "logsumexp", "do", "di"), arrays[:3] + arrays[6:], strict=True)
+    )
+    layouts = {f"{name}_layout": splash.QKVLayout.HEAD_DIM_MINOR for name in "qkv"}
+    others = {"bq": tile[0], "bkv": tile[1], "attn_logits_soft_cap": None, "interpret": False}
+    return {"mask_info": _tables(*arrays[3:6]), **named, **layouts, **others, **_common(**mask)}
 
-    def attend(*inputs: jax.Array) -> Any:
-        return splash_forward(*inputs, *rest, is_causal=is_causal, gives_log_sums=False)
 
-    return jax.vjp(attend, q, k, v)[1](grad)
+def splash_backward(*arrays: Array, tile: list[int], is_fused: bool = True, **mask: Any) -> Any:
+    return splash._splash_attention_bwd_dkv(
+        **_backward(arrays, tile, **mask), bkv_compute=tile[2], use_fused_bwd_kernel=is_fused
+    )
+
+
+def splash_to_keys(*arrays: Array, **options: Any) -> Any:
+    return splash_backward(*arrays, is_fused=False, **options)[1:]
+
+
+def splash_to_query(*arrays: Array, **options: Any) -> Any:
+    return splash._splash_attention_bwd_dq(**_backward(arrays, **options))
 
 
 def megablox_matmul(
-    rows: jax.Array, matrices: jax.Array, sizes: jax.Array, *, is_transposed: bool
-) -> jax.Array:
-    # Megablox leaves the rows of no group undefined.
-    is_grouped = jnp.arange(rows.shape[0])[:, None] < sizes.sum()
-    return jnp.where(is_grouped, gmm(rows, matrices, sizes, transpose_rhs=is_transposed), 0)
+    rows: Array, matrices: Array, sizes: Array, *, tile: list[int], is_transposed: bool
+) -> Any:
+    return gmm(rows, matrices, sizes, tiling=tuple(tile), transpose_rhs=is_transposed)
 
 
-def megablox_sums(left: jax.Array, right: jax.Array, sizes: jax.Array) -> Any:
-    return tgmm(left.T, right, sizes)
+def megablox_sums(left: Array, right: Array, sizes: Array, *, tile: list[int]) -> Any:
+    return tgmm(left.T, right, sizes, tiling=tuple(tile))

@@ -10,18 +10,21 @@ import jax
 import jax.numpy as jnp
 
 from _torchtpu_jax import kernels
-from _torchtpu_jax.export import module_of
+from _torchtpu_jax.export import module_of, on_chip
 
 
 def _export(
-    function: str, platform: str, arguments: list[dict[str, Any]], options: dict[str, Any] | None
+    function: str,
+    platform: str,
+    chip: dict[str, Any],
+    keeps_float32: bool,
+    arguments: list[dict[str, Any]],
+    options: dict[str, Any] | None,
 ) -> str:
     arrays = [
-        jax.ShapeDtypeStruct(each["sizes"] or (), jnp.dtype(each["dtype"]))  # type: ignore[no-untyped-call]
-        for each in arguments
+        jax.ShapeDtypeStruct(each["sizes"] or (), jnp.dtype(each["dtype"])) for each in arguments
     ]
-    # These stand in for PyTorch's ops, and JAX's default would give float32 one bfloat16 pass.
-    with jax.default_matmul_precision("highest" if arrays[0].dtype == jnp.float32 else "default"):
+    with on_chip(**chip), jax.default_matmul_precision("highest" if keeps_float32 else "default"):
         bound = functools.partial(getattr(kernels, function), **options or {})
         return str(module_of(bound, arrays, platform))
 
@@ -29,9 +32,9 @@ def _export(
 def serve() -> None:
     """Answer until the parent closes its end, which it does by exiting."""
     # JAX starts a backend even to export, and would take the chip that is the parent's.
-    jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
+    jax.config.update("jax_platforms", "cpu")
     # The environment may ask for 64-bit defaults, which Pallas on a TPU does not have.
-    jax.config.update("jax_enable_x64", False)  # type: ignore[no-untyped-call]
+    jax.config.update("jax_enable_x64", False)
     # What a library prints must not be taken for a reply.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

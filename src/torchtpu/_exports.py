@@ -14,10 +14,10 @@ from jax._src.config import trace_context
 from jax.interpreters import mlir
 from torch import Tensor
 
-from _torchtpu_jax.export import module_of
+from _torchtpu_jax.export import module_of, on_chip
 from torchtpu._functions import number_for
 from torchtpu._messages import Exported
-from torchtpu._runtime import choose_backend, command, describe
+from torchtpu._runtime import aim, choose_backend, command, describe
 
 # It takes arrays, and returns a list of them. Two that compare equal compute the same.
 Function = Callable[..., list[Any]]
@@ -26,19 +26,19 @@ _WIDE = {torch.int64, torch.uint64, torch.float64, torch.complex128}
 
 # JAX starts a backend even to export, and would take the chip that is ours.
 if not choose_backend()["is_on_host"]:
-    jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
+    jax.config.update("jax_platforms", "cpu")
 
 
-def _torch_dtype(dtype: Any) -> torch.dtype:
+def torch_dtype(dtype: Any) -> torch.dtype:
     found = getattr(torch, jnp.dtype(dtype).name, None)
     if not isinstance(found, torch.dtype):
         raise TypeError(f"PyTorch has no dtype for JAX's {dtype}")
     return found
 
 
-def _abstract(layout: Layout) -> jax.ShapeDtypeStruct:
+def abstract(layout: Layout) -> jax.ShapeDtypeStruct:
     sizes, dtype = layout
-    return jax.ShapeDtypeStruct(sizes, jnp.dtype(str(dtype).removeprefix("torch.")))  # type: ignore[no-untyped-call]
+    return jax.ShapeDtypeStruct(sizes, jnp.dtype(str(dtype).removeprefix("torch.")))
 
 
 @dataclass(frozen=True)
@@ -48,28 +48,38 @@ class Signature:
     name: str
     function: Function
     layouts: tuple[Layout, ...]
+    donated: tuple[int, ...]
     configuration: Hashable
     """JAX's settings, in the form in which `jax.jit` is keyed by them."""
+
+    @staticmethod
+    def of(
+        name: str, function: Function, layouts: list[Layout], donated: tuple[int, ...] = ()
+    ) -> "Signature":
+        return Signature(name, function, tuple(layouts), donated, trace_context())
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[list[jax.ShapeDtypeStruct]]:
         """Give the arguments, and keep JAX from taking them for narrower ones than they are."""
         dtypes = {dtype for _, dtype in self.layouts}
         with contextlib.ExitStack() as settings:
+            settings.enter_context(on_chip(**aim.chip()))
             if dtypes & _WIDE:
                 settings.enter_context(jax.enable_x64(True))
-            yield list(map(_abstract, self.layouts))
+            yield list(map(abstract, self.layouts))
 
 
-def run(name: str, function: Function, tensors: list[Tensor], *, is_fake: bool) -> list[Tensor]:
+def run(
+    name: str, function: Function, tensors: list[Tensor], donated: tuple[int, ...], *, is_fake: bool
+) -> list[Tensor]:
     """Call a function on tensors. For fake ones, only the sizes and dtypes are worked out."""
-    layouts = tuple((tuple(map(int, tensor.shape)), tensor.dtype) for tensor in tensors)
-    signature = Signature(name, function, layouts, trace_context())
+    layouts = [(tuple(map(int, tensor.shape)), tensor.dtype) for tensor in tensors]
+    signature = Signature.of(name, function, layouts, donated)
     if not is_fake:
         return _export_of(signature)(tensors)
     with signature.tracing() as arguments:
         results = jax.eval_shape(functools.partial(function), *arguments)
-    return [tensors[0].new_empty(each.shape, dtype=_torch_dtype(each.dtype)) for each in results]
+    return [tensors[0].new_empty(each.shape, dtype=torch_dtype(each.dtype)) for each in results]
 
 
 class _Export:
@@ -91,6 +101,7 @@ class _Export:
             "for_tpu": str(for_tpu),
             "dtypes": [str(result.element_type) for result in main.type.results],
             "sizes": [result.shape for result in main.type.results],
+            "donated": list(signature.donated),
         }
         self.number = number_for(self)
         command("add_exported", number=self.number, exported=exported)

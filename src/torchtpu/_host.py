@@ -41,6 +41,15 @@ def _onednn() -> str:
     return ""
 
 
+def _wheels() -> dict[str, str]:
+    """Their folders' names say it all, and to read each one's metadata would slow every start."""
+    sites = {
+        Path(folder).parent for package in ("libtpu", "nvidia") for folder in _folders(package)
+    }
+    records = (each.stem for site in sites for each in site.glob("*-*.dist-info"))
+    return dict(each.split("-", 1) for each in records if each.startswith(("libtpu-", "nvidia_")))
+
+
 def _jax_exporter() -> list[str]:
     """The process is to find the packages that this one finds."""
     script = "import sys; sys.path[:] = sys.argv[1:]; import _torchtpu_jax.server as s; s.serve()"
@@ -89,6 +98,7 @@ def describe_host() -> Host:
         "environment": dict(os.environ),
         "plugins": {name: file for name, place in _PLUGINS.items() for file in _files(*place)},
         "nvidia_folders": _folders("nvidia"),
+        "wheels": _wheels(),
         "onednn": _onednn(),
         "threads": torch.get_num_threads(),
         "jax_exporter": _jax_exporter(),

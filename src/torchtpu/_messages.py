@@ -20,6 +20,7 @@ class Host(TypedDict):
     environment: dict[str, str]
     plugins: dict[str, str]
     nvidia_folders: list[str]
+    wheels: dict[str, str]
     onednn: str
     threads: int
     jax_exporter: list[str]
@@ -44,6 +45,11 @@ class Backend(TypedDict):
     name: str
     reason: str
     is_on_host: bool
+
+
+class Chip(TypedDict):
+    kind: str
+    cores: int
 
 
 class Properties(TypedDict):
@@ -90,6 +96,7 @@ class Exported(TypedDict):
     for_tpu: str
     dtypes: list[str]
     sizes: list[list[int]]
+    donated: list[int]
 
 
 class Interval(TypedDict):
@@ -120,6 +127,7 @@ class Part(TypedDict):
 
 
 class Script(TypedDict):
+    recomputing: dict[str, int]
     command: str
     dry: bool
     raised: bool

@@ -6,11 +6,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torchtpu import _abi, _world
 from torchtpu._host import describe_host
-from torchtpu._messages import Backend, Description
+from torchtpu._messages import Backend, Chip, Description
 from torchtpu._shim import NATIVE, shim
 
 _lock = threading.RLock()
@@ -65,6 +66,20 @@ def choose_backend() -> Backend:
     """Return the backend that would start."""
     backend: Backend = ask("choose_backend")
     return backend
+
+
+@dataclass
+class _Aim:
+    topology: str = ""
+    """That of the slice that this process is planning for, if it is."""
+
+    def chip(self) -> Chip:
+        """Return the TPU that JAX's functions are exported for."""
+        chip: Chip = ask("chip", topology=self.topology)
+        return chip
+
+
+aim = _Aim()
 
 
 def when_started(action: Callable[[], object]) -> None:

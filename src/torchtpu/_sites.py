@@ -21,6 +21,8 @@ _LIBRARIES = (
 
 # The Go core knows a line by its place in this list, and zero as none.
 lines: list[tuple[str, int]] = [("", 0)]
+# A line has a second place for when a checkpoint runs it again. This maps that to its first.
+recomputing: dict[int, int] = {}
 # The threads that have a report open.
 _watchers: list[int] = []
 
@@ -42,12 +44,29 @@ def _innermost(frame: FrameType | None) -> int:
     return _id_of(frame.f_code.co_filename, frame.f_lineno) if frame else 0
 
 
+@functools.cache
+def _again(usual: int) -> int:
+    lines.append(lines[usual])
+    recomputing[len(lines) - 1] = usual
+    return len(lines) - 1
+
+
+def _is_recomputing(frame: FrameType | None) -> bool:
+    """A reentrant checkpoint runs its function again, and then a backward pass of its own."""
+    while frame and frame.f_code.co_name != "_engine_run_backward":
+        is_checkpoint = frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        if is_checkpoint and frame.f_code.co_name in ("recompute_fn", "backward"):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def call_site() -> int:
     """A thread of autograd's runs no script, so its ops belong to the line that waits for it."""
     found = _innermost(sys._getframe())
     for watcher in _watchers[-1:]:
         found = found or _innermost(sys._current_frames().get(watcher))
-    return found
+    return _again(found) if _is_recomputing(sys._getframe()) else found
 
 
 @contextlib.contextmanager

@@ -157,7 +157,7 @@ def marked_regions(rank, ranks):
         dist.all_reduce(x := x + 1)
         return x
 
-    same(twice(of_rank(rank, 5).tpu()), len(ranks) * (2 * sum(of_rank(r, 5) for r in ranks) + 1))
+    same(twice(of_rank(rank, 13).tpu()), len(ranks) * (2 * sum(of_rank(r, 13) for r in ranks) + 1))
 
 
 def bad_calls(rank, ranks):
@@ -186,7 +186,8 @@ def on_threads(count):
     from torch.testing._internal.distributed.multi_threaded_pg import _install_threaded_pg
 
     def as_rank(rank):
-        torch.tpu.set_device(rank)
+        # A program takes its devices in the order of their ids, which is then not the ranks'.
+        torch.tpu.set_device((rank + 1) % count)
         check_all(store=store, rank=rank, world_size=count, timeout=timedelta(seconds=60))
 
     store = dist.HashStore()
@@ -195,8 +196,9 @@ def on_threads(count):
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
     with torch.tpu.capture_programs() as programs, ThreadPoolExecutor(count) as threads:
         list(threads.map(as_rank, range(count)))
-    # Only a marked region has two collectives in a program.
-    assert [p.stablehlo.count('"stablehlo.all_reduce"') for p in programs].count(2) == 1
+    # The marked region runs only once, so nothing else could have joined its collectives.
+    marked = [p.stablehlo for p in programs if "tensor<13xf32>" in p.stablehlo]
+    assert [text.count('"stablehlo.all_reduce"') for text in marked] == [2]
 
 
 if __name__ == "__main__":

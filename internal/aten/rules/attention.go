@@ -29,7 +29,7 @@ func init() {
 
 	// Python differentiates the backward op with this: it is the mask that the forward one has drawn.
 	aten.RegisterOwn("torchtpu::kept_by_attention", func(c *aten.Call) []hlo.Value {
-		return []hlo.Value{unitInterval(c.Tensor("seed"), hlo.Float32, c.Ints("sizes")).Ge(probability(c, "dropout_p", hlo.Float32))}
+		return []hlo.Value{keptIn(c.Tensor("seed"), c.Ints("sizes"), probability(c, "dropout_p", hlo.Float32))}
 	})
 
 	// The shim chooses these two wherever the CPU would, since PyTorch's transforms and tools know them.

@@ -13,36 +13,51 @@ import (
 // (Rabe and Staats, 2021; Dao and others, 2022).
 
 const (
-	attentionBlock = 256
-	// Up to this many scores for each head, one pass over all of them is faster.
+	// On the CPU backend, one pass over all the scores is faster up to this many for each head.
 	maxDirectScores = 1 << 20
+	// These two bound memory, and are not tuned: the scores of all heads in one pass, and those in a tile of the larger size.
+	maxScoresAtOnce, maxTileScores = 1 << 28, 1 << 22
+	largeBlock, smallBlock         = 256, 128
 )
 
-func isLong(queries, keys int) bool { return queries*keys > maxDirectScores }
+// isLong takes the sizes of the scores.
+func isLong(scores []int) bool {
+	each := scores[2] * scores[3]
+	return each > maxDirectScores || each > smallBlock*smallBlock && hlo.Product(scores) > maxScoresAtOnce
+}
 
-func (a attention) isLong() bool { return isLong(a.query.Dim(2), a.key.Dim(2)) }
+// blockFor returns the side of a tile, which spans the batch and the heads of a query of the given sizes.
+func blockFor(query []int) int {
+	if query[0]*query[1]*largeBlock*largeBlock > maxTileScores {
+		return smallBlock
+	}
+	return largeBlock
+}
+
+func (a attention) isLong() bool { return isLong(hlo.With(a.query.Dims(), 3, a.key.Dim(2))) }
+func (a attention) block() int   { return blockFor(a.query.Dims()) }
 
 // eachRow advances a state by each block of queries, with all the keys.
 func (a attention) eachRow(state []hlo.Value, step func(row tile, state []hlo.Value) []hlo.Value) []hlo.Value {
 	whole := a.whole()
-	return blocksOf(a.query, 2, attentionBlock).each(state, func(queries block, state []hlo.Value) []hlo.Value {
+	return blocksOf(a.query, 2, a.block()).each(state, func(queries block, state []hlo.Value) []hlo.Value {
 		return step(whole.withQueries(queries), state)
 	})
 }
 
 // eachTile advances a state by each block of keys, but for those that none of the row's queries can see.
 func (t tile) eachTile(state []hlo.Value, step func(t tile, state []hlo.Value) []hlo.Value) []hlo.Value {
-	columns := blocksOf(t.key, 2, attentionBlock)
+	columns := blocksOf(t.key, 2, t.block())
 	visit := func(keys block, state []hlo.Value) []hlo.Value { return step(t.withKeys(keys), state) }
 	first, end := columns.total.Const(0), columns.total
 	switch {
 	case t.flex != nil:
-		return columns.marked(t.flex.listedFor(t.queries), t.flex.blockSizes[1], state, visit)
+		return columns.marked(t.flex.listedFor(t.queries, t.block()), t.flex.blockSizes[1], state, visit)
 	case t.first.Exists():
 		seesAny := t.first.Lt(t.end)
 		first, end = seesAny.Select(t.first, end).Amin(0), seesAny.Select(t.end, 0).Amax(0)
 	case t.isCausal:
-		end = end.Min(t.queries.start.Add(attentionBlock))
+		end = end.Min(t.queries.start.Add(t.block()))
 	case t.bias.Exists() && t.bias.Dim(3) > 1:
 		return columns.marked(t.bias.Ne(math.Inf(-1)).Any(0, 1, 2), 1, state, visit)
 	}

@@ -44,11 +44,11 @@ func (a attention) composite(name string, body func(attention) []hlo.Value) []hl
 	if a.flex != nil {
 		return body(a)
 	}
-	attributes := hlo.Attributes{
+	attributes := append(a.query.PrecisionAttributes(), hlo.BoolAttribute("is_long", a.isLong()),
 		hlo.BoolAttribute("is_causal", a.isCausal), hlo.BoolAttribute("has_bias", a.bias.Exists()),
 		hlo.BoolAttribute("has_dropout", a.randomKey.Exists()), hlo.BoolAttribute("has_bounds", a.first.Exists()),
 		hlo.BoolAttribute("has_log_sums_gradient", a.toLogSums.Exists()), hlo.BoolAttribute("has_documents", a.hasDocuments),
-	}
+	)
 	var operands []hlo.Value
 	for _, operand := range a.operands() {
 		operands = append(operands, *operand)

@@ -53,8 +53,8 @@ func flexOrder(v *tensor.View) []int {
 func flexStandIns(args aten.Args) map[string][]int {
 	query, key := args.Get("query").View.Sizes, args.Get("key").View.Sizes
 	tile := hlo.With(query, 3, key[2])
-	if isLong(tile[2], tile[3]) {
-		tile[2], tile[3] = min(tile[2], attentionBlock), min(tile[3], attentionBlock)
+	if isLong(tile) {
+		tile[2], tile[3] = min(tile[2], blockFor(query)), min(tile[3], blockFor(query))
 	}
 	return map[string][]int{"scores": tile, "to_scores": tile, "batches": {tile[0]}, "heads": {tile[1]}, "rows": {tile[2]}, "columns": {tile[3]}}
 }
@@ -107,9 +107,9 @@ func listedBlocks(c *aten.Call, prefix string, columns, kind int) hlo.Value {
 }
 
 // listedFor says of each column of the BlockMask whether any of some queries has a block there that is not hidden.
-func (f *flex) listedFor(queries block) hlo.Value {
+func (f *flex) listedFor(queries block, count int) hlo.Value {
 	size, rows := f.blockSizes[0], f.isListed.Iota(0)
-	isNear := rows.Ge(queries.firstOwned.Div(size)).And(rows.Le(queries.firstOwned.Add(attentionBlock - 1).Div(size)))
+	isNear := rows.Ge(queries.firstOwned.Div(size)).And(rows.Le(queries.firstOwned.Add(count - 1).Div(size)))
 	return f.isListed.And(isNear).Any(0)
 }
 

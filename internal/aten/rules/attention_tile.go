@@ -86,8 +86,7 @@ func (t tile) dropped(weights hlo.Value) hlo.Value {
 	for _, b := range []block{t.queries, t.keys} {
 		positions = positions.Mul(b.total.Convert(t.counters)).Unsqueeze(positions.Rank()).Add(b.positions().Convert(t.counters))
 	}
-	bits, _ := bitsAt(t.randomKey, positions)
-	return weights.Mul(fractionOf(bits, hlo.Float32).Ge(t.probability).Convert(weights.DType())).Mul(t.rescale)
+	return weights.Mul(keptAt(t.randomKey, positions, t.probability).Convert(weights.DType())).Mul(t.rescale)
 }
 
 // weights computes the softmax again, in a backward pass.

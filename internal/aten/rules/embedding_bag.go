@@ -29,7 +29,7 @@ func init() {
 		if c.Int("mode") == bagMean {
 			grad = grad.Div(sizes.Max(1).Convert(grad.DType()))
 		}
-		return tableGradient(c, sampleWeighted(c, gradientOfBags(c, grad)))
+		return tableGradient(c, sampleWeighted(c, gradientOfBags(c, grad)), c.View("grad").DType)
 	})
 	aten.Register("_embedding_bag_per_sample_weights_backward", func(c *aten.Call) hlo.Value {
 		c.Require(c.Int("mode") == bagSum, "only sums have weights")

@@ -143,7 +143,7 @@ func dropout(c *aten.Call, x, key hlo.Value, name string) (dropped, kept hlo.Val
 }
 
 func dropWith(x, key, probability, scale hlo.Value) (dropped, kept hlo.Value) {
-	kept = unitInterval(key, hlo.Float32, x.Dims()).Ge(probability)
+	kept = keptIn(key, x.Dims(), probability)
 	return x.Mul(kept.Convert(x.DType())).Mul(scale), kept
 }
 

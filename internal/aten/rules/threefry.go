@@ -10,7 +10,11 @@ import (
 // randomBits returns two Uint32 arrays of random bits. Each element hashes its own logical position,
 // so neither padding nor layout changes a draw.
 func randomBits(key hlo.Value, dims []int) (first, second hlo.Value) {
-	return bitsAt(key, key.Builder().Positions(positionType(dims), dims))
+	positions := key.Builder().Positions(positionType(dims), dims)
+	if positions.DType() == hlo.Uint32 {
+		return threefry(key, positions.Full(0), positions)
+	}
+	return threefry(key, positions.ShiftRight(32).Convert(hlo.Uint32), positions.Convert(hlo.Uint32))
 }
 
 // positionType returns a dtype that can number the elements of an array.
@@ -19,14 +23,6 @@ func positionType(dims []int) hlo.DType {
 		return hlo.Uint32
 	}
 	return hlo.Uint64
-}
-
-// bitsAt returns the part of an array's random bits that lies at some positions.
-func bitsAt(key, positions hlo.Value) (first, second hlo.Value) {
-	if positions.DType() == hlo.Uint32 {
-		return threefry(key, positions.Full(0), positions)
-	}
-	return threefry(key, positions.ShiftRight(32).Convert(hlo.Uint32), positions.Convert(hlo.Uint32))
 }
 
 // threefry is Threefry-2x32 with 20 rounds (Salmon and others, 2011). It needs only 32-bit adds,

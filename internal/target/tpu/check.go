@@ -43,6 +43,7 @@ var checks = map[string]check{
 	}},
 	"dot_general": {"a TPU refuses a matmul of 64-bit integers", true, takes("i64", "ui64")},
 	"fft":         {"a TPU refuses a Fourier transform in double precision", true, takes("f64", "complex<f64>")},
+	"ragged_dot":  {"a TPU may refuse a ragged dot that is not in bfloat16, or ignore its precision", false, takes("f16", "f32")},
 	"all_reduce":  {"a TPU may refuse an all-reduce of complex numbers", false, takes("complex<f32>", "complex<f64>")},
 	"custom_call": {"a TPU has no handler for this custom call", true, func(op *stablehlo.Op) bool {
 		return strings.Contains(op.Text, "api_version = 4")

@@ -27,18 +27,6 @@ func selectAndScatter(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	return []hlo.Value{x.ScatterToMaxima(grad, w)}
 }
 
-// raggedDot gives a grouped composite to XLA as JAX's ragged_dot does, since a TPU's compiler has a kernel for that.
-func raggedDot(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-	if in.Attributes().Has(hlo.PaddedAttribute) {
-		return nil
-	}
-	result := in.RaggedDot(operands[0], operands[1], operands[2])
-	if in.Name() == hlo.GroupedMatMulName {
-		result = result.Iota(0).Lt(operands[2].Amax(0)).Select(result, 0)
-	}
-	return []hlo.Value{result}
-}
-
 // exportedForTPU calls the module that JAX has exported for a TPU. With none, it leaves a call that the checker refuses.
 func exportedForTPU(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	b, module := operands[0].Builder(), in.Attributes().Text("tpu")

@@ -1,92 +1,128 @@
 package tpu
 
 import (
+	"fmt"
+	"regexp"
 	"slices"
+	"strings"
 
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/jax"
 	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/tpus"
 )
 
-// pallasKernel is a row of the table of JAX's kernels for a TPU.
-type pallasKernel struct {
-	// function names one in _torchtpu_jax/kernels.py.
-	function string
-	// call returns the function's arguments and options, or no arguments to decline. Any padding in the operands holds zeros.
-	call func(in hlo.Instr, operands []hlo.Value) (arguments []hlo.Value, options map[string]any)
-	// lacks counts the composite's last results that the function does not give. The body computes those, if they are used.
-	lacks int
+// Pallas says how a target gets JAX's kernels for a TPU.
+type Pallas struct {
+	Chip *tpus.Generation
+	// Export is given a request while a program is lowered. If it is nil, each kernel is a call with no code, which
+	// only the cost model can read.
+	Export func(jax.Request) (module string, err error)
+	// TakesAll also gives the kernels the calls that are too small to gain.
+	TakesAll bool
+
+	platform string
 }
 
-var pallasKernels = map[string]pallasKernel{
-	hlo.AttentionName:         {function: "splash_forward", call: splashCall, lacks: 1},
-	hlo.AttentionBackwardName: {function: "splash_backward", call: splashCall},
-	hlo.GroupedMatMulName:     {function: "megablox_matmul", call: megabloxCall},
-	hlo.GroupedSumsName:       {function: "megablox_sums", call: megabloxCall},
-}
-
-// WithPallas returns a target that prefers JAX's kernels. export is given a request while a program is lowered. Any
-// backend can run the result, since JAX interprets a kernel for a platform that is no TPU.
-func WithPallas(t target.Target, export func(jax.Request) (module string, err error)) target.Target {
-	t.JAXKernels = target.Kernels{}
-	for name, k := range pallasKernels {
-		t.JAXKernels[name] = func(in hlo.Instr, operands []hlo.Value) []hlo.Value {
-			arguments, options := k.call(in, in.ZeroPadded(operands))
-			if arguments == nil {
-				return nil
-			}
-			module, err := export(jax.Request{Function: k.function, Platform: t.JAXPlatform, Arguments: jax.ArraysOf(arguments), Options: options})
-			if err != nil {
-				panic(fault.New(fault.Runtime, "%v: unset TORCH_TPU_KERNELS to use our own kernels", err))
-			}
-			given := len(in.Results()) - k.lacks
-			results := operands[0].Builder().Imported(module, in.Results()[:given], arguments...)
-			if k.lacks > 0 {
-				results = append(results, in.Body(operands, nil)[given:]...)
-			}
-			return results
-		}
+// WithPallas returns a target that prefers JAX's kernels. Any backend can run the result, since JAX interprets a kernel
+// for a platform that is no TPU.
+func WithPallas(t target.Target, p Pallas) target.Target {
+	p.platform = t.JAXPlatform
+	t.JAXKernels = target.Kernels{
+		hlo.AttentionName: p.splash, hlo.AttentionBackwardName: p.splash, hlo.GroupedMatMulName: p.megablox, hlo.GroupedSumsName: p.megablox,
 	}
 	return t
 }
 
-// Both kernels work on blocks of this many rows.
-const pallasBlock = 128
+// A tile's sides are multiples of the vector unit's lanes.
+const lanes = 128
 
-// inBlocks reports whether the kernels take an array whose rows lie along a dimension.
-func inBlocks(x hlo.Value, dim int) bool {
-	return (x.DType() == hlo.Float32 || x.DType() == hlo.BFloat16) && !x.IsEmpty() && x.Dim(dim)%pallasBlock == 0
+func roundedUp(size, multiple int) int { return (size + multiple - 1) / multiple * multiple }
+
+// kernelCall is a call of a function in _torchtpu_jax/kernels.py, which holds one Pallas kernel.
+type kernelCall struct {
+	function  string
+	options   map[string]any
+	precision hlo.Precision
+	arguments []hlo.Value
+	results   []hlo.Type
+	// spilled holds what the kernel itself writes, where the function gives less than that.
+	spilled []hlo.Type
+	cost    kernelCost
 }
 
-func splashCall(in hlo.Instr, operands []hlo.Value) ([]hlo.Value, map[string]any) {
-	const heads, length = 1, 2
-	attributes, query, key, value := in.Attributes(), operands[0], operands[1], operands[2]
-	if slices.ContainsFunc([]string{"has_bias", "has_dropout", "has_bounds", "has_log_sums_gradient"}, attributes.Bool) ||
-		!inBlocks(query, length) || !inBlocks(key, length) || query.DType() != key.DType() || !key.Type().Equal(value.Type()) || query.Dim(0) != key.Dim(0) {
-		return nil, nil
-	}
-	// Padding among the heads would pair the queries with other keys.
-	if in.TrueSize(operands, 0, heads).Exists() || in.TrueSize(operands, 1, heads).Exists() {
-		return nil, nil
-	}
-	arguments := slices.Clone(operands[:4])
-	if in.Name() == hlo.AttentionBackwardName {
-		arguments = slices.Insert(arguments, 0, operands[4].Convert(query.DType()))
-	}
-	if keys := in.TrueSize(operands, 1, length); keys.Exists() {
-		arguments = append(arguments, key.Builder().Iota(hlo.Int32, []int{key.Dim(length)}, 0).Ge(keys).Convert(hlo.Int32))
-	}
-	return arguments, map[string]any{"is_causal": attributes.Bool("is_causal")}
+// kernelCost tells XLA how much can overlap a kernel, and tells the cost model its time.
+type kernelCost struct {
+	// flops is what the matrix unit is busy for, and neededFLOPs leaves out padding, hidden scores and recomputation.
+	flops, neededFLOPs float64
+	// scores counts the elements of a softmax.
+	scores float64
 }
 
-func megabloxCall(in hlo.Instr, operands []hlo.Value) (arguments []hlo.Value, options map[string]any) {
-	// Zeros after the last offset would be groups of a negative size.
-	if !inBlocks(operands[0], 0) || in.TrueSize(operands, 2, 0).Exists() {
-		return nil, nil
+// matrixFLOPs returns what the matrix unit is busy for, for each element of the result of a matmul with one short side.
+func (p Pallas) matrixFLOPs(side int, dtype hlo.DType, precision hlo.Precision) float64 {
+	passes := 1
+	// Mosaic has no precision between one pass and six.
+	if dtype == hlo.Float32 && precision != hlo.Default {
+		passes = 6
 	}
-	if in.Name() == hlo.GroupedMatMulName {
-		options = map[string]any{"is_transposed": in.Attributes().Int("summed") == 2}
+	return float64(2 * passes * roundedUp(side, p.Chip.MatrixUnit))
+}
+
+func (p Pallas) call(c kernelCall) []hlo.Value {
+	module := c.withoutCode()
+	if p.Export != nil {
+		var err error
+		module, err = p.Export(jax.Request{
+			Function: c.function, Platform: p.platform, Chip: jax.ChipOf(p.Chip), Arguments: jax.ArraysOf(c.arguments), Options: c.options,
+			KeepsFloat32: c.arguments[0].DType() == hlo.Float32 && c.precision != hlo.Default,
+		})
+		if err != nil {
+			panic(fault.New(fault.Runtime, "%v", err))
+		}
 	}
-	return []hlo.Value{operands[0], operands[1], hlo.GroupSizes(operands[2])}, options
+	return c.arguments[0].Builder().Imported(c.withCost(module), c.results, c.arguments...)
+}
+
+// A kernel's settings are JSON within a string, in which a quote is written \22.
+const kernelSettings = `backend_config = "{\22custom_call_config\22: {`
+
+var givenEstimate = regexp.MustCompile(`\\22cost_estimate\\22: \{[^}]*\}, `)
+
+// withCost puts our estimate in the place of any that JAX gives. That of megablox takes every tile to be full.
+func (c kernelCall) withCost(module string) string {
+	bytes := 0
+	for _, t := range slices.Concat(hlo.TypesOf(c.arguments), c.results, c.spilled) {
+		bytes += t.Bytes()
+	}
+	estimate := fmt.Sprintf(`needed_flops = %.0f : i64, %s\22cost_estimate\22: {\22bytes_accessed\22: %d, \22flops\22: %.0f, \22transcendentals\22: %.0f}, `,
+		c.cost.neededFLOPs, kernelSettings, bytes, c.cost.flops, c.cost.scores)
+	return strings.Replace(givenEstimate.ReplaceAllString(module, ""), kernelSettings, estimate, 1)
+}
+
+// withoutCode returns a module with the kernel's operands and results, and nothing that could be compiled.
+func (c kernelCall) withoutCode() string {
+	list := func(count int, item func(i int) string) string {
+		items := make([]string, count)
+		for i := range items {
+			items[i] = item(i)
+		}
+		return strings.Join(items, ", ")
+	}
+	types := func(all []hlo.Type) string { return list(len(all), func(i int) string { return all[i].String() }) }
+	arguments, written := hlo.TypesOf(c.arguments), slices.Concat(c.results, c.spilled)
+	return fmt.Sprintf(`module @%s {
+  func.func public @main(%s) -> (%s) {
+    %%0:%d = stablehlo.custom_call @tpu_custom_call(%s) {%s\22body\22: \22\22}}"} : (%s) -> (%s)
+    return %s : %[3]s
+  }
+}`, c.function, list(len(arguments), func(i int) string { return fmt.Sprintf("%%arg%d: %v", i, arguments[i]) }), types(c.results),
+		len(written), list(len(arguments), func(i int) string { return fmt.Sprint("%arg", i) }), kernelSettings, types(arguments), types(written),
+		list(len(c.results), func(i int) string { return fmt.Sprint("%0#", i) }))
+}
+
+// hasKernelDType reports whether the kernels take an array.
+func hasKernelDType(x hlo.Value) bool {
+	return (x.DType() == hlo.Float32 || x.DType() == hlo.BFloat16) && !x.IsEmpty()
 }

@@ -1,64 +1,68 @@
 package tpu
 
 import (
-	"errors"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
-	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/jax"
 	"torchtpu-go/internal/target"
+	"torchtpu-go/internal/tpus"
 )
 
-// groupedMatMulOn returns the names of the instructions that a target makes of a grouped matmul.
-func groupedMatMulOn(t target.Target, dtype hlo.DType, rows int) (names string) {
-	var b hlo.Builder
-	parameter := func(dtype hlo.DType, dims ...int) hlo.Value { return b.Parameter(hlo.Type{DType: dtype, Dims: dims}) }
-	f := b.Finish(parameter(dtype, rows, 8).GroupedMatMul(parameter(dtype, 3, 4, 8), parameter(hlo.Int32, 3), 2))
+// requestsOf returns what JAX is asked for when a function is lowered for a chip, and the names of its instructions.
+func requestsOf(t target.Target, chip string, build func(*hlo.Builder) hlo.Value) (requests []jax.Request, names string) {
+	generation, _ := tpus.GenerationOf(chip)
+	t = WithPallas(t, Pallas{Chip: generation, Export: func(r jax.Request) (string, error) {
+		requests = append(requests, r)
+		return "", nil
+	}})
+	b := hlo.Builder{Precision: hlo.Highest}
+	f := b.Finish(build(&b))
 	for _, pass := range t.Passes {
 		f = pass.Run(t, f)
 	}
 	for in := range f.Walk() {
 		names += in.Name() + " "
 	}
-	return names
+	return requests, names
 }
 
-func TestWhatPallasDeclinesKeepsTheTargetsKernel(t *testing.T) {
-	var requests []jax.Request
-	chosen := WithPallas(Target, func(r jax.Request) (string, error) {
-		requests = append(requests, r)
-		return "", nil
-	})
-	for _, c := range []struct {
-		dtype hlo.DType
-		rows  int
-		want  string
-	}{{hlo.BFloat16, 256, hlo.ImportedName}, {hlo.BFloat16, 200, "ragged_dot"}, {hlo.Float16, 256, "ragged_dot"}} {
-		if names := groupedMatMulOn(chosen, c.dtype, c.rows); !strings.Contains(names, c.want) {
-			t.Errorf("%d rows of %v became %s", c.rows, c.dtype, names)
+func groupedMatMul(dtype hlo.DType, rows, width int) func(*hlo.Builder) hlo.Value {
+	return func(b *hlo.Builder) hlo.Value {
+		parameter := func(dtype hlo.DType, dims ...int) hlo.Value { return b.Parameter(hlo.Type{DType: dtype, Dims: dims}) }
+		return parameter(dtype, rows, width).GroupedMatMul(parameter(dtype, 4, width, width), parameter(hlo.Int32, 4), 2)
+	}
+}
+
+func TestAGroupedMatMulReachesAChipsKernelsInBFloat16Alone(t *testing.T) {
+	for dtype, passes := range map[hlo.DType]int{hlo.BFloat16: 1, hlo.Float16: 3, hlo.Float32: 6} {
+		requests, _ := requestsOf(Target, "v6e", groupedMatMul(dtype, 4000, 2048))
+		want := jax.Request{
+			Function: "megablox_matmul", Platform: "tpu", Chip: jax.Chip{Kind: "TPU v6 lite", Cores: 1},
+			Options:   map[string]any{"is_transposed": true, "tile": []int{512, 1024, 1024}},
+			Arguments: []jax.Array{{DType: "bfloat16", Sizes: []int{4096, 2048}}, {DType: "bfloat16", Sizes: []int{4, 2048, 2048}}, {DType: "int32", Sizes: []int{4}}},
+		}
+		if !reflect.DeepEqual(requests, slices.Repeat([]jax.Request{want}, passes)) {
+			t.Errorf("for %v, JAX was asked for %+v", dtype, requests)
+		}
+		if requests, names := requestsOf(Target, "v6e", groupedMatMul(dtype, 200, 8)); requests != nil || strings.Count(names, "ragged_dot") != passes {
+			t.Errorf("a narrow one in %v became %s", dtype, names)
 		}
 	}
-	want := []jax.Request{{Function: "megablox_matmul", Platform: "tpu", Options: map[string]any{"is_transposed": true}, Arguments: []jax.Array{
-		{DType: "bfloat16", Sizes: []int{256, 8}}, {DType: "bfloat16", Sizes: []int{3, 4, 8}}, {DType: "int32", Sizes: []int{3}},
-	}}}
-	if !reflect.DeepEqual(requests, want) {
-		t.Errorf("JAX was asked for %+v", requests)
+}
+
+func TestAChipWithLessFastMemoryGetsSmallerTiles(t *testing.T) {
+	requests, _ := requestsOf(Target, "v5e", groupedMatMul(hlo.BFloat16, 4000, 2048))
+	if tile := requests[0].Options["tile"]; !reflect.DeepEqual(tile, []int{512, 512, 512}) {
+		t.Errorf("the tile is %v", tile)
 	}
 }
 
 func TestRoundingDoesNotOpenWhatPallasTakes(t *testing.T) {
-	chosen := WithRounding(WithPallas(target.Plain(), func(jax.Request) (string, error) { return "", nil }))
-	if names := groupedMatMulOn(chosen, hlo.Float32, 128); !strings.Contains(names, hlo.ImportedName) {
+	if _, names := requestsOf(WithRounding(target.Plain()), "v6e", groupedMatMul(hlo.Float32, 128, 128)); !strings.Contains(names, hlo.ImportedName) {
 		t.Errorf("the program is %s", names)
-	}
-}
-
-func TestAFailedExportFailsTheProgram(t *testing.T) {
-	chosen := WithPallas(Target, func(jax.Request) (string, error) { return "", errors.New("too wide") })
-	if err := fault.Catch(func() { groupedMatMulOn(chosen, hlo.Float32, 128) }); err == nil || !strings.HasPrefix(err.Error(), "too wide: unset") {
-		t.Errorf("got %v", err)
 	}
 }

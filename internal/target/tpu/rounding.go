@@ -28,11 +28,15 @@ func rounded(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	if in.Results()[0].DType != hlo.Float32 || operands[0].DType() == hlo.BFloat16 {
 		return nil
 	}
-	count := int(in.Precision()) + 1
-	left, right := split(operands[0], count), split(operands[1], count)
 	// The parts are exact in float32, and so are their products at the highest precision.
 	operands[0].Builder().Precision = hlo.Highest
-	multiply := func(i, j int) hlo.Value { return in.Repeat(hlo.Float32, left[i], right[j]) }
+	return []hlo.Value{inPasses(operands[0], operands[1], int(in.Precision())+1, func(x, y hlo.Value) hlo.Value { return in.Repeat(hlo.Float32, x, y) })}
+}
+
+// inPasses divides two factors into count parts each, and sums the products that matter.
+func inPasses(x, y hlo.Value, count int, product func(x, y hlo.Value) hlo.Value) hlo.Value {
+	left, right := split(x, count), split(y, count)
+	multiply := func(i, j int) hlo.Value { return product(left[i], right[j]) }
 	// One, three or six passes: those whose parts are together less than count places down.
 	var rest hlo.Value
 	for depth := count - 1; depth > 0; depth-- {
@@ -46,9 +50,9 @@ func rounded(in hlo.Instr, operands []hlo.Value) []hlo.Value {
 	}
 	leading := multiply(0, 0)
 	if !rest.Exists() {
-		return []hlo.Value{leading}
+		return leading
 	}
-	return []hlo.Value{leading.IsFinite().Select(leading.Add(rest), leading)}
+	return leading.IsFinite().Select(leading.Add(rest), leading)
 }
 
 // split divides x into float32 arrays that are each exact in bfloat16, largest first.

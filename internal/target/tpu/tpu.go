@@ -15,7 +15,7 @@ var kernels = target.Kernels{hlo.MatMulName: narrowMatMul, hlo.MaxGradientName: 
 // The CPU plugin can read XLA's ragged dot and a Pallas kernel, but cannot run them.
 var chipKernels = target.Kernels{hlo.GroupedMatMulName: raggedDot, hlo.GroupedSumsName: raggedDot, hlo.ExportedName: exportedForTPU}
 
-// Target serves every generation.
+// Target serves every generation. WithPallas adds the kernels that depend on one.
 var Target = func() target.Target {
 	t := WithForms(target.Plain())
 	t.Kernels, t.JAXPlatform, t.RoundsToBFloat16 = t.Kernels.With(chipKernels), "tpu", true
@@ -28,7 +28,8 @@ func WithForms(t target.Target) target.Target {
 	if t.HasPass(takeForms) {
 		return t
 	}
-	t.Forms = target.Forms{Kernels: kernels, MostArguments: mostArguments, PinsStarts: true, InFlight: target.Plain().InFlight}
+	t.Forms = target.Forms{Kernels: kernels, MostArguments: mostArguments, PinsStarts: true, NamesDevice: true, InFlight: target.Plain().InFlight}
+	t.Passes = slices.Concat([]target.Pass{splitGrouped}, t.Passes)
 	return t.WithPassAfterInlining(takeForms)
 }
 

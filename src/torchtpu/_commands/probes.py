@@ -164,14 +164,27 @@ def cache() -> None:
             subprocess.run([*COMMAND, part], env=environment, check=True)
 
 
-@_probe
-def ranks() -> None:
-    """A rank on each chip of this host starts with the variables that we derive, and they meet."""
+def _on_each_chip(part: str, runs: int = 1) -> None:
+    """The ranks get a cache of their own, so that a second run loads what the first has stored."""
     chips = len(find_tpus()) or 2
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={chips}"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    if find_tpus() or not count_gpus():
-        subprocess.run([*launcher, *local, *COMMAND[1:], "as_rank"], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(runs if find_tpus() or not count_gpus() else 0):
+            environment = {**os.environ, "TORCH_TPU_CACHE_DIR": folder}
+            subprocess.run([*launcher, *local, *COMMAND[1:], part], env=environment, check=True)
+
+
+@_probe
+def ranks() -> None:
+    """A rank on each chip of this host starts with the variables that we derive, and they meet."""
+    _on_each_chip("as_rank", runs=2)
+
+
+@_probe
+def subgroups() -> None:
+    """A group without the first chip reduces and gathers, and a chip sends to an earlier one."""
+    _on_each_chip("in_subgroup")
 
 
 @_probe
@@ -204,6 +217,26 @@ def _as_rank() -> None:
     dist.destroy_process_group()
 
 
+def _in_subgroup() -> None:
+    dist.init_process_group("tpu_dist")
+    rank, size = dist.get_rank(), dist.get_world_size()
+    later = list(range(size // 2, size))
+    group: Any = dist.new_group(later)
+    x = torch.full((4,), float(rank), device="tpu")
+    if rank in later:
+        dist.all_gather(parts := [torch.empty_like(x) for _ in later], x, group)
+        dist.all_reduce(total := x.clone(), group=group)
+        _require([part[0].item() for part in (*parts, total)] == [*later, sum(later)], parts)
+    if rank == size - 1 > 0:
+        dist.send(x, 0)
+    elif rank == 0 < size - 1:
+        dist.recv(x, size - 1)
+        _require(x.tolist() == [size - 1] * 4, x)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    (PROBES | {"from_cache": _from_cache, "as_rank": _as_rank})[sys.argv[1]]()
+    parts = {"from_cache": _from_cache, "as_rank": _as_rank, "in_subgroup": _in_subgroup}
+    (PROBES | parts)[sys.argv[1]]()

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from torchtpu import _sites
 from torchtpu._commands import staging
 from torchtpu._messages import PlanRequest, PlanStatus, Script
-from torchtpu._runtime import command
+from torchtpu._runtime import aim, command
 
 # The two processes exchange these files, in a scratch folder.
 TASK, REPORTS = "task.json", "reports.json"
@@ -76,6 +76,9 @@ def main(scratch: Path) -> None:
     if task["dry"]:
         staging.go_dry(scratch)
     roles = staging.RoleTracker(task["steps"])
+    aim.topology = next(
+        each["topology"] for each in task["request"]["candidates"] if each["ranks"] == task["ranks"]
+    )
     command("begin_plan")
     with _sites.watching():
         raised = _run_script(list(task["arguments"]))
@@ -86,6 +89,7 @@ def main(scratch: Path) -> None:
         "dry": task["dry"],
         "raised": raised,
         "lines": [file and f"{_near(file, folder)}:{line}" for file, line in _sites.lines],
+        "recomputing": {str(site): usual for site, usual in _sites.recomputing.items()},
         "parameter_dtypes": sorted(roles.dtypes),
         "ranks": job.size if job.is_joined else 1,
         "distributed": job.is_joined,

@@ -52,6 +52,10 @@ def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
     )
 
 
+class _Place(int):
+    """It stands for a tensor among arguments that may be numbers too."""
+
+
 class _Call:
     """The arguments of one call. Its tensors become arrays, and all else is fixed in the export."""
 
@@ -59,6 +63,12 @@ class _Call:
         leaves, self.structure = pytree.tree_flatten((arguments, named))
         self.tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.fixed = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def places_in(self, positions: Sequence[int]) -> tuple[int, ...]:
+        """Return the places among the tensors of those in some positional arguments."""
+        arguments, _ = self.with_tensors([_Place(i) for i in range(len(self.tensors))])
+        leaves = pytree.tree_leaves([each for i, each in enumerate(arguments) if i in positions])
+        return tuple(int(leaf) for leaf in leaves if isinstance(leaf, _Place))
 
     def with_tensors(self, tensors: Sequence[Any]) -> Any:
         return _filled(self.structure, self.fixed, tensors)
@@ -89,11 +99,35 @@ class _Bound:
         return pytree.tree_leaves(self.function(*arguments, **named))
 
 
+@dataclass(frozen=True)
+class _Mesh:
+    """The specs are those of the positional arguments, and of the results."""
+
+    mesh: Any
+    inputs: Sequence[Any]
+    outputs: Sequence[Any] | None
+
+    def sharding_of(self, call: _Call) -> Any:
+        specs = [None] * len(call.tensors)
+        for position, spec in enumerate(self.inputs):
+            for place in call.places_in([position]):
+                specs[place] = spec
+        outputs = None if self.outputs is None else tuple(self.outputs)
+        return importlib.import_module("torchtpu._meshes").Sharding(
+            self.mesh, tuple(specs), outputs
+        )
+
+
 class JaxOp:
     """The kernels behind an op, and behind a second one for its gradient."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.name, self.signature = name, _signature_of(function)
+    def __init__(
+        self, name: str, function: Callable[..., Any], donated: Sequence[int], mesh: "_Mesh | None"
+    ) -> None:
+        self.mesh = mesh
+        self.name, self.signature, self.donated = name, _signature_of(function), donated
+        if wrong := set(donated) - set(range(len(self.signature.parameters))):
+            raise ValueError(f"donate_argnums has {wrong.pop()}, which is no argument of {name}")
         # A user's callable need not be hashable, and this always is.
         self.function = functools.partial(function)
 
@@ -107,7 +141,10 @@ class JaxOp:
         )
         if wanted is not None:
             function = _exports().Gradient(function, len(call.tensors), tuple(wanted))
-        return _exports().run(self.name, function, tensors, is_fake=fake)
+        if self.mesh:
+            return self.mesh.sharding_of(call).run(self.name, function, tensors, is_fake=fake)
+        donated = call.places_in(self.donated) if self.donated and wanted is None else ()
+        return _exports().run(self.name, function, tensors, donated, is_fake=fake)
 
     def forward(self, fake: bool, /, *arguments: Any, **named: Any) -> Any:
         results = self.run(_Call(arguments, named), None, [], fake)
@@ -132,7 +169,9 @@ class JaxOp:
         real.__signature__ = signature  # type: ignore[attr-defined]
         op = torch.library.custom_op(name, real, mutates_args=())
         op.register_fake(functools.partial(kernel, True))
-        _decompositions.TRACEABLE.add(name)
+        # A collective cannot be traced on stand-ins.
+        if not self.mesh:
+            _decompositions.TRACEABLE.add(name)
         return op
 
     def register(self) -> CustomOpDef:
@@ -179,21 +218,27 @@ def jax_op(
     *,
     donate_argnums: Sequence[int] | None = None,
     mesh: object = None,
-    input_partition_specs: object = None,
-    output_partition_specs: object = None,
+    input_partition_specs: Sequence[object] | None = None,
+    output_partition_specs: Sequence[object] | None = None,
 ) -> Any:
     """Make a JAX function the custom op "namespace::name", as a call or as a decorator.
 
-    Its annotations give the op's schema, with `jax.Array` for a tensor. `donate_argnums` has no
-    effect: a result takes the memory of any argument that it is then copied to.
+    Its annotations give the op's schema, with `jax.Array` for a tensor. A result takes the memory
+    of an argument in `donate_argnums`, if the script has dropped that argument. With a `mesh`, each
+    rank passes and gets its own share of the arrays that the function sees whole.
     """
     if name.count("::") != 1:
         raise ValueError(f'an op is named "namespace::name", and not {name!r}')
-    if any(each is not None for each in (mesh, input_partition_specs, output_partition_specs)):
-        raise NotImplementedError("jax_op runs a function on one device, and takes no mesh")
-    if fn is None:
-        return functools.partial(jax_op, name, donate_argnums=donate_argnums)
-    return JaxOp(name, fn).register()
+    if (mesh is None) != (input_partition_specs is None) or (
+        mesh is None and output_partition_specs
+    ):
+        raise ValueError("a mesh needs input_partition_specs, and all specs need a mesh")
+    on = None if mesh is None else _Mesh(mesh, input_partition_specs or (), output_partition_specs)
+
+    def define(function: Callable[..., Any]) -> CustomOpDef:
+        return JaxOp(name, function, tuple(donate_argnums or ()), on).register()
+
+    return define if fn is None else define(fn)
 
 
 def register() -> None:

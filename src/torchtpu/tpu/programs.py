@@ -48,7 +48,7 @@ class Program:
     other_bytes: int = 0
     """The most device memory that tensors other than its inputs held while it ran."""
     devices: list[int] | None = None
-    """For a program with collectives, the device of each rank in their group."""
+    """For a program with collectives, the devices of their group."""
     options: dict[str, str] | None = None
     tuples_arguments: bool = False
     """Whether it is compiled to take its arguments in one tuple, as very many must be."""
@@ -74,7 +74,8 @@ def capture_programs() -> Iterator[list[Program]]:
     try:
         yield programs
     finally:
-        programs.extend(Program(**program) for program in command("end_collecting", id=collector))
+        collected = command("end_collecting", id=collector, platform="tpu")
+        programs.extend(Program(**program) for program in collected)
 
 
 @dataclass(frozen=True)
