@@ -14,7 +14,7 @@ VERIFIED := env TORCH_TPU_VERIFY=1
 PORTABLE := $(UNVERIFIED) TORCH_TPU_KERNELS=portable TORCH_TPU_EFFORT=full
 AS_TPU := $(UNVERIFIED) TORCH_TPU_FORMS=tpu
 
-.PHONY: build libtpu demo notebooks test test-go test-python test-slow test-tpu lint format bench conformance wheel clean
+.PHONY: build libtpu demo notebooks test test-go test-python test-slow test-tpu lint format bench second-compiler conformance wheel clean
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -76,9 +76,14 @@ bench: build
 	$(INSTALL) --group bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-conformance: build
+# The plugin is kept out of .venv, where a machine with a GPU would take it for its backend.
+second-compiler: build
+	$(INSTALL) --no-deps --upgrade --target build/newest jax-cuda13-pjrt nvidia-cuda-nvcc nvidia-nvvm
+	go build -o build/compileforgpu ./cmd/compileforgpu
+	$(UNVERIFIED) $(BIN)/python -m conformance.second_compiler build/compileforgpu build/newest
+
+conformance: second-compiler
 	$(INSTALL) --group bench --group slow
-	$(INSTALL) --no-deps --upgrade --target build/newest jax-cuda13-pjrt
 	TORCH_TPU_BACKEND=$(CPU_PLUGIN) TORCH_TPU_NEWEST_PLUGIN=$(CURDIR)/build/newest/jax_plugins/xla_cuda13/xla_cuda_plugin.so go test ./internal/pjrt
 	rm -rf build/programs/tests
 	$(BIN)/python -m pytest $(if $(LIBTPU),-m "" --save-programs build/programs/tests,-m "not libtpu")

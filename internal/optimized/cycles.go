@@ -14,14 +14,7 @@ var cyclesInConfig = regexp.MustCompile(`"estimated_cycles":"(\d+)"`)
 // each trip, or just once if its trips depend on data.
 func EstimatedCycles(program []byte) (int, error) {
 	module := parse(parse(program).last(configuredModule))
-	computations := map[uint64][]message{}
-	for _, data := range module[moduleComputations] {
-		computation := parse(data)
-		for _, instruction := range computation[computationInstructions] {
-			id := computation.number(computationID)
-			computations[id] = append(computations[id], parse(instruction))
-		}
-	}
+	computations := computationsOf(module)
 	var cyclesOf func(computation uint64) int
 	cyclesOf = func(computation uint64) (total int) {
 		for _, instruction := range computations[computation] {

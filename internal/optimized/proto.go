@@ -54,3 +54,16 @@ func varints(packed []byte) (numbers []uint64) {
 		numbers, packed = append(numbers, number), packed[size:]
 	}
 }
+
+// computationsOf returns the instructions of each of a module's computations, by its id.
+func computationsOf(module message) map[uint64][]message {
+	computations := map[uint64][]message{}
+	for _, data := range module[moduleComputations] {
+		computation := parse(data)
+		for _, instruction := range computation[computationInstructions] {
+			id := computation.number(computationID)
+			computations[id] = append(computations[id], parse(instruction))
+		}
+	}
+	return computations
+}
