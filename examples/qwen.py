@@ -42,7 +42,6 @@ PRESETS = {
         "batch": 1,
         "rate": 2e-5,
         "dtype": "bfloat16",
-        "recomputes": False,
     },
 }
 prepare = chat_model.prepare
