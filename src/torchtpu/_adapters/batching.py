@@ -163,6 +163,17 @@ def _pad(
     return initialise_padded, choose_buckets, compute_exactly, warm_each_bucket_up
 
 
+class _ReadRows(Tensor):
+    """Rows of the cache, among which a sliding window puts its new keys."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def masked_scatter_(self, mask: Tensor, source: Tensor) -> Tensor:
+        """PyTorch's op may fail, so the cache would be copied at its next write, in case it had."""
+        places = (mask.flatten().cumsum(0) - 1).clamp(0, len(source) - 1)
+        return self.copy_(source.index_select(0, places).where(mask, self))
+
+
 class _Rows:
     """Stands for a view of the cache, whose rows are only ever selected or copied to.
 
@@ -181,7 +192,8 @@ class _Rows:
 
     def index_select(self, dim: int, index: Tensor) -> Tensor:
         rows = self.whole.index_select(dim, index + self.first)[:, self.columns]
-        return rows.contiguous().view(self.dtype).view(-1, *self.row_shape)
+        rows = rows.contiguous().view(self.dtype).view(-1, *self.row_shape)
+        return rows if torch.compiler.is_compiling() else rows.as_subclass(_ReadRows)
 
     def index_copy_(self, dim: int, index: Tensor, source: Tensor) -> None:
         index, rows = index + self.first, source.flatten(1).contiguous().view(self.whole.dtype)
