@@ -24,6 +24,11 @@ def test_every_collective_between_processes(count):
     passes(count, "collectives.py")
 
 
+@pytest.mark.slow
+def test_ranks_that_name_their_own_device_as_on_a_tpu(tmp_path):
+    passes(2, "collectives.py", TORCH_TPU_FORMS="tpu", TORCH_TPU_CACHE_DIR=str(tmp_path))
+
+
 def test_every_collective_as_stablehlo_between_threads():
     result = run_python(RANKS / "collectives.py", "threads", "4", TORCH_TPU_CPU_DEVICES="4")
     assert result.stdout == "passed\n", result.stderr

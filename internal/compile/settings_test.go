@@ -47,3 +47,15 @@ func TestTheFormsOfATPULeaveOutWhatTheCPUCannotRun(t *testing.T) {
 		t.Errorf("the kernels are those of %+v", got.Forms)
 	}
 }
+
+func TestOnlyATPUTakesJAXsKernelsByDefault(t *testing.T) {
+	for kernels, takers := range map[string][]string{"": {"tpu"}, "pallas": {"cpu", "tpu", "cuda"}, "portable": nil} {
+		settings, err := compile.SettingsOf(host.Host{JAXExporter: []string{"unused"}, Environment: variables{"TORCH_TPU_KERNELS": kernels}})
+		bt.Must(t, err)
+		for _, platform := range []string{"cpu", "tpu", "cuda"} {
+			if takes := settings.Apply(platforms.TargetOf(platform), tpus.Usual).JAXKernels != nil; takes != slices.Contains(takers, platform) {
+				t.Errorf("with the kernels %q, it is %v that %s takes them", kernels, takes, platform)
+			}
+		}
+	}
+}
