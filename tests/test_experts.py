@@ -70,7 +70,8 @@ def test_ragged_dot_takes_sizes_and_a_tpu_gets_xlas_instruction():
         actual = results_of(ragged, "tpu", torch.float32, *operands)
     assert_close(actual, results_of(group_by_group, "cpu", torch.float32, *operands))
     text = "".join(program.stablehlo_for("v6e") for program in programs)
-    assert (text.count('"chlo.ragged_dot"'), text.count("stablehlo.while")) == (3, 0)
+    # The result and the two gradients each take six passes in float32.
+    assert (text.count('"chlo.ragged_dot"'), text.count("stablehlo.while")) == (3 * 6, 0)
 
 
 @pytest.mark.parametrize(

@@ -129,12 +129,28 @@ def test_every_kind_of_matmul_keeps_float32_by_default(padding):
         lambda x: torch.einsum("abc,abd->cd", x, x),
         lambda x: x[0] @ x[0, 0],
         lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None]),
-        lambda x: torch._grouped_mm(x[0], x[:2], ends),
         lambda x: F.linear_cross_entropy(x[0], x[1], ends.repeat(2).long() - 1),
     ]:
         with tpu.padding(padding):
             assert passes(function, ones(4, 4, 4)) == {6}
     assert passes(square, ones(2, 2, dtype=torch.bfloat16)) == {1}
+
+
+@pytest.mark.parametrize("padding", [tpu.Padding.OFF, tpu.Padding.FORCE])
+@pytest.mark.usefixtures("unpadded")
+def test_a_grouped_matmul_spells_out_its_passes(padding):
+    """A TPU's kernel for groups heeds no precision, so each pass is a matmul of bfloat16 parts."""
+
+    def count():
+        ends, x = torch.tensor([2, 4]).int().to("tpu"), ones(4, 4, 4)
+        with tpu.padding(padding), tpu.dry_run(), tpu.capture_programs() as programs:
+            _results = torch.autograd.grad(torch._grouped_mm(x[0], x[:2], ends).sum(), x)
+        return "".join(program.stablehlo for program in programs).count('"chlo.ragged_dot"')
+
+    with tpu.precision(tpu.Precision.DEFAULT):
+        matmuls = count()
+    assert matmuls >= 2
+    assert count() == 6 * matmuls
 
 
 @pytest.mark.usefixtures("unpadded")
