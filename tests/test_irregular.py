@@ -173,3 +173,51 @@ def test_an_item_of_a_tensor_is_read_where_it_lies():
     x = torch.arange(100_000.0).to("tpu")
     assert (x[77_777].item(), x[5::30_000].tolist()) == (77_777, [5, 30_005, 60_005, 90_005])
     assert (torch.tpu.stats()["launches"], torch.tpu.stats()["downloads"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "nearest"},
+        {"mode": "nearest-exact"},
+        {"mode": "bilinear"},
+        {"mode": "bilinear", "align_corners": True},
+        {"mode": "bicubic"},
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.usefixtures("first_sizes")
+def test_crops_of_any_size_share_the_programs_that_resize_them(options, dtype):
+    with torch.tpu.padding(torch.tpu.Padding.POISON):
+        for step in range(14):
+            if step == 4:
+                torch.tpu.reset_stats()
+            x = torch.rand(2, 3, 33 + step, 62 - step).add(1).to(dtype)
+            assert_matches_cpu(lambda x: F.interpolate(x, (36, 100), **options), x)
+    assert torch.tpu.stats()["compiles"] == 0
+
+
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.usefixtures("first_sizes")
+def test_a_sampler_that_feeds_its_sequence_back_compiles_its_model_four_times(reads):
+    def sample(model, tokens):
+        for _ in range(100):
+            tokens = torch.cat([tokens, model(tokens).sum(1).argmax(1, keepdim=True)], 1)
+            if reads:
+                tokens[0, -1].item()
+        return tokens.tolist()
+
+    layers = [torch.nn.Embedding(23, 12), torch.nn.Linear(12, 12 + reads), torch.nn.Softsign()]
+    model = torch.nn.Sequential(*layers).double().requires_grad_(False)
+    expected = sample(model, torch.tensor([[1], [2]]))
+    with torch.tpu.capture_programs() as programs:
+        assert sample(model.tpu(), torch.tensor([[1], [2]]).tpu()) == expected
+    assert 0 < sum("dot_general" in program.stablehlo for program in programs) <= 4
+
+
+def test_copies_into_the_slices_of_a_weight_are_one_program():
+    weight, parts = torch.zeros(31, 210).tpu(), [torch.randn(31, n) for n in range(1, 21)]
+    for place, part in zip(weight.split(list(range(1, 21)), 1), parts, strict=True):
+        place.copy_(part)
+    assert torch.equal(weight.cpu(), torch.cat(parts, 1))
+    assert torch.tpu.stats()["launches"] == 1

@@ -14,13 +14,13 @@ var scaleNames = [][]string{1: {"scales"}, 2: {"scales_h", "scales_w"}, 3: {"sca
 
 func init() {
 	for rank, linear := range map[int]string{1: "linear", 2: "bilinear", 3: "trilinear"} {
-		upsampling(fmt.Sprintf("upsample_nearest%dd", rank), rank, resizing.nearest)
-		upsampling(fmt.Sprintf("_upsample_nearest_exact%dd", rank), rank, resizing.nearestExact)
-		upsampling(fmt.Sprintf("upsample_%s%dd", linear, rank), rank, resizing.linear)
+		upsampling(fmt.Sprintf("upsample_nearest%dd", rank), rank, resizing.nearest, nearestAt(0))
+		upsampling(fmt.Sprintf("_upsample_nearest_exact%dd", rank), rank, resizing.nearestExact, nearestAt(0.5))
+		upsampling(fmt.Sprintf("upsample_%s%dd", linear, rank), rank, resizing.linear, linearly)
 	}
-	upsampling("upsample_bicubic2d", 2, resizing.cubic)
-	upsampling("_upsample_bilinear2d_aa", 2, antialiased(1, func(x float64) float64 { return 1 - x }), triangle)
-	upsampling("_upsample_bicubic2d_aa", 2, antialiased(2, func(x float64) float64 { return cubicFilter(x, -0.5) }), keys)
+	upsampling("upsample_bicubic2d", 2, resizing.cubic, cubically)
+	upsampling("_upsample_bilinear2d_aa", 2, antialiased(1, func(x float64) float64 { return 1 - x }), triangle.resizer)
+	upsampling("_upsample_bicubic2d_aa", 2, antialiased(2, func(x float64) float64 { return cubicFilter(x, -0.5) }), keysFilter(-0.5).resizer)
 	upsampling("_upsample_lanczos2d_aa", 2, antialiased(3, func(x float64) float64 { return sincFilter(x) * sincFilter(x/3) }))
 
 	aten.Register("_upsample_inter_area2d", func(c *aten.Call) hlo.Value {
@@ -35,19 +35,16 @@ func init() {
 	}).Fixed(scaleNames[2]...)
 }
 
-// upsampling registers an op and its gradient. A filter, if there is one, does what the method does with no table.
-func upsampling(name string, rank int, method func(resizing, int) []tap, filters ...filter) {
+// upsampling registers an op and its gradient. A resizer, if there is one, does what the method does with no table.
+func upsampling(name string, rank int, method func(resizing, int) []tap, resizers ...resizer) {
 	aten.Register(name, func(c *aten.Call) hlo.Value {
 		axes := resizingsOf(c, c.View("self").Type(), rank)
-		if len(filters) == 0 || !followsFromSizes(axes) || c.View("self").DType == hlo.Uint8 {
-			return upsampled(c, mapsOf(axes, method))
+		for _, resize := range resizers {
+			if x := resize(c, axes); x.Exists() {
+				return x
+			}
 		}
-		c.FormatLike(0, "self")
-		x := c.RealOpMath("self")
-		for d, r := range slices.Backward(axes) {
-			x = filters[0].resize(x, d+2, r.outputs)
-		}
-		return x
+		return upsampled(c, mapsOf(axes, method))
 	}).Fixed(scaleNames[rank]...)
 	aten.Register(name+"_backward", func(c *aten.Call) hlo.Value {
 		c.FormatLike(0, "grad_output")
