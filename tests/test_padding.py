@@ -238,9 +238,9 @@ def test_generate_compiles_for_each_bucket_and_not_for_each_length():
     for length in (9, 12, 14):
         generated(model, length, 32)
     assert compiles_of(generated, model, 11, 32) == 0
-    # The cache has been up to 64 long. It now passes through 128, 256 and 512.
-    for_one_bucket = compiles_of(generated, model, 11, 100)
-    assert 0 < compiles_of(generated, model, 11, 256) <= 2 * for_one_bucket
+    # The cache has had room for 128 tokens. It now passes through 256 and 512.
+    for_one_bucket = compiles_of(generated, model, 11, 200)
+    assert 0 < compiles_of(generated, model, 11, 256) <= for_one_bucket
     assert generated(model, 13, 256) == generated(on_cpu, 13, 256)
 
 

@@ -70,12 +70,15 @@ func (in *instance) eachStoredSize(visit func(extent, stored int)) {
 	})
 }
 
-// eachAppend visits the sizes before and after each join of more on to an operand.
-func (in *instance) eachAppend(visit func(before, after int)) {
+// eachAppend visits the sizes before and after each join of more on to an operand. Tokens are integers, of which
+// each of a few sequences takes one more.
+func (in *instance) eachAppend(visit func(before, after int, areTokens bool)) {
 	for position, kernel := range in.program.Kernels {
 		for _, a := range kernel.Appends {
 			extents, start := in.extentsOf(position), in.starts[position]
-			visit(start+kernel.Func.ParamExtent(extents, a.Param, a.Dim), start+kernel.Func.ResultExtent(extents, a.Result, a.Dim))
+			before, after := start+kernel.Func.ParamExtent(extents, a.Param, a.Dim), start+kernel.Func.ResultExtent(extents, a.Result, a.Dim)
+			t := kernel.Func.Params()[a.Param]
+			visit(before, after, t.DType.IsInteger() && in.extents[after] == in.extents[before]+1 && t.Elements() <= maxRoomySequences*in.extents[before])
 		}
 	}
 }

@@ -12,6 +12,13 @@ func Above(size int) int {
 	return power
 }
 
+// A sequence of tokens that is appended to gets this much room at once, since a sampler that feeds it back would
+// compile its model for each smaller bucket. It is the side of a TPU's matrix unit, so on a chip the padding is free.
+const tokenRoom = 128
+
+// That holds for up to this many sequences. With 50,000 logits for each token, they then take 400 MB.
+const maxRoomySequences = 16
+
 // size is a variable, as its limit is chosen.
 type size struct {
 	// before is its value in the baseline.
@@ -21,6 +28,8 @@ type size struct {
 	uses, stored int
 	// growsTo is the size that an append makes of it.
 	growsTo *size
+	// room is the least limit that such an append takes.
+	room int
 
 	limit     int
 	isDerived bool
@@ -42,9 +51,9 @@ func chooseLimits(sizes []size) {
 		if s := &sizes[i]; s.growsTo != nil && s.growsTo.now <= 2*s.now {
 			s.limit = max(s.limit, s.growsTo.limit)
 			if s.limit < s.growsTo.now {
-				s.limit = Above(s.growsTo.now)
+				s.limit = max(Above(s.growsTo.now), s.room)
 			}
-			s.growsTo.limit = s.limit
+			s.growsTo.limit, s.growsTo.isDerived = s.limit, true
 		}
 	}
 	for {
@@ -111,10 +120,15 @@ func (s *size) following(known []*size) int {
 		return limit * s.now / now
 	}
 	for _, a := range known {
-		if limit := a.limit + s.now - a.now; s.movesWith(a) && limit <= Above(2*s.now) {
+		// A size that follows a sequence of tokens is as far ahead as that.
+		waste := 2
+		if a.limit == tokenRoom && (a.room > 0 || a.stored == a.limit) {
+			waste = tokenRoom
+		}
+		if limit := a.limit + s.now - a.now; s.movesWith(a) && limit <= Above(waste*s.now) {
 			return limit
 		}
-		if limit := scaled(a.now, a.before, a.limit, 2); limit > 0 {
+		if limit := scaled(a.now, a.before, a.limit, waste); limit > 0 {
 			return limit
 		}
 	}

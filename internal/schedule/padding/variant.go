@@ -75,9 +75,11 @@ func design(in *instance, base baseline) *variant {
 			s.stored = max(s.stored, shortVector)
 		}
 	}
-	in.eachAppend(func(before, after int) {
+	in.eachAppend(func(before, after int, areTokens bool) {
 		if v.variables[before] != hlo.Fixed && v.variables[after] != hlo.Fixed {
-			at(before).growsTo = at(after)
+			if at(before).growsTo = at(after); areTokens {
+				at(before).room = tokenRoom
+			}
 		}
 	})
 	chooseLimits(sizes)
