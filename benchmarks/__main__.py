@@ -7,18 +7,21 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import torch
 
 from benchmarks import estimates, everyday, long_contexts, ranks, scaling, serving
 from benchmarks.contenders import (
+    AS_CUDA,
     CAPTURED,
     COMPILED,
     EAGER,
     RIVALS,
     TWIN,
     UNQUANTISED,
+    Contender,
     contenders_for,
     lacking,
 )
@@ -168,6 +171,15 @@ def first_steps(rivals: list[str], platform: str) -> None:
             )
 
 
+def unedited() -> None:
+    header("Workload", "Under `torchtpu run`", "Renamed", "Ratio")
+    # The difference is a few percent at most, so it takes many rounds to see.
+    workload = replace(NARROW_LLAMA, rounds=300)
+    timings = measure(workload, [Contender(EAGER, "tpu"), Contender(AS_CUDA, "cuda")])
+    ours, renamed = timings[AS_CUDA], timings[EAGER]
+    row(workload.name, duration(ours.median), duration(renamed.median), ratio(ours, renamed))
+
+
 def two_ranks() -> None:
     header("GPT step on two ranks", "`tpu`", "`cpu` with Gloo", "Ratio")
     for style, timings in ranks.measure().items():
@@ -198,7 +210,8 @@ def main() -> None:
     parser.add_argument(
         "-k",
         default="",
-        help="a pattern for workloads, merged, DDP, starts, sparsity, growth, tenfold, estimates",
+        help="a pattern for workloads, merged, unedited, DDP, starts, sparsity, growth, tenfold "
+        "or estimates",
     )
     parser.add_argument("--rivals", help="such as JAX,cpu,Inductor; default: all that can run")
     options, started = parser.parse_args(), time.perf_counter()
@@ -220,6 +233,8 @@ def main() -> None:
         print("\nWith TORCH_TPU_MERGE=early, as a long run is by default:")
         with mock.patch.dict(os.environ, TORCH_TPU_MERGE="early"):
             times([NARROW_LLAMA, NARROW_ENCODER], ["cpu"], platform)
+    if is_chosen("unedited") and platform == "cpu":
+        unedited()
     if is_chosen("DDP") and platform == "cpu":
         two_ranks()
     if is_chosen("starts"):

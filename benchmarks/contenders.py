@@ -13,7 +13,7 @@ from benchmarks.workloads import Decoding, Workload
 
 EAGER, COMPILED, CAPTURED = "tpu", "tpu, compiled", "tpu, captured"
 TWIN, INDUCTOR, LLAMA_CPP = "JAX", "Inductor", "llama.cpp"
-UNQUANTISED = "tpu, compiled, float32"
+UNQUANTISED, AS_CUDA = "tpu, compiled, float32", "torchtpu run"
 # The rivals of each backend. One process at a time may hold a TPU, so no twin can run beside us.
 RIVALS = {
     "cpu": [TWIN, "cpu", INDUCTOR, LLAMA_CPP],
@@ -41,7 +41,9 @@ class Contender:
 
     @property
     def environment(self) -> dict[str, str]:
-        """The variables that its process starts with. Only the tuned rivals have any."""
+        """The variables that its process starts with. Ours are tuned by none."""
+        if self.name == AS_CUDA:
+            return {"TORCH_TPU_AS_CUDA": "1"}
         return HUGE_PAGES if self.name in (TWIN, INDUCTOR, LLAMA_CPP) else {}
 
     def start_up(self) -> None:

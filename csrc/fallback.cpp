@@ -166,9 +166,15 @@ void probe_cpu(const Call& call, StandIn stand_in) {
 }
 
 void fall_back(const Call& call, const std::string& reason) {
+  const bool has_cpu_kernel =
+      call.op.hasComputedKernelForDispatchKey(kernel_key(call).highestPriorityTypeId());
   TORCH_CHECK_NOT_IMPLEMENTED(
-      call.op.hasComputedKernelForDispatchKey(kernel_key(call).highestPriorityTypeId()),
-      call.op.operator_name(), " cannot run on tpu (", reason, "), and has no CPU kernel");
+      has_cpu_kernel || !call.op.hasKernelForDispatchKey(c10::DispatchKey::CUDA),
+      call.op.operator_name(), " cannot run on tpu (", reason,
+      "), and has no CPU kernel, only one for CUDA. Take the library's plain PyTorch path, or "
+      "write the kernel in Pallas with torch.tpu.pallas.");
+  TORCH_CHECK_NOT_IMPLEMENTED(has_cpu_kernel, call.op.operator_name(), " cannot run on tpu (",
+                              reason, "), and has no CPU kernel");
   Exchange(TT_FALL_BACK, call.device, call.id).text(reason).send();
   const auto start = std::chrono::steady_clock::now();
   Mirror mirror(call, {.has_data = true});

@@ -54,7 +54,7 @@ def _(measured, mo):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    Last, [Planning for a TPU](?file=5_planning.py) asks whether a model fits on a chip.
+    Next, [Planning for a TPU](?file=5_planning.py) asks whether a model fits on a chip.
     """)
 
 

@@ -88,8 +88,9 @@ def _(plan, plt):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    That is the last notebook. To plan a script of your own, run `torchtpu plan --tpu v6e-8 --dry
-    --steps 5 train.py`, which `docs/planning.md` describes.
+    To plan a script of your own, run `torchtpu plan --tpu v6e-8 --dry --steps 5 train.py`, which
+    `docs/planning.md` describes. Last, [Every chip from one cell](?file=6_every_chip.py) trains on
+    several ranks.
     """)
 
 

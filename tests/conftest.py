@@ -14,6 +14,9 @@ import torch
 from conformance.loops import plugin
 from conformance.tpus import save_programs
 
+# Once CUDA stands for the device it does so for good, so these tests get a process of their own.
+collect_ignore = [] if "TORCH_TPU_AS_CUDA" in os.environ else ["as_cuda"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--save-programs", type=Path, help="keep programs, to compile them for TPUs")

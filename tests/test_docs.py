@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from parity import torchrun
+from parity import run_python, torchrun
 
 from conformance.unserved import unserved_ops
 
@@ -21,6 +21,10 @@ def test_a_code_sample_runs_and_prints(code, capsys, tmp_path):
         (tmp_path / "sample.py").write_text(code)
         result = torchrun(2, tmp_path / "sample.py")
         assert (result.returncode, len(result.stdout.split())) == (0, 1), result.stderr
+    elif '"cuda"' in code:
+        (tmp_path / "sample.py").write_text(code)
+        result = run_python("-m", "torchtpu", "run", tmp_path / "sample.py")
+        assert (result.returncode, len(result.stdout.split())) == (0, 1), result.stderr
     else:
         exec(code, {})
         assert capsys.readouterr().out
@@ -30,7 +34,7 @@ def test_each_row_of_from_cuda_names_a_test():
     tests = json.loads((ROOT / "tests/from_cuda.json").read_text())
     rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/from-cuda.md").read_text(), re.MULTILINE)
     assert {*rows} - {"Habit", "Library"} == {*tests}
-    source = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    source = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     assert [name for name in tests.values() if f"def {name}(" not in source] == []
 
 

@@ -13,6 +13,7 @@ LESSONS = {
     "3_changing_shapes": "compiles[0] < compiles[-1] < 10 and 'from 33 to 64' in str(causes)",
     "4_torch_compile": "measured[1]['ops recorded'] < measured[0]['ops recorded']",
     "5_planning": "plan['peak_split']['parameters'] > 4 * 124e6",
+    "6_every_chip": "len(models) == 2 and all((m.weight - 1).abs().max() < 0.01 for m in models)",
 }
 
 

@@ -41,6 +41,7 @@ var commands = map[string]command{
 	"set_eager_mode":      define((*session.Session).SetEagerMode, "thread", "eager_mode"),
 	"sync_debug_mode":     define((*session.Session).SyncDebugMode),
 	"set_sync_debug_mode": define((*session.Session).SetSyncDebugMode, "mode"),
+	"cap_memory":          define((*session.Session).CapMemory, "device", "fraction"),
 	"history":             define((*session.Session).History),
 	"reset_history":       define((*session.Session).ResetHistory),
 	"mark_region":         define((*session.Session).MarkRegion, "device", "on"),

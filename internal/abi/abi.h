@@ -315,6 +315,7 @@ int64_t* torchtpu_backlog(void);
 int torchtpu_stop(int status);
 
 // The shim's functions. Each is explained where it is defined.
+void torchtpu_alias_device(const char* name);
 void torchtpu_attach(__typeof__(torchtpu_exchange)* exchange, __typeof__(torchtpu_watch)* watch,
                      __typeof__(torchtpu_backlog)* backlog);
 void torchtpu_count_reports(int change);

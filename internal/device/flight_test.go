@@ -22,7 +22,7 @@ func TestLaunchesAreIssuedAheadAsFarAsMemoryAllows(t *testing.T) {
 		{limit: 150, mostInFlight: 32, doubtful: -1, want: 4},
 		{limit: 105, mostInFlight: 32, doubtful: -1, want: 2},
 	} {
-		q := Queue{budget: &budget{Limit: c.limit}, mostInFlight: c.mostInFlight}
+		q := Queue{budget: &budget{Total: c.limit}, mostInFlight: c.mostInFlight}
 		for i := range 40 {
 			q.jobs = append(q.jobs, &job{Launch: &outcome.Launch{Bytes: 100, Allocated: 10 * i * max(c.scale, 1), Batch: &outcome.Batch{}}, entry: entry, isInDoubt: i == c.doubtful})
 		}
@@ -51,7 +51,7 @@ func TestLaunchesOvertakeAnExchangeOnTheHostUntilOneNeedsItsMemory(t *testing.T)
 	step := taking(other)
 	step.Batch.IsOneCall = true
 	for name, blocked := range map[string]*job{"a step": step, "its result": taking(received), "its input": taking(sent), "the next exchange": exchange} {
-		q := Queue{budget: &budget{Limit: 1e6}, mostInFlight: 2, jobs: []*job{exchange, taking(other), taking(other), taking(other), blocked}}
+		q := Queue{budget: &budget{Total: 1e6}, mostInFlight: 2, jobs: []*job{exchange, taking(other), taking(other), taking(other), blocked}}
 		for q.mayIssue() {
 			q.issued++
 		}

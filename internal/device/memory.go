@@ -21,9 +21,10 @@ const LimitVariable = "TORCH_TPU_MEMORY_LIMIT"
 // budget is the memory that a device may use. Every figure that is held against it follows from the order
 // of recording and from the compiler's account, so whether work fits never depends on timing.
 type budget struct {
-	// Limit is the most that tensors and temporaries may take together, in bytes.
-	Limit  int
-	advice string
+	// Total is the device's memory in bytes, or the user's limit. A script may have some of it withheld.
+	Total    int
+	withheld atomic.Int64
+	advice   string
 	// peak is the most that a launch has needed, with all that was held beside it.
 	peak atomic.Int64
 }
@@ -34,35 +35,41 @@ func newBudget(hardware pjrt.Device, usersLimit int) (*budget, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the backend could not say how much memory it has: %w", err)
 	}
-	b := &budget{Limit: stats.Limit, advice: "Use a smaller batch, or free tensors."}
-	if b.Limit == 0 {
+	b := &budget{Total: stats.Limit, advice: "Use a smaller batch, or free tensors."}
+	if b.Total == 0 {
 		var host syscall.Sysinfo_t
 		_ = syscall.Sysinfo(&host)
-		b.Limit = int(host.Totalram) * int(host.Unit)
+		b.Total = int(host.Totalram) * int(host.Unit)
 	}
-	if usersLimit < b.Limit {
-		b.Limit, b.advice = usersLimit, b.advice+" That limit is set by "+LimitVariable+"."
+	if usersLimit < b.Total {
+		b.Total, b.advice = usersLimit, b.advice+" That limit is set by "+LimitVariable+"."
 	}
 	return b, nil
 }
+
+// Limit returns the most that tensors and temporaries may take together, in bytes.
+func (b *budget) Limit() int { return b.Total - int(b.withheld.Load()) }
+
+// Cap lowers the limit to a fraction of the total. No launch may be waiting, or whether it fits would depend on timing.
+func (b *budget) Cap(fraction float64) { b.withheld.Store(int64((1 - fraction) * float64(b.Total))) }
 
 func size(bytes int) string { return humanize.IBytes(uint64(bytes)) }
 
 func (b *budget) exceeded(wanted string, held int) error {
 	return fault.New(fault.OutOfMemory, "tpu is out of memory. Tried to allocate %s, while tensors hold %s of the device's %s. %s",
-		wanted, size(held), size(b.Limit), b.advice)
+		wanted, size(held), size(b.Limit()), b.advice)
 }
 
 // Reserve counts storages as PyTorch does, when they are made. So the op that does not fit is never recorded, and all
 // that came before stays right.
 func (b *budget) Reserve(bytes, held int) error {
-	if bytes > 0 && bytes > b.Limit-held {
+	if bytes > 0 && bytes > b.Limit()-held {
 		return b.exceeded(size(bytes), held)
 	}
 	return nil
 }
 
-func (b *budget) Spare(held int) int { return b.Limit - held }
+func (b *budget) Spare(held int) int { return b.Limit() - held }
 
 // admit waits for a launch's executable, and returns it only if the launch fits. This comes before
 // anything is donated, since a donated buffer is gone even if its launch fails.
@@ -71,7 +78,7 @@ func (b *budget) admit(launch *outcome.Launch, entry *cache.Entry) (*pjrt.Execut
 	if err != nil {
 		return nil, classify(err)
 	}
-	if launch.Bytes+entry.Temporaries() > b.Limit {
+	if launch.Bytes+entry.Temporaries() > b.Limit() {
 		_, outputs, donated := launch.Program.Bytes()
 		wanted := fmt.Sprintf("%s for the results and temporaries of %s", size(outputs-donated+entry.Temporaries()), cmp.Or(strings.Join(launch.Program.Ops(), ", "), "a view"))
 		return nil, b.exceeded(wanted, launch.Bytes-outputs+donated)
@@ -93,7 +100,7 @@ func (b *budget) surelyAdmits(launch *outcome.Launch, entry *cache.Entry) bool {
 		return false
 	}
 	_, err := entry.Wait()
-	return err == nil && launch.Bytes+entry.Temporaries() <= b.Limit
+	return err == nil && launch.Bytes+entry.Temporaries() <= b.Limit()
 }
 
 // Peak returns the most that a launch has needed since ResetPeak. Both count on the caller to have waited for AfterAdmissions.

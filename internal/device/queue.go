@@ -196,7 +196,7 @@ func (q *Queue) mayIssue() bool {
 	if q.jobs[0].RunsOnHost() {
 		most += maxWaiting
 	}
-	j, inFlight, limit := q.jobs[q.issued], q.jobs[:q.issued], q.Limit
+	j, inFlight, limit := q.jobs[q.issued], q.jobs[:q.issued], q.Limit()
 	if q.issued >= most {
 		most, limit = mostLightInFlight, min(limit, inFlight[0].Bytes+lightBytes)
 	}

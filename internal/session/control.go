@@ -27,7 +27,7 @@ type Properties struct {
 func (c core) Describe() Description {
 	description := Description{Platform: c.backend.Platform, Verifies: c.backend.Compiler.Verifies}
 	for _, d := range c.backend.Streams {
-		description.Devices = append(description.Devices, Properties{d.Queue.Hardware.Kind, d.Queue.Limit, d.Queue.Hardware.Place})
+		description.Devices = append(description.Devices, Properties{d.Queue.Hardware.Kind, d.Queue.Total, d.Queue.Hardware.Place})
 	}
 	return description
 }
@@ -85,6 +85,14 @@ func (c core) SwapTimeline(on bool) []stream.Interval {
 	return c.backend.Timeline.Swap(on)
 }
 
+// CapMemory limits a device to a fraction of its memory, for the work that is recorded from now on.
+func (c core) CapMemory(index int, fraction float64) {
+	c.backend.Flush()
+	queue := c.backend.Streams[index].Queue
+	_ = queue.Idle().Wait(nil)
+	c.backend.Locked(func() { queue.Cap(fraction) })
+}
+
 // memoryStats replies with a memory record. Pending work is launched first, so that its results count,
 // and new programs are waited for, so that their temporaries do.
 func (c core) memoryStats(request *wire.Request, d *stream.Stream, reply *wire.Reply) error {
@@ -104,7 +112,7 @@ func (c core) memoryStats(request *wire.Request, d *stream.Stream, reply *wire.R
 	}
 	held, peak := d.Memory.Held, max(d.Memory.Peak, d.Queue.Peak())
 	memory := [abi.MemoryWords]int{
-		abi.MemoryAllocated: held, abi.MemoryPeakAllocated: peak, abi.MemoryLimit: d.Queue.Limit,
+		abi.MemoryAllocated: held, abi.MemoryPeakAllocated: peak, abi.MemoryLimit: d.Queue.Limit(),
 		abi.MemoryReserved: max(plugin.Reserved, held), abi.MemoryPeakReserved: max(plugin.PeakReserved, peak),
 	}
 	reply.Add(memory[:]...)

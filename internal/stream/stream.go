@@ -82,7 +82,7 @@ func (s *Stream) switchTo(id int) {
 	s.own.leftAt = s.cuts
 	if s.own = s.threadOf(id); s.own == nil {
 		t := &thread{}
-		t.Journal = outcome.NewJournal(id, &s.Memory, s.Queue.Limit, func(b *outcome.Batch) bool { return s.issue(t, b) })
+		t.Journal = outcome.NewJournal(id, &s.Memory, s.Queue.Limit(), func(b *outcome.Batch) bool { return s.issue(t, b) })
 		s.own, s.threads = t, append(s.threads, t)
 	}
 	s.Thread = s.own.Thread

@@ -3,7 +3,9 @@
 It lies outside the package, because the autoload needs it to decide whether to import the package.
 """
 
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 _GOOGLE = "0x1ae0"
@@ -42,8 +44,14 @@ def find_tpus(bus: Path = _BUS, files: Path = Path("/dev")) -> list[str]:
     ]
 
 
-def count_gpus() -> int:
+@functools.cache
+def _gpu_counter() -> Callable[[], int]:
+    """This is kept, since `torch.tpu.as_cuda` gives the name to a count of our own devices."""
     import torch
 
     # Unlike is_available(), this leaves CUDA usable in a forked child.
-    return torch.cuda.device_count()
+    return torch.cuda.device_count
+
+
+def count_gpus() -> int:
+    return _gpu_counter()()

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import pkgutil
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -104,6 +105,16 @@ class Patch:
             saved.append((owner, name, read(owner, name)))
             setattr(owner, name, new)
         return saved
+
+
+def rebind(original: object, new: object, name: str, package: str) -> None:
+    """Give the new value to each module of a package that has already imported the original."""
+    for module_name, module in list(sys.modules.items()):
+        names = (
+            getattr(module, "__dict__", {}) if f"{module_name}.".startswith(f"{package}.") else {}
+        )
+        if names.get(name) is original:
+            names[name] = new
 
 
 # Every patch that has been declared, whether or not it has been applied.

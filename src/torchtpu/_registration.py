@@ -1,7 +1,9 @@
 """Tells PyTorch about the device. This starts neither Go nor a plugin."""
 
+import importlib.metadata
 import importlib.util
 import sys
+import types
 import warnings
 from typing import Any
 
@@ -9,8 +11,10 @@ import torch
 import wrapt
 from torch.utils import backend_registration
 
+from _torchtpu_chips import count_gpus
 from torchtpu import (
     _adapters,
+    _aliases,
     _attention,
     _decompositions,
     _flex,
@@ -29,7 +33,7 @@ from torchtpu._libraries import lasting_library
 from torchtpu._shim_build import ShimError
 from torchtpu.tpu.devices import index_of
 
-_MODULES = ("amp", "compiler", "distributed", "ops", "pallas", "profiler")
+_MODULES = ("amp", "compiler", "distributed", "nvtx", "ops", "pallas", "profiler")
 
 
 def _register_callbacks() -> None:
@@ -48,9 +52,21 @@ def _register_callbacks() -> None:
 
 
 def _restore_storage(storage: Any, location: str) -> Any:
-    if location.partition(":")[0] != "tpu":
+    """A script that was renamed from CUDA still has the checkpoints that it saved there."""
+    kind, colon, index = _aliases.renamed(location).partition(":")
+    if kind != "tpu" and not (kind == "cuda" and _runtime.is_started() and not count_gpus()):
         return None
-    return storage.to(device=torch.device("tpu", index_of(location)))
+    return storage.to(device=torch.device("tpu", index_of(f"tpu{colon}{index}")))
+
+
+def _name_as_cuda_is_named() -> None:
+    """Replacing "cuda" in a script also renames its flags, which are the ones that we heed."""
+    flags = types.ModuleType("torch.backends.tpu")
+    vars(flags).update(
+        vars(torch.backends.cuda), __name__=flags.__name__, is_built=tpu.is_available
+    )
+    vars(torch.backends)["tpu"] = sys.modules[flags.__name__] = flags
+    vars(torch.version)["tpu"] = importlib.metadata.version("torchtpu-go")
 
 
 def _compile_graph(module: torch.fx.GraphModule, inputs: Any) -> Any:
@@ -77,6 +93,8 @@ def register() -> None:
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     shim = _shim.load()
     if isinstance(shim, ShimError):
+        if _aliases.is_asked_for():
+            raise shim
         # Autograd consults the accelerator's hooks even for CPU tensors.
         torch._C._acc.register_python_privateuseone_hook(
             backend_registration._DummyPrivateUse1Hook()
@@ -103,3 +121,6 @@ def register() -> None:
     for name in _MODULES:
         sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
     sys.modules["torch_tpu"] = sys.modules["torchtpu"]
+    _name_as_cuda_is_named()
+    if _aliases.is_asked_for():
+        tpu.as_cuda()

@@ -28,7 +28,7 @@ _watchers: list[int] = []
 
 
 @functools.cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not file.startswith("<frozen") and not any(map(Path(file).is_relative_to, _LIBRARIES))
 
 
@@ -39,7 +39,7 @@ def _id_of(file: str, line: int) -> int:
 
 
 def _innermost(frame: FrameType | None) -> int:
-    while frame and not _is_users(frame.f_code.co_filename):
+    while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return _id_of(frame.f_code.co_filename, frame.f_lineno) if frame else 0
 

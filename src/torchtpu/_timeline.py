@@ -1,5 +1,8 @@
 """Hands the runtime's launches and compiles to torch.profiler."""
 
+import json
+from pathlib import Path
+
 import torch
 
 from torchtpu import _runtime
@@ -36,3 +39,26 @@ def end() -> None:
         torch.ops.torchtpu.report_row(
             [s["name"] for s in row], [s["start"] for s in row], [s["end"] for s in row]
         )
+
+
+def move_to_own_track(path: str | Path) -> None:
+    """Rewrite a Chrome trace so that the launches are the device's, as kernels are a GPU's."""
+    data = Path(path).read_bytes()
+    if b'"tpu::launch(' not in data:
+        return
+    trace = json.loads(data.decode(errors="replace"), strict=False)
+    events = trace["traceEvents"]
+    rows: dict[int, int] = {}
+    for event in events:
+        if event.get("name", "").startswith("tpu::launch("):
+            # As for a GPU, the track's id is the device's index, which no process has.
+            event.update(cat="kernel", pid=0, tid=rows.setdefault(event["tid"], len(rows)))
+    names = [
+        ("process_name", 0, "tpu"),
+        *(("thread_name", row, "launches") for row in rows.values()),
+    ]
+    events += [
+        {"ph": "M", "name": kind, "pid": 0, "tid": row, "args": {"name": name}}
+        for kind, row, name in names
+    ]
+    Path(path).write_text(json.dumps(trace), "utf-8")

@@ -14,8 +14,10 @@ def register() -> None:
     Such a module is only half made when this runs, and its hook would be called at once.
     """
     _when_imported("accelerate.state", "accelerate:adapt_state")
+    _when_imported("accelerate.accelerator", "accelerate:adapt_accelerator")
     _when_imported("accelerate.checkpointing", "accelerate:adapt_checkpoints")
     _when_imported("accelerate.commands.launch", "accelerate:adapt_launcher")
+    _when_imported("accelerate.launchers", "accelerate:adapt_notebooks")
     # Lightning is published as one package, and also as two.
     for fabric in ("lightning.fabric", "lightning_fabric"):
         _when_imported(f"{fabric}.connector", "lightning:adapt_fabric")
@@ -27,6 +29,7 @@ def register() -> None:
 
 def _register_transformers() -> None:
     _when_imported("transformers.trainer", "transformers:adapt_trainer")
+    _when_imported("transformers.cache_utils", "transformers:adapt_caches")
     batching = "transformers.generation.continuous_batching.continuous_api"
     _when_imported(batching, "batching:adapt_batching")
 

@@ -7,6 +7,7 @@ a release that these patches do not fit, `_world.refuse_training_apart` stops th
 
 import argparse
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,9 +15,16 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from accelerate.utils import DistributedType, is_torch_xla_available
+from accelerate.utils import (
+    DistributedType,
+    PrecisionType,
+    is_torch_xla_available,
+    parse_flag_from_env,
+    patch_environment,
+)
 
-from torchtpu import _groups
+from _torchtpu_chips import count_gpus
+from torchtpu import _aliases, _groups, _ranks
 from torchtpu._host import ranks_for_host
 from torchtpu._patching import patch
 from torchtpu.tpu import devices
@@ -28,8 +36,16 @@ def adapt_state(_state: ModuleType) -> None:
     _join_the_other_ranks.apply()
 
 
+def adapt_accelerator(_accelerator: ModuleType) -> None:
+    _allow_half_as_on_cuda.apply()
+
+
 def adapt_checkpoints(_checkpointing: ModuleType) -> None:
     _load_weights_through_the_host.apply()
+
+
+def adapt_notebooks(_launchers: ModuleType) -> None:
+    _launch_from_a_notebook.apply_or_warn()
 
 
 def adapt_launcher(launch: ModuleType) -> None:
@@ -70,6 +86,31 @@ def _join_the_other_ranks(
     return prepare_ours, set_ours, default_device
 
 
+@patch(
+    "accelerate.accelerator:Accelerator.__init__",
+    "accelerate.accelerator:Accelerator.device",
+    otherwise="Accelerate refuses fp16 under `torchtpu run`",
+)
+def _allow_half_as_on_cuda(initialise: _Function, device: property) -> tuple[object, ...]:
+    """The constructor refuses fp16 to a device called `tpu`, since Google's has no GradScaler."""
+    starting: set[int] = set()
+
+    @functools.wraps(initialise)
+    def initialise_as_cuda(accelerator: Any, *rest: Any, **named: Any) -> None:
+        starting.add(id(accelerator))
+        try:
+            initialise(accelerator, *rest, **named)
+        finally:
+            starting.remove(id(accelerator))
+
+    def device_as_named(accelerator: Any) -> Any:
+        found = device.__get__(accelerator)
+        is_renamed = _aliases.device_types and id(accelerator) in starting and found.type == "tpu"
+        return torch.device("cuda", found.index) if is_renamed else found
+
+    return initialise_as_cuda, property(device_as_named, doc=device.__doc__)
+
+
 @patch("accelerate.checkpointing:load_model", otherwise="load_state raises on several ranks")
 def _load_weights_through_the_host(load_model: _Function) -> _Function:
     """Each rank would ask safetensors to read straight to `tpu`, a device that it refuses."""
@@ -104,3 +145,36 @@ def _launch_a_rank_for_each_chip(validate: _Function, launch: ModuleType) -> _Fu
         return result
 
     return validate_for_tpu
+
+
+@patch(
+    "accelerate.launchers:notebook_launcher",
+    otherwise="notebook_launcher fails once the notebook has used tpu, and on Kaggle",
+)
+def _launch_from_a_notebook(original: _Function) -> _Function:
+    """The launcher forks, or imports torch_xla if the variables of a TPU's host are set."""
+
+    @functools.wraps(original)
+    def notebook_launcher(*arguments: Any, **named: Any) -> Any:
+        call = inspect.signature(original).bind(*arguments, **named)
+        call.apply_defaults()
+        given = call.arguments
+        has_own_gpus = not _aliases.device_types and count_gpus()
+        is_for_others = is_torch_xla_available() or parse_flag_from_env("ACCELERATE_USE_CPU")
+        if has_own_gpus or is_for_others or given["num_nodes"] > 1:
+            return original(*arguments, **named)
+        function, count = given["function"], given["num_processes"] or ranks_for_host()
+        precision = PrecisionType(given["mixed_precision"].lower())
+
+        # A rank gets this by value, since this module cannot be imported before Accelerate.
+        def without_rank(_rank: int, *args: Any) -> None:
+            function(*args)
+
+        with patch_environment(accelerate_mixed_precision=precision.value):
+            if count == 1:
+                function(*given["args"])
+            else:
+                _ranks.launch(without_rank, given["args"], count)
+        return None
+
+    return notebook_launcher

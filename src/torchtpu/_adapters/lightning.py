@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import operator
 import os
+import queue
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -17,6 +18,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from torchtpu import _aliases, _ranks
 from torchtpu._host import ranks_for_host
 from torchtpu._patching import patch
 from torchtpu.tpu import devices, memory, random
@@ -111,10 +113,16 @@ def _adapt(package: str, registry_name: str, connector: str, own: dict[str, _Fun
     holder = registry["tpu"]["accelerator"].__name__ if "tpu" in registry else None
     if holder not in (None, "XLAAccelerator") or _uses_torch_xla():
         return
+    fabric = "lightning.fabric" if "." in package else "lightning_fabric"
+    patch(
+        f"{fabric}.accelerators.xla:_XLA_AVAILABLE",
+        otherwise="Lightning raises under `torchtpu run`",
+    )(_deny_torch_xla).apply()
     replacements = {
         f"{connector}._set_parallel_devices_and_init_accelerator": _forget_the_name,
         f"{connector}._choose_strategy": _place_a_single_process,
         f"{connector}._check_and_init_precision": _autocast_on_tpu,
+        "strategies.launchers.multiprocessing:_MultiProcessingLauncher.launch": _launch_anew,
         "strategies:Strategy.setup_environment": _tell_the_runtime_its_place,
         **own,
     }
@@ -135,6 +143,12 @@ def _adapt(package: str, registry_name: str, connector: str, own: dict[str, _Fun
     )(_prefer_tpu_to_cpu).apply_or_warn()
 
 
+def _deny_torch_xla(requirement: Any) -> Any:
+    """Lightning would take our stand-in for the real package. Its modules share this object."""
+    requirement.available = False
+    return requirement
+
+
 def _prefer_tpu_to_cpu(choose: Callable[[], str]) -> object:
     return staticmethod(lambda: "tpu" if (chosen := choose()) == "cpu" else chosen)
 
@@ -143,6 +157,7 @@ def _forget_the_name(make_accelerator: _Function) -> _Function:
     """The connector chooses torch_xla's strategies for the name "tpu", but not for an instance."""
 
     def make(connector: Any) -> None:
+        connector._accelerator_flag = _aliases.renamed(connector._accelerator_flag)
         make_accelerator(connector)
         if isinstance(connector.accelerator, _Accelerator):
             connector._accelerator_flag = connector.accelerator
@@ -176,6 +191,35 @@ def _autocast_on_tpu(make_precision: _Function) -> _Function:
         return plugin
 
     return make
+
+
+def _launch_anew(launch: _Function) -> _Function:
+    """In a notebook Lightning forks its ranks, and the device does not work in a fork."""
+
+    @functools.wraps(launch)
+    def launch_ranks(launcher: Any, function: _Function, *args: Any, **named: Any) -> Any:
+        strategy = launcher._strategy
+        if launcher._start_method == "spawn" or not isinstance(strategy.accelerator, _Accelerator):
+            return launch(launcher, function, *args, **named)
+        # Only Trainer's launcher takes a trainer, and only it has results to recover.
+        trainer = named.pop("trainer", None)
+        leading = [trainer] if hasattr(launcher, "_recover_results_in_main_process") else []
+        task = launcher, [*leading, function, args, named]
+        output = _ranks.launch(_run_as_rank, task, strategy.num_processes)[0]
+        if trainer is None:
+            return output
+        launcher._recover_results_in_main_process(output, trainer)
+        return output.trainer_results
+
+    return launch_ranks
+
+
+def _run_as_rank(rank: int, launcher: Any, arguments: list[Any]) -> Any:
+    results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    # The notebook's process may have chosen a port of its own, at which no store is listening.
+    vars(launcher._strategy.cluster_environment)["_main_port"] = int(os.environ["MASTER_PORT"])
+    launcher._wrapping_function(rank, *arguments, results)
+    return None if results.empty() else results.get()
 
 
 def _tell_the_runtime_its_place(set_up: _Function) -> _Function:

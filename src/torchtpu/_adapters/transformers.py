@@ -1,4 +1,4 @@
-"""Keeps the device's generator in the checkpoints of Transformers' Trainer, and so of TRL's."""
+"""Serves the parts of Transformers, and so of TRL, that know only a fixed list of devices."""
 
 import functools
 from collections.abc import Callable
@@ -9,13 +9,29 @@ from typing import Any
 import torch
 
 from torchtpu._patching import patch
-from torchtpu.tpu import random
+from torchtpu.tpu import random, streams
 
 _Function = Callable[..., Any]
 
 
 def adapt_trainer(_trainer: ModuleType) -> None:
     _checkpoint_the_generator.apply_or_warn()
+
+
+def adapt_caches(_cache_utils: ModuleType) -> None:
+    _find_our_default_stream.apply()
+
+
+@patch("torch.cuda:default_stream", otherwise="Transformers' offloaded cache raises on tpu")
+def _find_our_default_stream(on_cuda: _Function) -> _Function:
+    """An offloaded cache asks CUDA for the stream of any device, and CUDA would refuse ours."""
+
+    @functools.wraps(on_cuda)
+    def default_stream(device: Any = None) -> Any:
+        is_ours = isinstance(device, torch.device) and device.type == "tpu"
+        return (streams.default_stream if is_ours else on_cuda)(device)
+
+    return default_stream
 
 
 def _file_of(trainer: Any, checkpoint: str) -> Path:

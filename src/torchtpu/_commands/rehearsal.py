@@ -14,7 +14,7 @@ from typing import Any, TypedDict
 import torch
 from tqdm import tqdm
 
-from torchtpu import _sites
+from torchtpu import _aliases, _sites
 from torchtpu._commands import staging
 from torchtpu._messages import PlanRequest, PlanStatus, Script
 from torchtpu._runtime import aim, command
@@ -75,6 +75,8 @@ def main(scratch: Path) -> None:
     folder, job = Path.cwd(), staging.SimulatedJob(task["ranks"])
     if task["dry"]:
         staging.go_dry(scratch)
+    if _aliases.is_asked_for(default="1"):
+        torch.get_device_module("tpu").as_cuda()
     roles = staging.RoleTracker(task["steps"])
     aim.topology = next(
         each["topology"] for each in task["request"]["candidates"] if each["ranks"] == task["ranks"]

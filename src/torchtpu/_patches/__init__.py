@@ -1,6 +1,7 @@
 """Every change that we make to PyTorch or to a library, each with its reason.
 
-Those that only a framework needs are in `_adapters`, and the larger groups in modules beside this.
+Those that only a framework needs are in `_adapters`, those for CUDA's scripts in `_as_cuda`, and
+the larger groups in modules beside this.
 
 A patch names what it replaces. If a name has gone, the patch is skipped, and `torchtpu doctor` says
 what is lost. Declaring a patch imports nothing.
@@ -9,6 +10,7 @@ what is lost. Declaring a patch imports nothing.
 import collections
 import functools
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,9 +19,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchtpu import _groups, _host, _jagged, _linear_loss, _timeline
-from torchtpu._patches import data_parallel, sharing, steps
-from torchtpu._patching import PATCHES, Patch, patch
+from torchtpu import _aliases, _groups, _host, _jagged, _linear_loss
+from torchtpu._patches import data_parallel, profiling, sharing, steps
+from torchtpu._patching import PATCHES, Patch, patch, rebind
 
 _Function = Callable[..., Any]
 
@@ -38,12 +40,12 @@ def apply_at_import(compile_graph: _Function) -> None:
     # With none named, PyTorch would refuse CPU tensors, and older releases have DDP look for Gloo.
     choose_group_backend.apply(lambda backend: backend == "undefined")
     _copy_inputs_to_any_index.apply()
-    _profile_the_runtime.apply()
     _compile_for_tpu_by_default.apply(compile_graph)
     _print_from_the_host.apply()
     _take_linear_losses_in_blocks.apply()
-    _count_launches_as_device_time.apply()
+    _default_to_a_legacy_type.apply()
     data_parallel.apply()
+    profiling.apply()
     sharing.apply()
     steps.apply()
     _start_a_rank_for_each_chip.apply_when_imported()
@@ -92,45 +94,30 @@ def _compile_for_tpu_by_default(with_inductor: _Function, backend: _Function) ->
     return compile_graph
 
 
-@patch(
-    "torch.autograd.profiler:profile._start_trace",
-    "torch.autograd.profiler:profile.__exit__",
-    otherwise="profiles lack the device's launches and compiles",
-)
-def _profile_the_runtime(start: _Function, stop: _Function) -> tuple[_Function, _Function]:
-    """The profiler has no hook, short of a Kineto plugin, at which a device can add its work."""
+@patch("torch:set_default_tensor_type", otherwise="torch.tpu.FloatTensor cannot be the default")
+def _default_to_a_legacy_type(set_type: _Function) -> _Function:
+    """PyTorch takes only the types of its own devices."""
+    is_default = False
 
-    def start_with_tpu(self: Any) -> None:
-        _timeline.begin()
-        start(self)
+    @functools.wraps(set_type)
+    def set_default_tensor_type(t: Any, /) -> None:
+        nonlocal is_default
+        kind = pkgutil.resolve_name(t) if isinstance(t, str) else t
+        is_ours = getattr(kind, "__module__", None) == "torch.tpu"
+        if is_ours and _aliases.device_types and torch.backends.cuda.is_built():
+            # This way it also holds for `torch.Tensor(...)`, and in other threads.
+            types = {
+                each.__name__: each
+                for each in torch._tensor_classes
+                if each.__module__ == "torch.cuda"
+            }
+            kind, is_ours = types[kind.__qualname__], False
+        set_type(kind.on_host if is_ours else kind)
+        if is_ours or is_default:
+            torch.set_default_device("tpu" if is_ours else None)
+        is_default = is_ours
 
-    def stop_with_tpu(self: Any, *exception: object) -> Any:
-        if self.enabled:
-            _timeline.end()
-        return stop(self, *exception)
-
-    return start_with_tpu, stop_with_tpu
-
-
-@patch(
-    "torch.autograd.profiler:profile._parse_kineto_results",
-    otherwise="the profiler's table has no columns for the device",
-)
-def _count_launches_as_device_time(parse: _Function) -> _Function:
-    """A backend can report its spans only as work of the CPU."""
-
-    def parse_with_launches(self: Any, *rest: Any, **named: Any) -> Any:
-        events = parse(self, *rest, **named)
-        launches = [event for event in events if event.name.startswith("tpu::launch(")]
-        if launches and self.use_device in (None, "tpu"):
-            self.use_device = "tpu"
-            for event in events:
-                event.use_device = "tpu"
-            for launch in launches:
-                launch.device_type = torch._C._autograd.DeviceType.PrivateUse1
-        return events
-
-    return parse_with_launches
+    return set_default_tensor_type
 
 
 @patch("torch.nn.parallel._functions:_streams", otherwise="DDP may refuse a rank's device_ids")
@@ -277,10 +264,7 @@ def _allow_flex_attention_in_transformers(is_available: _Function) -> _Function:
     def is_torch_flex_attn_available() -> bool:
         return True
 
-    for name, module in list(sys.modules.items()):
-        names = vars(module) if name.startswith("transformers.") and module else {}
-        if names.get(is_available.__name__) is is_available:
-            names[is_available.__name__] = is_torch_flex_attn_available
+    rebind(is_available, is_torch_flex_attn_available, is_available.__name__, "transformers")
     return is_torch_flex_attn_available
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _get_available_device_type
 
 from torchtpu._patching import patch
 
@@ -21,7 +20,7 @@ def apply() -> None:
 
 def _is_ours() -> bool:
     """DataParallel prefers CUDA, where there is a GPU."""
-    return bool(_get_available_device_type() == "tpu")
+    return bool(torch._utils._get_available_device_type() == "tpu")
 
 
 def _is_on_tpu(module: nn.Module) -> bool:

@@ -5,9 +5,11 @@ import types
 
 from torch import OutOfMemoryError
 
+from torchtpu._as_cuda import as_cuda
+from torchtpu._ranks import launch
 from torchtpu._runtime import is_forked
 from torchtpu._shim import shim
-from torchtpu.tpu import amp, compiler, distributed, ops, pallas, profiler
+from torchtpu.tpu import amp, compiler, distributed, nvtx, ops, pallas, profiler
 from torchtpu.tpu.devices import (
     DeviceProperties,
     current_device,
@@ -24,6 +26,7 @@ from torchtpu.tpu.devices import (
     is_available,
     is_bf16_supported,
     is_initialized,
+    is_tf32_supported,
     set_device,
     set_sync_debug_mode,
     synchronize,
@@ -31,16 +34,35 @@ from torchtpu.tpu.devices import (
 from torchtpu.tpu.eager import EagerMode, assign_eager_mode, get_eager_mode, set_eager_mode
 from torchtpu.tpu.graphed import make_graphed_callables
 from torchtpu.tpu.graphs import TPUGraph, graph, graph_pool_handle, is_current_stream_capturing
+from torchtpu.tpu.legacy import (
+    BFloat16Tensor,
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+)
 from torchtpu.tpu.memory import (
+    get_per_process_memory_fraction,
+    ipc_collect,
     max_memory_allocated,
+    max_memory_cached,
     max_memory_reserved,
     mem_get_info,
     memory_allocated,
+    memory_cached,
     memory_reserved,
     memory_stats,
     memory_summary,
+    reset_accumulated_memory_stats,
     reset_max_memory_allocated,
+    reset_max_memory_cached,
     reset_peak_memory_stats,
+    set_per_process_memory_fraction,
 )
 from torchtpu.tpu.numerics import Precision, precision
 from torchtpu.tpu.programs import (
@@ -78,10 +100,19 @@ from torchtpu.tpu.streams import (
 )
 
 __all__ = [
+    "BFloat16Tensor",
+    "BoolTensor",
+    "ByteTensor",
+    "CharTensor",
     "DeviceProperties",
+    "DoubleTensor",
     "EagerMode",
     "Estimate",
     "Event",
+    "FloatTensor",
+    "HalfTensor",
+    "IntTensor",
+    "LongTensor",
     "OutOfMemoryError",
     "Padding",
     "Precision",
@@ -89,10 +120,12 @@ __all__ = [
     "ProgramCost",
     "Report",
     "ReportEntry",
+    "ShortTensor",
     "Stream",
     "StreamContext",
     "TPUGraph",
     "amp",
+    "as_cuda",
     "capture_programs",
     "compiler",
     "current_device",
@@ -110,6 +143,7 @@ __all__ = [
     "get_device_capability",
     "get_device_name",
     "get_device_properties",
+    "get_per_process_memory_fraction",
     "get_rng_state",
     "get_rng_state_all",
     "get_sync_debug_mode",
@@ -118,33 +152,42 @@ __all__ = [
     "history",
     "init",
     "initial_seed",
+    "ipc_collect",
     "is_available",
     "is_bf16_supported",
     "is_current_stream_capturing",
     "is_initialized",
+    "is_tf32_supported",
+    "launch",
     "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
+    "max_memory_cached",
     "max_memory_reserved",
     "mem_get_info",
     "memory_allocated",
+    "memory_cached",
     "memory_reserved",
     "memory_stats",
     "memory_summary",
+    "nvtx",
     "ops",
     "padding",
     "pallas",
     "precision",
     "profiler",
+    "reset_accumulated_memory_stats",
     "reset_history",
     "reset_max_memory_allocated",
+    "reset_max_memory_cached",
     "reset_peak_memory_stats",
     "reset_stats",
     "seed",
     "seed_all",
     "set_device",
     "set_eager_mode",
+    "set_per_process_memory_fraction",
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchtpu import _runtime, _shim
+from torchtpu import _aliases, _runtime, _shim
 from torchtpu._host import expected_devices
 from torchtpu._shim_build import ShimError
 
@@ -18,6 +18,13 @@ class DeviceProperties:
     total_memory: int
     platform: str
     """What `tpu` stands for in this process: "tpu", "cuda" or "cpu"."""
+    major: int = 8
+    """Scripts ask this to learn whether bfloat16 is fast, which on CUDA it is from 8.0 on."""
+    minor: int = 0
+    multi_processor_count: int = 1
+    """XLA spreads a program over the whole device, so to a script that is one processor."""
+    is_integrated: bool = False
+    is_multi_gpu_board: bool = False
 
 
 def is_available() -> bool:
@@ -48,7 +55,7 @@ def current_device() -> int:
 def index_of(device: Device) -> int:
     """Resolve any way of naming one of our devices."""
     if isinstance(device, str | torch.device):
-        named = torch.device(device)
+        named = torch.device(_aliases.renamed(device))
         if named.type != "tpu":
             raise ValueError(f"Expected a tpu device, but got: {named}")
         device = named.index
@@ -112,9 +119,9 @@ def get_device_name(device: Device = None) -> str:
 
 
 def get_device_capability(device: Device = None) -> tuple[int, int]:
-    """Scripts ask this to learn whether bfloat16 is fast, which on CUDA it is from (8, 0) on."""
+    """This does not start the runtime."""
     index_of(device)
-    return 8, 0
+    return DeviceProperties.major, DeviceProperties.minor
 
 
 def set_sync_debug_mode(debug_mode: int | str) -> None:
@@ -135,3 +142,12 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
+
+
+def is_tf32_supported() -> bool:
+    return True
+
+
+# Dynamo cannot trace these. This is `assume_constant_result`, which would import Dynamo at load.
+for _constant in (is_available, device_count, get_device_capability, get_device_name):
+    vars(_constant)["_dynamo_marked_constant"] = True

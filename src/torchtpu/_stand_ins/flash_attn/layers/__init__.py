@@ -1,0 +1,1 @@
+"""FlashAttention's layers that hold no attention."""
