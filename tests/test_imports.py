@@ -20,7 +20,7 @@ ROOT = Path(__file__).parent.parent
         ("torchtpu/_in_no_layer.py", "", "The package's layers"),
         ("torchtpu/tpu/devices.py", "from torchtpu.tpu import memory", "No circle within a folder"),
         ("torchtpu/tpu/amp.py", "from torchtpu.tpu import init", "the __init__ that imports it"),
-        ("torchtpu/_groups.py", "from torchtpu import _patching", "in _patches alone"),
+        ("torchtpu/_groups.py", "from torchtpu import _patching", "and _patches alone"),
         ("torchtpu/_groups.py", "from unittest import mock", "does not use unittest"),
     ],
 )
