@@ -1,7 +1,10 @@
 # Every target sets up what it needs in .venv, given Python 3.11+, Go and a C++ compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m uv pip install --quiet --compile-bytecode --python $(BIN)/python
+VLLM := .venv-vllm/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+UV := $(BIN)/python -m uv pip install --quiet --compile-bytecode
+INSTALL := $(UV) --python $(BIN)/python
 STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
 CPP := $(wildcard csrc/* internal/onednn/*.cpp internal/onednn/*.h) internal/abi/abi.h internal/pjrt/binding.h tests/stand_in_plugin.c conformance/loops/refusing_plugin.c
 # The Go tests take the CPU plugin by its path.
@@ -14,7 +17,7 @@ VERIFIED := env TORCH_TPU_VERIFY=1
 PORTABLE := $(UNVERIFIED) TORCH_TPU_KERNELS=portable TORCH_TPU_EFFORT=full
 AS_TPU := $(UNVERIFIED) TORCH_TPU_FORMS=tpu
 
-.PHONY: build libtpu demo notebooks test test-go test-python test-slow test-tpu lint format bench second-compiler conformance wheel clean
+.PHONY: build libtpu vllm serve demo notebooks test test-go test-python test-slow test-tpu lint format bench second-compiler conformance wheel clean
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -28,6 +31,19 @@ build: .venv/installed
 
 libtpu: build
 	$(INSTALL) --requirements pyproject.toml --extra tpu
+
+# vLLM pins its torch, so it has an environment of its own.
+.venv-vllm/installed: .venv/installed
+	$(PYTHON) -m venv .venv-vllm
+	$(UV) --python $(VLLM)/python --requirements pyproject.toml --extra vllm editables hatchling pytest
+	$(UV) --python $(VLLM)/python --no-build-isolation --editable .
+	touch $@
+
+vllm: build .venv-vllm/installed
+	$(VLLM)/python hatch_build.py
+
+serve: vllm
+	VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(VLLM)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -43,9 +59,10 @@ test-go: build
 test-python: build
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-test-slow: build
+test-slow: vllm
 	$(INSTALL) --group slow
 	$(BIN)/python -m pytest -m "slow and not libtpu"
+	$(VLLM)/python -m pytest --confcutdir tests/with_vllm tests/with_vllm
 
 test-tpu: libtpu
 	$(BIN)/python -m pytest -m "libtpu and not slow"
@@ -72,7 +89,7 @@ format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: build
+bench: vllm
 	$(INSTALL) --group bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -105,4 +122,4 @@ wheel: .venv/installed
 	$(BIN)/python -m hatchling build
 
 clean:
-	rm -rf .venv build dist internal/pjrt/include src/torchtpu/_native
+	rm -rf .venv .venv-vllm build dist internal/pjrt/include src/torchtpu/_native

@@ -55,7 +55,8 @@ def build_shim() -> None:
     shutil.copy(ROOT / "internal/abi/abi.h", NATIVE / "csrc")
     shim = shim_builder()
     library = NATIVE / shim["library_name"]()
-    for stale in set(NATIVE.glob("shim-*")) - {library}:
+    # vLLM's environment has another release of torch, whose shim stays.
+    for stale in set(NATIVE.glob(f"{library.name.rpartition('-')[0]}-*")) - {library}:
         stale.unlink()
     if not library.exists():
         shim["compile_library"](library)

@@ -21,6 +21,7 @@ from benchmarks.contenders import (
     RIVALS,
     TWIN,
     UNQUANTISED,
+    VLLM,
     Contender,
     contenders_for,
     lacking,
@@ -180,6 +181,18 @@ def unedited() -> None:
     row(workload.name, duration(ours.median), duration(renamed.median), ratio(ours, renamed))
 
 
+def with_vllm() -> None:
+    if not serving.VLLM_PYTHON.exists():
+        print("\nvLLM is left out, since it needs the environment that `make bench` sets up.")
+        return
+    header("Server", "Time", "Against", "Its time", "Ratio")
+    timings = measure(serving.SERVING, [*map(Contender, VLLM), Contender("cpu", "cpu")])
+    usual, tenfold = VLLM
+    for name, other in [(usual, "cpu"), (tenfold, usual)]:
+        ours, theirs = timings[name], timings[other]
+        row(name, duration(ours.median), other, duration(theirs.median), ratio(ours, theirs))
+
+
 def two_ranks() -> None:
     header("GPT step on two ranks", "`tpu`", "`cpu` with Gloo", "Ratio")
     for style, timings in ranks.measure().items():
@@ -210,8 +223,8 @@ def main() -> None:
     parser.add_argument(
         "-k",
         default="",
-        help="a pattern for workloads, merged, unedited, DDP, starts, sparsity, growth, tenfold "
-        "or estimates",
+        help="a pattern for workloads, merged, unedited, vLLM, DDP, starts, sparsity, growth, "
+        "tenfold or estimates",
     )
     parser.add_argument("--rivals", help="such as JAX,cpu,Inductor; default: all that can run")
     options, started = parser.parse_args(), time.perf_counter()
@@ -235,6 +248,8 @@ def main() -> None:
             times([NARROW_LLAMA, NARROW_ENCODER], ["cpu"], platform)
     if is_chosen("unedited") and platform == "cpu":
         unedited()
+    if is_chosen("vLLM") and platform == "cpu":
+        with_vllm()
     if is_chosen("DDP") and platform == "cpu":
         two_ranks()
     if is_chosen("starts"):

@@ -14,6 +14,8 @@ from benchmarks.workloads import Decoding, Workload
 EAGER, COMPILED, CAPTURED = "tpu", "tpu, compiled", "tpu, captured"
 TWIN, INDUCTOR, LLAMA_CPP = "JAX", "Inductor", "llama.cpp"
 UNQUANTISED, AS_CUDA = "tpu, compiled, float32", "torchtpu run"
+# Each has a cache of so many tokens. The first is as large as that of Transformers' server.
+VLLM = {"vLLM on tpu": 4096, "vLLM on tpu, tenfold cache": 40960}
 # The rivals of each backend. One process at a time may hold a TPU, so no twin can run beside us.
 RIVALS = {
     "cpu": [TWIN, "cpu", INDUCTOR, LLAMA_CPP],
@@ -51,6 +53,8 @@ class Contender:
         if self.name == TWIN:
             importlib.import_module("jax").device_put(0).block_until_ready()
             return
+        if self.name in VLLM:
+            return
         if self.name == LLAMA_CPP:
             importlib.import_module("benchmarks.llama_cpp_rival")
             return
@@ -69,6 +73,8 @@ class Contender:
                 return run
         elif self.name == LLAMA_CPP:
             run = importlib.import_module("benchmarks.llama_cpp_rival").start(workload.in_float32)
+        elif self.name in VLLM:
+            run = workload.start_with_vllm(VLLM[self.name])
         elif self.name == INDUCTOR:
             run = workload.start_with_inductor(self.device)
         elif self.name == CAPTURED:

@@ -1,13 +1,18 @@
 """The workloads of a server: weights in fewer bits, and continuous batching."""
 
 import itertools
+import json
 import random
+import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
-from benchmarks.workloads import Decoding, Round, Workload, Wrapper, smollm2, unwrapped
+from benchmarks.workloads import SMOLLM2, Decoding, Round, Workload, Wrapper, smollm2, unwrapped
+
+VLLM_PYTHON = Path(__file__).parent.parent / ".venv-vllm/bin/python"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,25 @@ class Serving(Workload):
     is_also_compiled: bool = False
     meets_inductor: bool = False
 
+    def requests(self, seed: int) -> list[tuple[list[int], int]]:
+        """Return each one's prompt, and the length of its answer."""
+        draw = random.Random(seed)
+        return [
+            (draw.choices(range(1000, 5000), k=draw.randint(8, 96)), draw.randint(8, 40))
+            for _ in range(self.units)
+        ]
+
+    def start_with_vllm(self, cache_tokens: int) -> Round:
+        script = Path(__file__).with_name("vllm_engine.py")
+        command, rounds = [VLLM_PYTHON, "-P", script, SMOLLM2, str(cache_tokens)], itertools.count()
+        engine = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+        def serve() -> torch.Tensor:
+            print(json.dumps(self.requests(next(rounds))), file=engine.stdin, flush=True)
+            return torch.tensor(json.loads(engine.stdout.readline()))
+
+        return serve
+
     def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
         model, rounds = smollm2().to(device), itertools.count()
         sizes = ContinuousBatchingConfig(
@@ -40,16 +64,12 @@ class Serving(Workload):
         manager = model.init_continuous_batching(GenerationConfig(eos_token_id=-1), sizes)
 
         def serve() -> torch.Tensor:
-            draw = random.Random(next(rounds))
             if not manager.warmed_up:
                 manager.warmup()
             manager.start()
             requests = [
-                manager.add_request(
-                    draw.choices(range(1000, 5000), k=draw.randint(8, 96)),
-                    max_new_tokens=draw.randint(8, 40),
-                )
-                for _ in range(self.units)
+                manager.add_request(prompt, max_new_tokens=count)
+                for prompt, count in self.requests(next(rounds))
             ]
             answers = [manager.get_result(timeout=600) for _ in requests]
             manager.stop(keep_for_next_session=True)
@@ -60,7 +80,8 @@ class Serving(Workload):
 
 
 _STATIC = {"static_cache": True, "prompt_lengths": (8,), "rounds": 6}
+SERVING = Serving(name="SmolLM2 request, served", rounds=3)
 WORKLOADS = [
     Int8Decoding(name="SmolLM2 token, int8", in_float32=Decoding(name="", **_STATIC), **_STATIC),
-    Serving(name="SmolLM2 request, served", rounds=3),
+    SERVING,
 ]

@@ -133,9 +133,11 @@ class ResNetTraining(Workload):
         return trained(optimizer, lambda: loss(images.to(device), labels.to(device)))
 
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
 def smollm2() -> PreTrainedModel:
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
 
 
 @dataclass(frozen=True, kw_only=True)

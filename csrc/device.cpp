@@ -149,6 +149,7 @@ TORCHTPU_EXPORT void torchtpu_register_device(int most_devices) {
   c10::impl::DeviceGuardImplRegistrar(kTPU, new Guard());
   c10::SetAllocator(kTPU, allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks());
+  register_pinned_allocator();
   register_graphs();
 }
 

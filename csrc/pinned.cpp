@@ -1,4 +1,5 @@
 // Pinned memory. PJRT stages transfers itself, so it is plain host memory that is known to be ours.
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
 
@@ -14,7 +15,7 @@ std::mutex pinned_mutex;
 // Never destroyed: tensors may outlive static destructors.
 auto& pinned_blocks = *new std::unordered_set<const void*>();
 
-struct PinnedAllocator final : c10::Allocator {
+struct PinnedAllocator final : at::HostAllocator {
   // A DataLoader forks its workers while another thread pins.
   PinnedAllocator() {
     const auto unlock = [] { pinned_mutex.unlock(); };
@@ -35,14 +36,21 @@ struct PinnedAllocator final : c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
+
+  // A block is freed with its tensor, and no copy outlives its call. So there is no cache to
+  // manage.
+  bool record_event(void*, void*, c10::Stream) override { return true; }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
 };
 
 }  // namespace
 
-c10::Allocator* pinned_allocator() {
-  static PinnedAllocator instance;
-  return &instance;
-}
+c10::Allocator* pinned_allocator() { return at::getHostAllocator(kTPU); }
+
+void register_pinned_allocator() { at::setHostAllocator(kTPU, new PinnedAllocator()); }
 
 bool is_pinned(const void* data) {
   const std::lock_guard lock(pinned_mutex);

@@ -110,6 +110,7 @@ void synchronize(c10::DeviceIndex device);
 // pinned.cpp
 
 c10::Allocator* pinned_allocator();
+void register_pinned_allocator();
 bool is_pinned(const void* data);
 
 // precision.cpp

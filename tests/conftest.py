@@ -16,6 +16,8 @@ from conformance.tpus import save_programs
 
 # Once CUDA stands for the device it does so for good, so these tests get a process of their own.
 collect_ignore = [] if "TORCH_TPU_AS_CUDA" in os.environ else ["as_cuda"]
+# These have an environment of their own.
+collect_ignore += ["with_vllm"]
 
 
 def pytest_addoption(parser):

@@ -266,6 +266,9 @@ def test_the_smaller_names_of_torch_cuda():
     allocated = humanize.naturalsize(torch.tpu.memory_allocated(), binary=True).split()
     assert torch.tpu.memory_summary().splitlines()[1].split() == ["Allocated", *allocated * 2]
     assert torch.tpu.get_device_capability() >= (8, 0)
+    pinned = torch.ones(2).pin_memory()
+    torch.accelerator.empty_host_cache()
+    assert (pinned.is_pinned(), pinned.tolist()) == (True, [1, 1])
     with pytest.raises(torch.tpu.OutOfMemoryError):
         torch.empty(1 << 39, dtype=torch.uint8, device="tpu")
 

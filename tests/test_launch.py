@@ -149,7 +149,8 @@ def test_a_function_from_a_file_that_is_not_on_the_path(tmp_path, monkeypatch):
 
 
 def test_a_script_needs_no_guard_and_has_a_rank_for_each_device():
-    script = "import torch; print(torch.tpu.launch(lambda rank: torch.tensor(rank, device='tpu')))"
+    function = "lambda rank: torch.tensor(rank + torch.tpu.current_device()).tpu()"
+    script = f"import torch; print(torch.tpu.launch({function}))"
     result = run_script(script, TORCH_TPU_CPU_DEVICES="2")
     assert result.stdout == "[tensor(0), tensor(1)]\n", result.stderr
 

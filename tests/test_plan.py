@@ -402,3 +402,19 @@ def test_long_attention_is_planned_as_splash_with_no_jax_and_on_tpu_8_too(plan):
     assert [each["tpu"] for each in report["slices"]] == ["v6e-1", "tpu8t-1", "tpu8i-8"]
     assert report["flops_per_step"] == 4 * 128 * 8 * (8192 * 8193 // 2), result.stderr
     assert 0.1 < report["share_of_peak_flops"] < 0.45
+
+
+def test_a_server_is_planned_from_a_models_configuration(tmp_path, capsys):
+    from transformers import Qwen3MoeConfig
+
+    from torchtpu.__main__ import main
+
+    Qwen3MoeConfig(num_hidden_layers=48, head_dim=128).save_pretrained(tmp_path)
+    options = ["--serve", str(tmp_path), "--json", str(tmp_path / "plan.json")]
+    assert main(["plan", "--tpu", "v6e-1,v6e-4", "--price", "v6e-4=10.8", *options]) == 0
+    one, four = json.loads((tmp_path / "plan.json").read_text())
+    # Qwen3-30B-A3B has 30.5 billion weights.
+    assert (one["fits"], round(one["weight_bytes"] / 2e9, 1), four["fits"]) == (False, 30.5, True)
+    assert four["dollars_per_million_tokens"] == pytest.approx(3000 / four["tokens_per_second"])
+    assert "It does not fit" in capsys.readouterr().out
+    assert main(["plan", "--tpu", "v6e-1", *options]) == 1

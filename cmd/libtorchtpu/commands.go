@@ -14,6 +14,7 @@ import (
 	"torchtpu-go/internal/session"
 	"torchtpu-go/internal/stream"
 	"torchtpu-go/internal/target/platforms"
+	"torchtpu-go/internal/target/tpu"
 	"torchtpu-go/internal/tpus"
 )
 
@@ -29,6 +30,7 @@ var commands = map[string]command{
 	"cache":           define(upkeep, "host", "action"),
 	"arrange_by_host": define(tpus.ArrangeByHost, "places", "hosts", "shape"),
 	"arrange_mesh":    define(tpus.Arrange, "places", "shape"),
+	"page_shape":      define(tpu.PageShape, "heads", "width", "size"),
 	"misfits":         define(misfits, "host"),
 	"rules":           define(aten.RuleNames),
 
@@ -71,6 +73,7 @@ var commands = map[string]command{
 	"begin_plan":    define((*session.Session).BeginPlan),
 	"end_plan":      define((*session.Session).EndPlan, "request", "script"),
 	"poll_plan":     define((*session.Session).PollPlan),
+	"plan_server":   define(planServer, "host", "request", "server"),
 	"present_plans": define(presentPlans, "host", "request", "reports"),
 }
 
@@ -93,6 +96,7 @@ var records = map[string]any{
 	"_messages.Presentation":   plan.Presentation{},
 	"_messages.PlanStatus":     session.PlanStatus{},
 	"_messages.Properties":     session.Properties{},
+	"_messages.Server":         plan.Server{},
 	"_messages.Script":         plan.Script{},
 	"_messages.Interval":       stream.Interval{},
 	"_messages.World":          host.World{},
@@ -168,6 +172,10 @@ func start(machine host.Host) (session.Description, error) {
 
 func compileFor(topology string, programs []plan.Program) (plan.Cost, error) {
 	return current.CompileFor(topology, programs[0])
+}
+
+func planServer(_ host.Host, request plan.Request, server plan.Server) (plan.Presentation, error) {
+	return request.PresentServer(server)
 }
 
 func presentPlans(_ host.Host, request plan.Request, reports []*plan.Report) (plan.Presentation, error) {

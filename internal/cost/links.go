@@ -11,19 +11,23 @@ const secondsToHop, secondsToMeet = 1e-6, 5e-6
 func (m model) exchangeSeconds(o *op) float64 {
 	ranks := len(o.Ints("replica_groups"))
 	bytes := float64(max(m.bytes(o.Operands[0]), m.bytes(o.Results[0])))
-	switch {
-	case o.Name == "collective_permute":
+	if o.Name == "collective_permute" {
 		return secondsToMeet + bytes/(m.LinkBandwidth*linkEfficiency)
-	case ranks < 2:
+	}
+	return m.groupSeconds(o.Name, ranks, bytes)
+}
+
+func (m model) groupSeconds(name string, ranks int, bytes float64) float64 {
+	if ranks < 2 {
 		return 0
 	}
 	links, hops, longest := m.routeOf(ranks)
-	if o.Name == "all_to_all" {
+	if name == "all_to_all" {
 		// The chunks of half of the members cross the middle of the longest side.
 		bytes *= max(float64(longest)/4, 1)
 	}
 	sent := bytes * float64(ranks-1) / float64(ranks)
-	return secondsToMeet + exchanges[o.Name]*max(sent/(float64(links)*m.LinkBandwidth*linkEfficiency), float64(hops)*secondsToHop)
+	return secondsToMeet + exchanges[name]*max(sent/(float64(links)*m.LinkBandwidth*linkEfficiency), float64(hops)*secondsToHop)
 }
 
 // routeOf lays a group along the slice's axes, from the shortest on. It returns the links that a device sends on at

@@ -2,12 +2,19 @@ package hlo
 
 import "fmt"
 
+// InPlaceAttribute is present on a custom call whose one result is its first operand, changed in place.
+const InPlaceAttribute = "in_place"
+
 // A call has the name of what it calls as its text.
 var (
 	callOp       = &primitive{name: "func.call"}
 	customCallOp = &primitive{name: "stablehlo.custom_call", form: "ffi", pad: padOpaque, render: func(_ *Func, in *instr) string {
 		// Version 4 is XLA's foreign function interface, whose handlers take typed attributes.
-		return fmt.Sprintf("call_target_name = %s, api_version = 4 : i32, backend_config = {%v}", quoted(in.text), in.attributes)
+		text := fmt.Sprintf("call_target_name = %s, api_version = 4 : i32, backend_config = {%v}", quoted(in.text), in.attributes)
+		if in.attributes.Has(InPlaceAttribute) {
+			text += ", output_operand_aliases = [#stablehlo.output_operand_alias<output_tuple_indices = [], operand_index = 0, operand_tuple_indices = []>]"
+		}
+		return text
 	}}
 )
 

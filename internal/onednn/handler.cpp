@@ -1,5 +1,7 @@
 // The handler of our custom call. It runs the tiles of a task on XLA's threads.
+#include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <functional>
 #include <mutex>
@@ -13,6 +15,7 @@
 #include "grouped.h"
 #include "library.h"
 #include "onednn.h"
+#include "paged.h"
 #include "sums.h"
 
 namespace onednn {
@@ -118,9 +121,54 @@ struct Work {
   std::function<void(int64_t tile)> run;
 };
 
+Work paged_work(const ffi::Frame& frame) {
+  const auto floats = [](const ffi::Buffer* b) { return reinterpret_cast<float*>(b->data); };
+  const auto ints = [](const ffi::Buffer* b) { return reinterpret_cast<int32_t*>(b->data); };
+  const auto [in, out] = std::pair(frame.arguments.items, frame.results.items);
+  const Ints n = attribute(frame, "sizes"), threads = attribute(frame, "threads");
+  const bool is_one_pool = frame.arguments.count == 6;
+  const Paged paged{n[0],
+                    n[1],
+                    n[2],
+                    n[3],
+                    n[4],
+                    n[5],
+                    n[6],
+                    n[7],
+                    n[8],
+                    n[9],
+                    n[10],
+                    is_one_pool ? 2 * n[3] : n[3],
+                    std::bit_cast<float>(static_cast<uint32_t>(attribute(frame, "soft_cap")[0])),
+                    floats(in[0]),
+                    floats(in[1]),
+                    ints(in[2]),
+                    ints(in[3]),
+                    ints(in[4]),
+                    in[5]->data,
+                    is_one_pool ? in[5]->data + n[3] * n[10] : in[6]->data,
+                    floats(out[0]),
+                    floats(out[1])};
+  const auto tiles = paged.divide();
+  int64_t products = 0;
+  for (const auto& tile : tiles) products += paged.products(tile);
+  return {std::ssize(tiles), std::min(threads[0], products / threads[1]),
+          [=](int64_t tile) { paged.run(tiles[tile]); }};
+}
+
 Work work_of(const ffi::Frame& frame) {
   const ffi::Buffers& operands = frame.arguments;
   const int64_t operation = attribute(frame, "operation")[0];
+  if (operation == ONEDNN_PAGED) return paged_work(frame);
+  if (operation == ONEDNN_OVERWRITE) {
+    const int64_t count = attribute(frame, "sizes")[0], bytes = attribute(frame, "sizes")[1];
+    const auto* rows = reinterpret_cast<const int32_t*>(operands.items[1]->data);
+    char *from = operands.items[2]->data, *to = frame.results.items[0]->data;
+    for (int64_t i = 0; i < count; ++i) {
+      if (rows[i] >= 0) std::copy_n(from + i * bytes, bytes, to + rows[i] * bytes);
+    }
+    return {};
+  }
   if (operation == ONEDNN_SUMS) {
     const Ints sizes = attribute(frame, "sizes");
     const Sums sums{sizes[0],

@@ -1,8 +1,9 @@
-"""The entry point that `import torch` calls.
+"""The entry points that `import torch` and vLLM call.
 
-It lies outside the package, because importing the package registers the device unconditionally.
+They lie outside the package, because importing the package registers the device unconditionally.
 """
 
+import importlib.util
 import os
 import sys
 
@@ -16,3 +17,12 @@ def autoload() -> None:
     # If the package is what is importing torch, it registers the device once that returns.
     if "torchtpu" not in sys.modules and (asked or find_tpus() or not count_gpus()):
         import torchtpu  # noqa: F401
+
+
+def vllm_platform() -> str | None:
+    """Tell vLLM of our platform, if the device is registered and Google's plugin is absent."""
+    import torch
+
+    is_ours = hasattr(torch, "tpu") and torch.tpu.__name__ == "torchtpu.tpu"
+    stands_back = not is_ours or importlib.util.find_spec("tpu_inference")
+    return None if stands_back else "torchtpu._vllm.platform.TPUPlatform"

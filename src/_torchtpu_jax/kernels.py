@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax import Array
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
@@ -78,3 +79,13 @@ def megablox_matmul(
 
 def megablox_sums(left: Array, right: Array, sizes: Array, *, tile: list[int]) -> Any:
     return tgmm(left.T, right, sizes, tiling=tuple(tile))
+
+
+def ragged_paged(
+    query: Array, pages: Array, *tables: Array, soft_cap: float | None = None, **options: int
+) -> Any:
+    """Go has applied the scales. The kernel widens pages of 8 bits only if it is given some."""
+    scale = 1.0 if pages.dtype.itemsize == 1 else None
+    return ragged_paged_attention(
+        query, pages, *tables, soft_cap=soft_cap, k_scale=scale, v_scale=scale, **options
+    )

@@ -155,6 +155,25 @@ class PlanStatus(TypedDict):
     reports: list[dict[str, Any]] | None
 
 
+class Server(TypedDict):
+    model: str
+    weights: int
+    expert_weights: int
+    active_experts: float
+    head_weights: int
+    other_weights: int
+    layers: int
+    width: int
+    heads: int
+    key_heads: int
+    head_width: int
+    weight_size: int
+    cache_size: int
+    prompt_tokens: int
+    answer_tokens: int
+    most_requests: int
+
+
 class Presentation(TypedDict):
     text: str
     html: str

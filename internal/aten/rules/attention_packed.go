@@ -15,6 +15,10 @@ import (
 func init() {
 	aten.RegisterN("_flash_attention_forward", func(c *aten.Call) []hlo.Value {
 		key := dropoutKey(c)
+		if c.Has("block_table") {
+			output, logSums := attendToPages(c)
+			return []hlo.Value{output, logSums, key.Convert(hlo.Uint64), c.Zeros(hlo.Uint64), c.Zeros(output.DType(), 0)}
+		}
 		p := packedOf(c, key)
 		result := p.forward()
 		if p.value.Dim(3) == p.query.Dim(3) {
@@ -27,6 +31,11 @@ func init() {
 
 	aten.Register("_flash_attention_forward_no_dropout_inplace", func(c *aten.Call) hlo.Value {
 		c.Require(c.Branch() == 0, "it takes no dropout")
+		if c.Has("block_table") {
+			output, logSums := attendToPages(c)
+			c.Update("out", output)
+			return logSums
+		}
 		p := packedOf(c, hlo.Value{})
 		result := p.forward()
 		c.Update("out", p.tokensFirst(result.output))
@@ -73,20 +82,20 @@ func (p packed) perQuery(x hlo.Value) hlo.Value {
 	return x
 }
 
-func packedOf(c *aten.Call, randomKey hlo.Value) packed {
+func declineRareOptions(c *aten.Call) {
 	if c.Has("alibi_slopes") || c.Has("q_descale") || c.Bool("return_debug_mask") || !c.Has("cum_seq_q") && c.Has("seqused_k") {
 		aten.Decline("it takes no ALiBi slopes, scales or debug mask, and seqused_k only with offsets")
 	}
+}
+
+func packedOf(c *aten.Call, randomKey hlo.Value) packed {
+	declineRareOptions(c)
 	p := packed{hasOffsets: c.Has("cum_seq_q")}
 	query, key, value := c.Tensor("query"), c.Tensor("key"), c.Tensor("value")
 	var queries, keys documents
-	switch {
-	case c.Has("block_table"):
-		queries, keys = documentsOf(c, "cum_seq_q", query), pagedDocuments(c, key)
-		key, value = pagesOf(c, key), pagesOf(c, value)
-	case p.hasOffsets:
+	if p.hasOffsets {
 		queries, keys = documentsOf(c, "cum_seq_q", query), documentsOf(c, "cum_seq_k", key).used(c)
-	default:
+	} else {
 		queries, keys = oneDocument(query), oneDocument(key)
 	}
 	c.Require(queries.starts.Dim(0) == keys.starts.Dim(0), "queries and keys must have the same number of documents")
@@ -149,25 +158,6 @@ func (d documents) used(c *aten.Call) documents {
 	isBad := counts.Lt(0).Or(counts.Gt(room.Convert(counts.DType())))
 	c.Fail(isBad, fault.Runtime, "seqused_k must be between 0 and the number of keys that its document has room for")
 	return documents{d.starts, d.starts.Add(isBad.Select(0, counts).Convert(hlo.Int32))}
-}
-
-// pagedDocuments describes what pagesOf returns.
-func pagedDocuments(c *aten.Call, pool hlo.Value) documents {
-	table := c.Tensor("block_table")
-	c.Require(c.Has("seqused_k") && table.Rank() == 2 && pool.Rank() == 4, "a block_table must be a matrix, and needs seqused_k and keys in pages")
-	page := pool.Size(1).Convert(hlo.Int32)
-	room := table.Size(1).Convert(hlo.Int32).Mul(page)
-	starts := c.Iota(hlo.Int32, table.Dims()[:1], 0).Mul(room)
-	d := documents{starts, starts.Add(room)}.used(c)
-	isUsed := table.Iota(1).Mul(page).Lt(d.ends.Sub(starts).Unsqueeze(1))
-	c.Fail(isUsed.And(table.Lt(0).Or(table.Ge(pool.Size(0).Convert(table.DType())))), fault.Index, "block_table names a page that is out of range")
-	return d
-}
-
-// pagesOf lays the pages of each document end to end.
-func pagesOf(c *aten.Call, pool hlo.Value) hlo.Value {
-	pages := pool.Gather([]int{0}, c.Tensor("block_table").Flatten())
-	return pages.Reshape(pages.Dim(0)*pages.Dim(1), pool.Dim(2), pool.Dim(3))
 }
 
 // locate returns the document of each token, and whether it lies in one at all.

@@ -34,8 +34,9 @@ func withOneDNN(t target.Target, library onednn.Library, threads int) target.Tar
 	t.Kernels = t.Kernels.With(target.Kernels{
 		hlo.MatMulName: forFloat32(k.matMul), hlo.ConvolutionName: forFloat32(k.convolution),
 		hlo.GroupedMatMulName: k.grouped, hlo.GroupedSumsName: k.grouped, hlo.NibbleMatMulName: k.nibbleWeights,
+		hlo.PagedAttentionName: k.paged,
 	})
-	return t.WithPassAfterInlining(target.Rewriting("sum in the handler", k.sum))
+	return t.WithPassAfterInlining(target.Rewriting("sum in the handler", k.sum)).WithPassAfterInlining(target.Rewriting("overwrite rows in the handler", overwriteRows))
 }
 
 // forFloat32 offers a kernel only the composites whose result is float32, since the library gives no other.

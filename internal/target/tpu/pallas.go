@@ -31,6 +31,7 @@ func WithPallas(t target.Target, p Pallas) target.Target {
 	p.platform = t.JAXPlatform
 	t.JAXKernels = target.Kernels{
 		hlo.AttentionName: p.splash, hlo.AttentionBackwardName: p.splash, hlo.GroupedMatMulName: p.megablox, hlo.GroupedSumsName: p.megablox,
+		hlo.PagedAttentionName: p.raggedPaged,
 	}
 	return t
 }
@@ -58,6 +59,8 @@ type kernelCost struct {
 	flops, neededFLOPs float64
 	// scores counts the elements of a softmax.
 	scores float64
+	// unreadBytes is the part of its arguments that the kernel leaves alone.
+	unreadBytes int
 }
 
 // matrixFLOPs returns what the matrix unit is busy for, for each element of the result of a matmul with one short side.
@@ -92,7 +95,7 @@ var givenEstimate = regexp.MustCompile(`\\22cost_estimate\\22: \{[^}]*\}, `)
 
 // withCost puts our estimate in the place of any that JAX gives. That of megablox takes every tile to be full.
 func (c kernelCall) withCost(module string) string {
-	bytes := 0
+	bytes := -c.cost.unreadBytes
 	for _, t := range slices.Concat(hlo.TypesOf(c.arguments), c.results, c.spilled) {
 		bytes += t.Bytes()
 	}

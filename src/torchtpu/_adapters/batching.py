@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from torchtpu._adapters import paging
 from torchtpu._blocks import choosing
 from torchtpu._patching import patch
 from torchtpu.tpu import memory
@@ -38,6 +39,7 @@ _LEAST_TOKENS = 8
 def adapt_batching(_api: ModuleType) -> None:
     for each in (_configure, _size_by_the_device, _build_on_the_host, _pad, _index_the_whole_cache):
         each.apply_or_warn()
+    paging.apply()
 
 
 def _is_ours(device: torch.device | None) -> bool:
@@ -102,6 +104,8 @@ def _build_on_the_host(initialise: _Function, get_arguments: _Function) -> tuple
         arguments, device = get_arguments(batch, *rest, **named), batch.cache.device
         if not _is_ours(device):
             return arguments
+        if paging.is_paged(batch.cache):
+            arguments |= paging.arguments_of(batch, arguments)
         return tree_map_only(Tensor, lambda tensor: tensor.to(device), arguments)
 
     return initialise_on_the_host, upload_arguments
@@ -134,10 +138,11 @@ def _pad(
         cache = runner.cache
         if not _is_ours(cache.device):
             return choose_sizes(runner, num_q_tokens, max_kv_read, *rest, **named)
-        return (
-            _bucket(num_q_tokens, _LEAST_TOKENS, cache.max_batch_tokens),
-            _bucket(max_kv_read, runner.cb_config.kv_padding_interval_size, cache.max_tokens_read),
+        read = _bucket(
+            max_kv_read, runner.cb_config.kv_padding_interval_size, cache.max_tokens_read
         )
+        tokens = _bucket(num_q_tokens, _LEAST_TOKENS, cache.max_batch_tokens)
+        return tokens, 0 if paging.is_paged(cache) else read
 
     @functools.wraps(compute)
     def compute_exactly(runner: Any, *rest: Any) -> Any:
@@ -163,17 +168,6 @@ def _pad(
     return initialise_padded, choose_buckets, compute_exactly, warm_each_bucket_up
 
 
-class _ReadRows(Tensor):
-    """Rows of the cache, among which a sliding window puts its new keys."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def masked_scatter_(self, mask: Tensor, source: Tensor) -> Tensor:
-        """PyTorch's op may fail, so the cache would be copied at its next write, in case it had."""
-        places = (mask.flatten().cumsum(0) - 1).clamp(0, len(source) - 1)
-        return self.copy_(source.index_select(0, places).where(mask, self))
-
-
 class _Rows:
     """Stands for a view of the cache, whose rows are only ever selected or copied to.
 
@@ -192,8 +186,7 @@ class _Rows:
 
     def index_select(self, dim: int, index: Tensor) -> Tensor:
         rows = self.whole.index_select(dim, index + self.first)[:, self.columns]
-        rows = rows.contiguous().view(self.dtype).view(-1, *self.row_shape)
-        return rows if torch.compiler.is_compiling() else rows.as_subclass(_ReadRows)
+        return rows.contiguous().view(self.dtype).view(-1, *self.row_shape)
 
     def index_copy_(self, dim: int, index: Tensor, source: Tensor) -> None:
         index, rows = index + self.first, source.flatten(1).contiguous().view(self.whole.dtype)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torchtpu._commands import hub_cache, hub_relay, landlock, rehearsal, seccomp, staging
+from torchtpu._commands import hub_cache, hub_relay, landlock, rehearsal, seccomp, served, staging
 from torchtpu._messages import PlanRequest, Presentation
 from torchtpu._runtime import ask
 
@@ -21,6 +21,10 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
+
+
+def _keyword(text: str) -> str:
+    return text.strip().lower()
 
 
 def _output(text: str) -> Path:
@@ -42,7 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--unguarded", action="store_true", help="allow --dry on a kernel with no Landlock")
     add("--json", type=_output, metavar="FILE", help="write the plan as JSON")
     add("--html", type=_output, metavar="FILE", help="write the plan as a page, with plots")
-    add("script", nargs=argparse.PARSER, help="the script, and then its own arguments")
+    add("script", nargs=argparse.REMAINDER, help="the script, and then its own arguments")
+    add = parser.add_argument_group("a server, in place of a script").add_argument
+    add("--serve", metavar="MODEL", help="a model's name on the Hub, or its folder")
+    add("--prompt-tokens", type=_positive, default=1024, metavar="N", help="default: 1024")
+    add("--answer-tokens", type=_positive, default=256, metavar="N", help="default: 256")
+    add("--max-num-seqs", type=_positive, default=256, metavar="N", help="default: 256")
+    add("--quantization", type=_keyword, choices=["int8"])
+    add("--kv-cache-dtype", type=_keyword, choices=["auto", "fp8"])
 
 
 def _await(child: subprocess.Popen[bytes]) -> None:
@@ -94,12 +105,20 @@ def _rehearse(task: rehearsal.Task, options: argparse.Namespace) -> list[dict[st
 
 
 def run(options: argparse.Namespace) -> int:
-    arguments = options.script[options.script[0] == "--" :]
-    if not Path(arguments[0]).is_file():
+    arguments = options.script[options.script[:1] == ["--"] :]
+    if bool(arguments) == bool(options.serve):
+        raise RuntimeError("name either a script, or a model with --serve")
+    if arguments and not Path(arguments[0]).is_file():
         raise RuntimeError(f"there is no script {arguments[0]!r}")
     request: PlanRequest = ask(
         "prepare_plan", tpus=options.tpu, prices=options.price, estimator=options.estimator
     )
+    if options.serve:
+        if options.html:
+            raise RuntimeError("the plan of a server has no page: use --json")
+        return _present(
+            ask("plan_server", request=request, server=served.describe(options)), options
+        )
     if options.dry and not options.unguarded and not landlock.version():
         raise RuntimeError(
             "this kernel has no Landlock, so a dry plan cannot keep the programs and native "
@@ -123,7 +142,10 @@ def run(options: argparse.Namespace) -> int:
                 return 1
             known = {report["topology"] for report in reports}
             reports += [report for report in more if report["topology"] not in known]
-    plans: Presentation = ask("present_plans", request=request, reports=reports)
+    return _present(ask("present_plans", request=request, reports=reports), options)
+
+
+def _present(plans: Presentation, options: argparse.Namespace) -> int:
     print(plans["text"])
     if options.json:
         options.json.write_text(plans["json"], encoding="utf-8")

@@ -1,5 +1,6 @@
 """`torch.tpu`: the counterpart of `torch.cuda`."""
 
+import importlib
 import sys
 import types
 
@@ -205,6 +206,10 @@ _is_in_bad_fork = is_forked
 
 class _Module(types.ModuleType):
     """A module's attributes can be computed and assigned only through its class."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """cloudpickle takes along the modules that a function names, but knows only plain ones."""
+        return importlib.import_module, (self.__name__,)
 
     @property
     def _initialized(self) -> bool:

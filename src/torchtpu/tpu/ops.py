@@ -1,4 +1,4 @@
-"""`torch.tpu.ops`: ops that PyTorch lacks, under the names that Google's backend gives them."""
+"""`torch.tpu.ops`: ops that PyTorch lacks, under Google's names where its backend has them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtpu import _runtime
+
 _BARRIER = "torchtpu::optimization_barrier"
+_PAGED = "torchtpu::paged_attention"
 
 
 def optimization_barrier(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -65,6 +68,73 @@ def splash_sdpa(
     return output.transpose(1, 2)
 
 
+def empty_pages(
+    count: int, slots: int, heads: int, width: int, dtype: torch.dtype, device: Any = "tpu"
+) -> Tensor:
+    """Return a cache for `paged_attention`, with room for `slots` tokens in each page.
+
+    For a TPU, the heads and their width are rounded up to what its kernel takes.
+    """
+    if _runtime.aim.topology or _runtime.describe()["platform"] == "tpu":
+        heads, width = _runtime.command("page_shape", heads=heads, width=width, size=dtype.itemsize)
+    return torch.zeros(count, slots, 2 * heads, width, dtype=dtype, device=device)
+
+
+def paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pages: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+    offsets: Tensor,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    key_scale: float = 1.0,
+    value_scale: float = 1.0,
+) -> Tensor:
+    """Write new keys and values into a cache, and attend causally to all that their sequences have.
+
+    The first three are [tokens, heads, width]. The tokens of sequence `i` are those from
+    `offsets[i]` to `offsets[i + 1]`, and any others get zeros. With them it has `lengths[i]`,
+    in the pages that `table[i]` lists. A `window` counts the query's own token. A cache of 8 bits
+    holds keys and values divided by their scales. There is no gradient.
+    """
+    is_cache = pages.dim() == 4 and (pages.is_floating_point() or pages.dtype == torch.int8)
+    if not (
+        is_cache
+        and query.dim() == 3
+        and query.is_floating_point()
+        and key.shape == value.shape == (query.size(0), key.size(1), query.size(2))
+        and query.size(1) % key.size(1) == 0
+        and pages.size(2) % 2 == 0
+        and 2 * key.size(1) <= pages.size(2)
+        and key.size(2) <= pages.size(3)
+    ):
+        raise ValueError(
+            f"paged_attention got a query of {list(query.shape)}, a key of {list(key.shape)} and a "
+            f"value of {list(value.shape)}, which do not fit each other or pages of "
+            f"{list(pages.shape)} and {pages.dtype}"
+        )
+    if table.dim() != 2 or (lengths.shape, offsets.shape) != ((len(table),), (len(table) + 1,)):
+        raise ValueError(
+            "paged_attention needs a row of the table and a length for each sequence, and one "
+            f"offset more, but got {list(table.shape)}, {list(lengths.shape)} and "
+            f"{list(offsets.shape)}"
+        )
+    if window is not None and window < 1:
+        raise ValueError(f"a window must hold at least the query's own token, but is {window}")
+    scale = query.size(2) ** -0.5 if scale is None else scale
+    with torch.no_grad():
+        output: Tensor = torch.ops.torchtpu.paged_attention(
+            *(query, key, value, pages, table, lengths, offsets),
+            *(scale, window or 0, soft_cap or 0.0, key_scale, value_scale),
+        )
+    return output
+
+
 def _copies(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
 
@@ -78,3 +148,10 @@ def register() -> None:
     for key in ("CPU", "Meta"):
         torch.library.impl(_BARRIER, key, _copies)
     torch.library.register_autograd(_BARRIER, _gradients)
+    torch.library.define(
+        _PAGED,
+        "(Tensor query, Tensor key, Tensor value, Tensor(a!) pages, Tensor table, Tensor lengths, "
+        "Tensor offsets, float scale, int window, float soft_cap, float key_scale, "
+        "float value_scale) -> Tensor",
+    )
+    torch.library.impl(_PAGED, "Meta", lambda query, *_: query.new_empty(query.shape))

@@ -1,0 +1,1 @@
+"""The platform plugin for vLLM, which keeps its own scheduler and server."""
