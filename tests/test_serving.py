@@ -71,6 +71,19 @@ def test_requests_of_any_length_get_the_cpus_tokens_with_no_compile_and_no_copy(
         assert torch.tpu.max_memory_allocated() - torch.tpu.memory_allocated() < half
 
 
+def test_a_server_that_is_stopped_and_started_again_keeps_its_answers():
+    model, prompt = new_model(), torch.arange(1, 9)[None]
+    with server(model, "cpu", num_blocks=32) as serve:
+        expected = serve(1, count=4)
+    with server(model, "tpu", num_blocks=32) as serve:
+        serve(0, count=4)
+        serve.manager.stop(keep_for_next_session=True)
+        alone = serve.manager.model.generate(prompt.to("tpu"), max_new_tokens=3)
+        serve.manager.start()
+        assert serve(1, count=4) == expected
+    assert alone.tolist() == model.generate(prompt, max_new_tokens=3).tolist()
+
+
 @slow
 @pytest.mark.parametrize(
     ("generation", "options"),

@@ -102,7 +102,8 @@ def _switch_to_pages(group: _Function, update: _Function, switch: _Function) -> 
             masks = transformers.AttentionMaskInterface()
             masks.register(_NAME, masks["sdpa"])
             transformers.AttentionInterface.register(_NAME, _attend)
+            # The manager is not told to switch back when it stops, since its cache may be used
+            # again. Outside a batch, this attention is SDPA.
             model.set_attn_implementation(_NAME)
-            manager._original_attn_impl = current
 
     return group_as_one, hand_over, switch_to_ours
