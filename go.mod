@@ -16,4 +16,8 @@ require (
 	golang.org/x/term v0.36.0
 )
 
-require golang.org/x/sys v0.37.0 // indirect
+require (
+	github.com/KimMachineGun/automemlimit v0.7.5 // indirect
+	github.com/pbnjay/memory v0.0.0-20210728143218-7b4eea64cf58 // indirect
+	golang.org/x/sys v0.37.0 // indirect
+)

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import estimates, everyday, long_contexts, ranks, scaling, serving
+from benchmarks import estimates, everyday, long_contexts, ranks, recomputation, scaling, serving
 from benchmarks.contenders import (
     AS_CUDA,
     CAPTURED,
@@ -181,6 +181,16 @@ def unedited() -> None:
     row(workload.name, duration(ours.median), duration(renamed.median), ratio(ours, renamed))
 
 
+def recomputed() -> None:
+    limit = in_new_process(recomputation.needed_bytes)
+    header(f"Deep Llama in {megabytes(limit)}", "Batch", "A token", "Over the first", "Peak")
+    timings = recomputation.time_tokens(limit)
+    first = next(iter(timings.values()))
+    for contender, timing in timings.items():
+        cells = duration(timing.median), ratio(timing, first), megabytes(timing.peak_bytes)
+        row(contender.name, contender.batch, *cells)
+
+
 def with_vllm() -> None:
     if not serving.VLLM_PYTHON.exists():
         print("\nvLLM is left out, since it needs the environment that `make bench` sets up.")
@@ -223,8 +233,8 @@ def main() -> None:
     parser.add_argument(
         "-k",
         default="",
-        help="a pattern for workloads, merged, unedited, vLLM, DDP, starts, sparsity, growth, "
-        "tenfold or estimates",
+        help="a pattern for workloads, merged, unedited, recomputed, vLLM, DDP, starts, sparsity, "
+        "growth, tenfold or estimates",
     )
     parser.add_argument("--rivals", help="such as JAX,cpu,Inductor; default: all that can run")
     options, started = parser.parse_args(), time.perf_counter()
@@ -248,6 +258,8 @@ def main() -> None:
             times([NARROW_LLAMA, NARROW_ENCODER], ["cpu"], platform)
     if is_chosen("unedited") and platform == "cpu":
         unedited()
+    if is_chosen("recomputed"):
+        recomputed()
     if is_chosen("vLLM") and platform == "cpu":
         with_vllm()
     if is_chosen("DDP") and platform == "cpu":

@@ -2,6 +2,7 @@
 #include <c10/util/flat_hash_map.h>
 #include <sched.h>
 
+#include <array>
 #include <atomic>
 
 #include "shim.h"
@@ -89,6 +90,14 @@ void release_storage(int64_t handle) noexcept {
     }
   }
   keep_watched();
+}
+
+void note_origin(int64_t handle, size_t bytes) {
+  if (std::cmp_less(bytes, peek(TT_BACKLOG_LARGE_BYTES)) || current_trace != 0) return;
+  const int64_t site = call_site();
+  const Locked locked;
+  if (int64_t* entry = add_entry(3))
+    std::ranges::copy(std::array<int64_t, 3>{TT_MADE_AT, handle, site}, entry);
 }
 
 // Adds an entry if Go's permit covers it. The handles of its new storages come between `before`

@@ -64,7 +64,10 @@ int64_t views_parameter(const at::Tensor& tensor) {
   if (!tensor.unsafeGetTensorImpl()->autograd_meta()) return 0;
   const auto& base = tensor.is_view() ? tensor._base() : tensor;
   if (!base.requires_grad() || !base.is_leaf()) return 0;
-  if (!c10::GradMode::is_enabled()) return 1;
+  // The forward of an autograd.Function, such as a compiled graph's, has both of its modes off.
+  const auto& modes = c10::AutogradState::get_tls_state();
+  const bool in_function = !modes.get_fw_grad_mode() && !modes.get_inference_mode();
+  if (!modes.get_grad_mode() && !in_function) return 1;
   return 1 + torch::autograd::impl::get_autograd_meta(base)->grad_accumulator_.use_count();
 }
 
@@ -96,6 +99,13 @@ bool is_forked() { return forked; }
 
 double script_seconds() { return thread_seconds() - seconds_on_sites; }
 
+int64_t call_site() {
+  const double before = thread_seconds();
+  const int64_t site = call_python("torchtpu::call_site")[0].toInt();
+  seconds_on_sites += thread_seconds() - before;
+  return site;
+}
+
 void start_runtime() {
   // In a forked child, this raises.
   if (forked || !core_exchange) call_python("torchtpu::start");
@@ -103,11 +113,7 @@ void start_runtime() {
 
 Exchange::Exchange(int64_t verb, c10::DeviceIndex device, int64_t op) {
   start_runtime();
-  if (open_reports && verb != TT_ALLOCATE && verb != TT_HAND_OVER) {
-    const double before = thread_seconds();
-    raw.site = call_python("torchtpu::call_site")[0].toInt();
-    seconds_on_sites += thread_seconds() - before;
-  }
+  if (open_reports && verb != TT_ALLOCATE && verb != TT_HAND_OVER) raw.site = call_site();
   raw.verb = verb;
   raw.op = op;
   raw.device = device;
@@ -141,8 +147,11 @@ int64_t Exchange::send() {
   core_exchange.load()(&raw);
   if (raw.status == TT_FAILED) {
     const int64_t kind = next();
-    const std::string message = next_text();
+    std::string message = next_text();
     if (has_reply()) call_python("torchtpu::undo", {next(), next() != 0});
+    if (kind == TT_OUT_OF_MEMORY) {
+      message += call_python("torchtpu::largest_tensors", {raw.device})[0].toStringRef();
+    }
     raise(kind, message);
   }
   if (raw.warning) TORCH_WARN(static_cast<const char*>(raw.warning));

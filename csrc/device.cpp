@@ -135,6 +135,7 @@ c10::DeviceIndex resolve(c10::Device device) {
 
 void synchronize(c10::DeviceIndex device) {
   if (started) Exchange(TT_SYNCHRONIZE, resolve({kTPU, device})).send();
+  await_downloads();
 }
 
 TORCHTPU_EXPORT int torchtpu_is_own_rank(int index) { return is_own_rank(index); }

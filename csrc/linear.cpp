@@ -57,6 +57,8 @@ struct Linear : torch::autograd::Function<Linear> {
     context->save_for_backward({weight.requires_grad() ? input : at::Tensor(),
                                 input.requires_grad() ? weight : at::Tensor()});
     if (bias) context->saved_data["has_bias"] = true;
+    // By this, as in a Function of Python's, the op is known to belong to a forward pass.
+    const c10::AutoFwGradMode mode(false);
     return whole_linear(input, weight, bias);
   }
 

@@ -93,12 +93,16 @@ extern thread_local int64_t current_trace;
 bool is_forked();
 // The processor time of this thread, less what it took to find the line of each op for a report.
 double script_seconds();
+// Python's id for the line of the script that this thread is running.
+int64_t call_site();
 void start_runtime();
 
 // backlog.cpp
 
 void attach_backlog(int64_t* words, void (*watch)(int64_t));
 void release_storage(int64_t handle) noexcept;
+// Notes the line that has made a storage, if it is large, for the error of a lack of memory.
+void note_origin(int64_t handle, size_t bytes);
 
 // device.cpp
 
@@ -112,6 +116,10 @@ void synchronize(c10::DeviceIndex device);
 c10::Allocator* pinned_allocator();
 void register_pinned_allocator();
 bool is_pinned(const void* data);
+// Keeps a pinned block from being freed until the download with a ticket is done.
+void hold_for_download(const void* block, int64_t ticket);
+// Waits for any downloads into a block, and lets go of the blocks of all that are done.
+void await_downloads(const void* into = nullptr);
 
 // precision.cpp
 

@@ -25,7 +25,9 @@ c10::DataPtr data_ptr(int64_t handle, size_t bytes, c10::DeviceIndex device) {
 
 c10::DataPtr allocate_on(c10::DeviceIndex device, size_t bytes) {
   const int64_t handle = Exchange(TT_ALLOCATE, device).allocate(static_cast<int64_t>(bytes));
-  return data_ptr(handle, bytes, device);
+  c10::DataPtr pointer = data_ptr(handle, bytes, device);
+  note_origin(handle, bytes);
+  return pointer;
 }
 
 struct Allocator final : c10::DeviceAllocator {
@@ -86,8 +88,10 @@ Location locate(const c10::Storage& storage) {
 }
 
 c10::Storage adopt_storage(int64_t handle, size_t bytes, c10::DeviceIndex device) {
-  return {c10::Storage::use_byte_size_t(), bytes, data_ptr(handle, bytes, device), allocator(),
-          /*resizable=*/true};
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, data_ptr(handle, bytes, device),
+                       allocator(), /*resizable=*/true);
+  note_origin(handle, bytes);
+  return storage;
 }
 
 void resize_storage(const c10::Storage& storage, size_t bytes) {

@@ -19,31 +19,49 @@ at::Tensor in_order_of(const at::Tensor& model, const at::Tensor& tensor) {
   return tensor.permute(order);
 }
 
-void transfer(int64_t verb, const at::Tensor& tensor, const void* data) {
+// Returns the ticket of a copy that is not yet done, or zero.
+int64_t transfer(int64_t verb, const at::Tensor& tensor, const void* data, bool non_blocking) {
   Exchange exchange(verb, tensor.device().index());
   exchange.raw.data = const_cast<void*>(data);
-  exchange.values({tensor}).send();
+  exchange.values({tensor}).word(non_blocking).send();
+  return exchange.has_reply() ? exchange.next() : 0;
 }
 
-void upload(const at::Tensor& target, const at::Tensor& source) {
+const void* block_of(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.has_storage() ? tensor.storage().data() : nullptr;
+}
+
+// `x.to("cpu", non_blocking=True)` pins its result too, but a script may read that at once. Python
+// has never seen such a tensor.
+bool is_pinned_by_script(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() && is_pinned(block_of(tensor));
+}
+
+void upload(const at::Tensor& target, const at::Tensor& source, bool non_blocking) {
   // On CUDA each replay would read pinned memory again, and a script may count on that.
-  TORCH_CHECK(!is_capturing(target.device().index()) || !source.has_storage() ||
-                  !is_pinned(source.storage().data()),
+  TORCH_CHECK(!is_capturing(target.device().index()) || !is_pinned(block_of(source)),
               "a copy from pinned memory cannot be part of a graph on tpu, since a replay would "
               "not read that memory again. Copy into a static tensor before each replay.");
+  await_downloads(block_of(source));
   const auto host = in_order_of(target, source.to(at::kCPU, target.scalar_type()))
                         .resolve_conj()
                         .resolve_neg()
                         .contiguous();
-  transfer(TT_UPLOAD, in_order_of(target, target), host.const_data_ptr());
+  transfer(TT_UPLOAD, in_order_of(target, target), host.const_data_ptr(), non_blocking);
 }
 
-void download(const at::Tensor& target, const at::Tensor& source) {
+void download(const at::Tensor& target, const at::Tensor& source, bool non_blocking = false) {
   const bool direct = target.is_cpu() && target.dtype() == source.dtype() &&
                       target.sizes() == source.sizes() && target.is_non_overlapping_and_dense() &&
                       !target.is_conj() && !target.is_neg();
   const auto host = direct ? target : at::empty(source.sizes(), source.scalar_type());
-  transfer(TT_DOWNLOAD, in_order_of(host, source), host.mutable_data_ptr());
+  non_blocking = non_blocking && direct && is_pinned_by_script(target);
+  // Downloads from one device run in order, but those from another may still write to the target.
+  await_downloads(non_blocking ? nullptr : block_of(target));
+  if (const int64_t ticket =
+          transfer(TT_DOWNLOAD, in_order_of(host, source), host.mutable_data_ptr(), non_blocking)) {
+    hold_for_download(block_of(target), ticket);
+  }
   if (!direct) target.copy_(host);
 }
 
@@ -53,11 +71,12 @@ void copy(const c10::OperatorHandle& op, Stack* stack) {
   at::Tensor source = argument.toTensor();
   if (target.device() == source.device()) return run_op(op, stack);
 
+  const bool non_blocking = stack->back().toBool();
   if (!is_ours(target)) {
-    download(target, source);
+    download(target, source, non_blocking);
   } else if (source.sizes() == target.sizes()) {
     at::assert_no_internal_overlap(target);
-    upload(target, source);
+    upload(target, source, non_blocking);
   } else {
     // A source that must be broadcast crosses at its own size.
     argument = source.to(target.device());

@@ -38,7 +38,8 @@ STYLES = ["ddp", "ddp_options", "tensor", "sequence", "fsdp", "fsdp_bfloat16"]
 
 
 def test_two_ranks_follow_one_cpu_and_stop_compiling():
-    passes(2, "styles.py", *STYLES, "sync_batch_norm")
+    short_of_memory = "ddp_recomputed", "fsdp_recomputed", "fsdp_offloaded"
+    passes(2, "styles.py", *STYLES, "sync_batch_norm", *short_of_memory)
 
 
 @pytest.mark.slow

@@ -191,6 +191,7 @@ def test_a_step_is_whole_whichever_launch_is_refused_and_wherever_memory_ends(tm
                 optimizer.step()
                 torch.tpu.synchronize()
             del ballast
+            torch.tpu.set_per_process_memory_fraction(1.0)
             plugin.refuse("launches", 0, 0)
             [weight] = {round(weight[0].item(), 4) for weight in weights}
             [count] = {state["step"].item() for state in optimizer.state.values()}
@@ -200,13 +201,15 @@ def test_a_step_is_whole_whichever_launch_is_refused_and_wherever_memory_ends(tm
         attempt(lambda: plugin.refuse("launches", 0, 1 << 20))
         attempt(lambda: plugin.refuse("launches", 1, 1 << 20))
         attempt(lambda: loop.fill_memory(100))
+        attempt(lambda: torch.tpu.set_per_process_memory_fraction(0.0))
         for seed in (1, 2, 214):
-            print(fuzzer.try_seed(seed, loop.BAD_DATA + loop.DEVICE_FAULTS)[1])
+            print(fuzzer.try_seed(seed, loop.BAD_DATA + loop.DEVICE_FAULTS)[2])
         """,
         TORCH_TPU_BACKEND=plugin.build_refusing(tmp_path),
     )
     done, undone = "0.7075 2.0", "0.85 1.0"
-    assert result.stdout.splitlines() == [done, undone, done, undone, *["None"] * 3], result.stderr
+    expected = [done, undone, done, done, undone, *["None"] * 3]
+    assert result.stdout.splitlines() == expected, result.stderr
 
 
 def test_a_failure_leaves_alone_a_tuple_that_another_thread_is_building():

@@ -80,6 +80,14 @@ def test_a_lack_of_memory_goes_to_the_thread_whose_work_did_not_fit(too_large):
         weight.tolist()
 
 
+def test_an_earlier_failure_is_raised_in_place_of_a_lack_of_memory():
+    table = torch.ones(2).to("tpu")
+    table += table[(table * 5).long()]
+    with pytest.raises(IndexError):
+        torch.empty(1 << 50, device="tpu")
+    assert table.add_(1).tolist() == [2, 2]
+
+
 @pytest.mark.usefixtures("unpadded")
 def test_a_program_that_does_not_compile_loses_nothing_and_is_tried_again():
     weight = torch.ones(2).to("tpu")

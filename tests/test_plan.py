@@ -1,5 +1,6 @@
 """`torchtpu plan`. By default it uses the cost model, even if libtpu is installed."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -76,12 +77,12 @@ def plan(request, tmp_path):
     if estimator == "stand-in":
         environment["TPU_LIBRARY_PATH"] = request.getfixturevalue("stand_in_plugin")
 
-    def run(source, options, *arguments, name="train.py"):
+    def run(source, options, *arguments, name="train.py", **variables):
         (tmp_path / name).write_text(source)
         (tmp_path / "plan.json").unlink(missing_ok=True)
         options = [*options.split(), *["--estimator=model"] * (estimator == "model")]
         command = ["-m", "torchtpu", "plan", "--json=plan.json", *options, name, *arguments]
-        result = run_python(*command, cwd=tmp_path, **environment)
+        result = run_python(*command, cwd=tmp_path, **environment, **variables)
         assert (tmp_path / "plan.json").exists(), result.stderr
         return result, json.loads((tmp_path / "plan.json").read_text())
 
@@ -167,11 +168,24 @@ def test_two_billion_parameters_fit_a_v5e_only_by_the_reports_advice(plan, chang
 @pytest.mark.slow
 @pytest.mark.parametrize("change", ["batch", "checkpointing"])
 def test_advice_on_activations_is_near_what_following_it_gives(plan, change):
-    _, report = plan(GPT, "--tpu v5e-1 --dry --steps 2", "16")
+    plan = functools.partial(plan, GPT, "--tpu v5e-1 --dry --steps 2", TORCH_TPU_RECOMPUTE="0")
+    _, report = plan("16")
     advice = advised(report, change)
-    _, after = plan(GPT, "--tpu v5e-1 --dry --steps 2", str(16 // advice["batch_divisor"]), change)
+    _, after = plan(str(16 // advice["batch_divisor"]), change)
     assert (report["fits"], advice["fits"], after["fits"]) == (False, True, True)
     assert after["peak_hbm_range"][1] == pytest.approx(advice["peak_hbm_bytes"], rel=0.15)
+
+
+def test_a_plan_counts_recomputation_and_names_the_largest_batches(plan):
+    def planned(batch, **variables):
+        return plan(GPT, "--tpu v5e-1 --dry --steps 2", str(batch), **variables)[1]
+
+    ours, without = planned(16), planned(16, TORCH_TPU_RECOMPUTE="0")
+    assert (ours["fits"], without["fits"], without["recomputed_bytes"]) == (True, False, 0)
+    assert 1 < ours["estimated_seconds_per_step"] / without["estimated_seconds_per_step"] < 1.35
+    largest = ours["largest_batch"]
+    assert largest["without_recomputation"] < 1 < largest["with_recomputation"]
+    assert planned(int(16 * largest["without_recomputation"]))["recomputed_bytes"] == 0
 
 
 @pytest.mark.slow

@@ -119,14 +119,14 @@ def test_a_predicted_call_that_does_not_fit_raises_where_a_new_one_would():
         """
         import torch
 
-        x = torch.ones(1 << 16, device="tpu")
+        x = torch.ones(256, 256, device="tpu")
         for _ in range(3):
             kept = []
             try:
                 while True:
-                    kept.append(x.sin())
+                    kept.append(x @ x)
             except torch.OutOfMemoryError:
-                print(len(kept), all(y[0].item() > 0.8 for y in kept))
+                print(len(kept), all(y[0, 0].item() == 256 for y in kept))
         """,
         TORCH_TPU_MEMORY_LIMIT="8MiB",
     )

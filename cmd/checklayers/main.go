@@ -24,7 +24,7 @@ var layers = [][]string{
 	{"internal/wire", "internal/explain"},
 	{"internal/stream"},
 	{"internal/device"},
-	{"internal/compile", "internal/outcome", "internal/schedule"},
+	{"internal/compile", "internal/outcome", "internal/recompute", "internal/schedule"},
 	{"internal/aten/...", "internal/schedule/padding"},
 	{"internal/aten"},
 	{"internal/tensor", "internal/collective"},

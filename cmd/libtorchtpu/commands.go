@@ -44,6 +44,7 @@ var commands = map[string]command{
 	"sync_debug_mode":     define((*session.Session).SyncDebugMode),
 	"set_sync_debug_mode": define((*session.Session).SetSyncDebugMode, "mode"),
 	"cap_memory":          define((*session.Session).CapMemory, "device", "fraction"),
+	"largest_tensors":     define((*session.Session).LargestTensors, "device", "lines"),
 	"history":             define((*session.Session).History),
 	"reset_history":       define((*session.Session).ResetHistory),
 	"mark_region":         define((*session.Session).MarkRegion, "device", "on"),

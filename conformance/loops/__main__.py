@@ -33,12 +33,13 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def try_seed(seed: int, faults: tuple[str, ...]) -> tuple[int, str | None]:
-    """Return how often `tpu` raised, and what went wrong, if anything."""
+def try_seed(seed: int, faults: tuple[str, ...]) -> tuple[int, bool, str | None]:
+    """Return how often `tpu` raised, whether it recomputed, and what went wrong, if anything."""
     torch.set_num_threads(1)
     # Dynamo's advice on the loops' graph breaks would bury the failures.
     logging.disable(logging.WARNING)
     loop, problem = Loop(seed, faults), None
+    tpu.reset_stats()
     if seed % 4:
         # After many new programs a process runs op by op. Most seeds are to test whole programs.
         tpu.reset_history()
@@ -48,11 +49,13 @@ def try_seed(seed: int, faults: tuple[str, ...]) -> tuple[int, str | None]:
         problem = f"seed {seed}: {error}\n  {loop.habits}\n  {', '.join(loop.both.log)}"
     if loop.habits.compiles_optimizer:
         torch.compiler.reset()
-    return sum(" raised " in line for line in loop.both.log), problem
+    raised = sum(" raised " in line for line in loop.both.log)
+    return raised, tpu.stats()["recomputed_bytes"] > 0, problem
 
 
 def main() -> int:
-    options, started, raised, failed = parse_arguments(), time.monotonic(), 0, 0
+    options, started = parse_arguments(), time.monotonic()
+    raised = recomputed = failed = 0
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCH_TPU_BACKEND"] = plugin.build_refusing(Path(folder))
         os.environ["TORCH_TPU_CACHE_DIR"] = str(Path(folder, "cache"))
@@ -61,12 +64,18 @@ def main() -> int:
         attempt = functools.partial(try_seed, faults=tuple(options.faults))
         with ProcessPoolExecutor(options.workers, multiprocessing.get_context("fork")) as workers:
             outcomes = workers.map(attempt, seeds)
-            for count, problem in tqdm(outcomes, total=len(seeds), unit="seed", disable=None):
+            for count, has_recomputed, problem in tqdm(
+                outcomes, total=len(seeds), unit="seed", disable=None
+            ):
+                recomputed += has_recomputed
                 raised, failed = raised + count, failed + (problem is not None)
                 if problem:
                     print(problem, flush=True)
     seconds = time.monotonic() - started
-    print(f"{options.seeds} seeds, {raised} errors raised, {failed} failed, in {seconds:.0f} s")
+    counts = (
+        f"{options.seeds} seeds, {recomputed} recomputed, {raised} errors raised, {failed} failed"
+    )
+    print(f"{counts}, in {seconds:.0f} s")
     return int(failed > 0)
 
 

@@ -61,8 +61,7 @@ class Lockstep:
         self.log: list[str] = []
         self.is_skipping = False
         """`cpu` has raised, and `tpu` has yet to."""
-        self.is_armed = False
-        """The device has been made to fail at a call that only the outcome will tell."""
+        self.disarms: list[Callable[[], None]] = []
         self.made: list[Made] = []
         """The calls since `tpu` was last known to have no failure."""
 
@@ -125,13 +124,17 @@ class Lockstep:
             self.ours.reset_scaler()
         self.is_skipping, self.made = False, []
 
+    @property
+    def is_armed(self) -> bool:
+        """Whether the device may fail at a call that only the outcome will tell."""
+        return bool(self.disarms)
+
     def arm(self, disarm: Callable[[], None]) -> None:
-        self.is_armed, self._disarm = True, disarm
+        self.disarms.append(disarm)
 
     def disarm(self) -> None:
-        if self.is_armed:
-            self.is_armed = False
-            self._disarm()
+        while self.disarms:
+            self.disarms.pop()()
 
     def _find_failing_call(self) -> bool:
         """Give `cpu` the state that it would have had the failing call raised, or else raise.

@@ -83,6 +83,7 @@ class Loop:
                 for _ in range(STEPS):
                     self.draw_fault()
                     with self.changed():
+                        self.limit_memory()
                         self.step()
                     if self.both.is_armed or self.draws.random() < 0.1:
                         self.both.compare()
@@ -114,12 +115,30 @@ class Loop:
         self.both.log.append(f"another {change}")
         for model in models:
             model.changes, model.held = {layer: change}, []
+        logged = len(self.both.log)
         yield
+        if habits.limited:
+            self.both.compare()
+            if any(" raised " in line for line in self.both.log[logged:]):
+                for model in models:
+                    model.held = []
         ours, theirs = ({str(i): y.cpu() for i, y in enumerate(model.held)} for model in models)
         if differing(ours, theirs):
             raise MismatchError("a tensor that was held differs")
         for model in models:
             model.changes = {}
+
+    def limit_memory(self) -> None:
+        """Leave room for about as much as a step's activations, or much less."""
+        habits = self.habits
+        if not habits.limited or "thread" in self.both.ours.model.changes.values():
+            return
+        activations = 2 * habits.layers * habits.rows * WIDTH * 8
+        spare = int(self.draws.uniform(0.3, 1.6) * activations) + self.draws.randrange(12_000)
+        self.both.log.append(f"room for {spare} bytes")
+        total = torch.tpu.get_device_properties().total_memory
+        torch.tpu.set_per_process_memory_fraction((torch.tpu.memory_allocated() + spare) / total)
+        self.both.arm(lambda: torch.tpu.set_per_process_memory_fraction(1.0))
 
     def draw_fault(self) -> None:
         is_due = self.draws.random() < 0.45
@@ -136,7 +155,7 @@ class Loop:
 
     def draw_batch(self) -> Batch:
         draws = self.draws
-        rows = draws.randint(3, 7) if self.habits.ragged else 4
+        rows = self.habits.rows + (draws.randint(-1, 3) if self.habits.ragged else 0)
         batch = Batch(
             picks=draws.sample(range(rows), rows),
             tokens=[0, 1, *(draws.randrange(VOCABULARY) for _ in range(rows - 2))],
@@ -146,7 +165,7 @@ class Loop:
         )
         field = self.is_fault_due(BAD_DATA)
         # A failure of the loader that nobody meets would make its good batches void, as it should.
-        if field is None or self.both.is_armed or (field == "picks" and self.both.is_skipping):
+        if field is None or (field == "picks" and self.both.is_skipping):
             return batch
         self.both.log.append(f"bad {field}")
         good = getattr(batch, field)
@@ -181,7 +200,7 @@ class Loop:
         both, fault = self.both, self.is_fault_due(DEVICE_FAULTS)
         if fault == "temporaries":
             both.call(exceed_memory)
-        elif fault and not both.is_skipping and not both.is_armed:
+        elif fault and not both.is_skipping:
             both.log.append(f"failing {fault}")
             ours = self.inject(fault, ours or call)
         both.call(call, ours=ours, is_whole=is_whole)

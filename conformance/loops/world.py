@@ -51,6 +51,8 @@ class Habits:
     """The share of steps whose loss is read."""
     settles: bool = False
     """The loop becomes steady before anything fails, and some of its later steps differ."""
+    limited: bool = False
+    """Its activations outweigh its weights, and its steps run under random limits on memory."""
 
     @staticmethod
     def draw(draws: random.Random) -> "Habits":
@@ -81,7 +83,16 @@ class Habits:
             reads=draws.choice([0, 0.3, 1]),
         )
         # With fewer layers a step would have no launches to merge.
-        return dataclasses.replace(habits, settles=True, layers=5) if maybe(0.4) else habits
+        if maybe(0.4):
+            habits = dataclasses.replace(habits, settles=True, layers=5)
+        if maybe(0.4):
+            layers = draws.choice([5, 9, 14])
+            habits = dataclasses.replace(habits, limited=True, layers=layers, loader=False)
+        return habits
+
+    @property
+    def rows(self) -> int:
+        return 48 if self.limited else 4
 
 
 class Model(nn.Module):

@@ -18,32 +18,33 @@ const OffsetPerKey = C.TT_OFFSET_PER_KEY
 
 // The verbs of requests.
 const (
-	Define       = C.TT_DEFINE
-	Call         = C.TT_CALL
-	Allocate     = C.TT_ALLOCATE
-	Resize       = C.TT_RESIZE
-	Upload       = C.TT_UPLOAD
-	Download     = C.TT_DOWNLOAD
-	Synchronize  = C.TT_SYNCHRONIZE
-	BeginTrace   = C.TT_BEGIN_TRACE
-	EndTrace     = C.TT_END_TRACE
-	AbandonTrace = C.TT_ABANDON_TRACE
-	FallBack     = C.TT_FALL_BACK
-	EndFallBack  = C.TT_END_FALL_BACK
-	DrawKey      = C.TT_DRAW_KEY
-	MemoryStats  = C.TT_MEMORY_STATS
-	Event        = C.TT_EVENT
-	Join         = C.TT_JOIN
-	Leave        = C.TT_LEAVE
-	Collect      = C.TT_COLLECT
-	Post         = C.TT_POST
-	NoteRoles    = C.TT_NOTE_ROLES
-	Step         = C.TT_STEP
-	FindVoid     = C.TT_FIND_VOID
-	Graph        = C.TT_GRAPH
-	Share        = C.TT_SHARE
-	Unshare      = C.TT_UNSHARE
-	HandOver     = C.TT_HAND_OVER
+	Define        = C.TT_DEFINE
+	Call          = C.TT_CALL
+	Allocate      = C.TT_ALLOCATE
+	Resize        = C.TT_RESIZE
+	Upload        = C.TT_UPLOAD
+	Download      = C.TT_DOWNLOAD
+	AwaitDownload = C.TT_AWAIT_DOWNLOAD
+	Synchronize   = C.TT_SYNCHRONIZE
+	BeginTrace    = C.TT_BEGIN_TRACE
+	EndTrace      = C.TT_END_TRACE
+	AbandonTrace  = C.TT_ABANDON_TRACE
+	FallBack      = C.TT_FALL_BACK
+	EndFallBack   = C.TT_END_FALL_BACK
+	DrawKey       = C.TT_DRAW_KEY
+	MemoryStats   = C.TT_MEMORY_STATS
+	Event         = C.TT_EVENT
+	Join          = C.TT_JOIN
+	Leave         = C.TT_LEAVE
+	Collect       = C.TT_COLLECT
+	Post          = C.TT_POST
+	NoteRoles     = C.TT_NOTE_ROLES
+	Step          = C.TT_STEP
+	FindVoid      = C.TT_FIND_VOID
+	Graph         = C.TT_GRAPH
+	Share         = C.TT_SHARE
+	Unshare       = C.TT_UNSHARE
+	HandOver      = C.TT_HAND_OVER
 )
 
 // The actions on a step.
@@ -167,6 +168,7 @@ const (
 	BacklogLength          = C.TT_BACKLOG_LENGTH
 	BacklogAdded           = C.TT_BACKLOG_ADDED
 	BacklogIsWatched       = C.TT_BACKLOG_IS_WATCHED
+	BacklogLargeBytes      = C.TT_BACKLOG_LARGE_BYTES
 	BacklogThread          = C.TT_BACKLOG_THREAD
 	BacklogDevice          = C.TT_BACKLOG_DEVICE
 	BacklogInBackward      = C.TT_BACKLOG_IN_BACKWARD
@@ -182,6 +184,7 @@ const (
 // The kinds of entry in the backlog.
 const (
 	Freed     = C.TT_FREED
+	MadeAt    = C.TT_MADE_AT
 	Allocated = C.TT_ALLOCATED
 	Predicted = C.TT_PREDICTED
 )

@@ -10,27 +10,28 @@
 
 // What a request asks for: its words, and after the arrow those of a reply that is TT_DONE.
 enum {
-  TT_DEFINE,         // the schema's text -> op id, whether it heeds the settings for precision
-  TT_CALL,           // values -> one tagged value for each result
-  TT_ALLOCATE,       // bytes -> storage handle
-  TT_RESIZE,         // storage handle, bytes
-  TT_UPLOAD,         // values: one tensor. `data` holds its elements in row-major order
-  TT_DOWNLOAD,       // the same
-  TT_SYNCHRONIZE,    // nothing
-  TT_BEGIN_TRACE,    // the call's values -> trace id, and a stand-in for each tensor on the device
-  TT_END_TRACE,      // values: the decomposition's results
-  TT_ABANDON_TRACE,  // whether it is a refusal, its text: empty if there is no decomposition
-  TT_FALL_BACK,      // the reason's text
-  TT_END_FALL_BACK,  // the reason's text, the nanoseconds that it took
-  TT_DRAW_KEY,       // nothing -> the next key of the generator
-  TT_MEMORY_STATS,   // whether to reset the peak -> a memory record
-  TT_EVENT,          // an action, the event's handle -> what the action gives
-  TT_JOIN,           // a join record, the job's ranks -> group id
-  TT_LEAVE,          // group id -> whether its peers are still in use
-  TT_COLLECT,        // a collect record, values: inputs, outputs
-  TT_POST,           // a post record -> the messages that are due, as a list of ints
-  TT_NOTE_ROLES,     // whether a step ends, values: parameters, gradients, optimizer state
-  TT_STEP,           // an action, the step's id -> what the action gives
+  TT_DEFINE,          // the schema's text -> op id, whether it heeds the settings for precision
+  TT_CALL,            // values -> one tagged value for each result
+  TT_ALLOCATE,        // bytes -> storage handle
+  TT_RESIZE,          // storage handle, bytes
+  TT_UPLOAD,          // values: one tensor. Whether not to block. `data` is in row-major order
+  TT_DOWNLOAD,        // the same -> a ticket, if it is not yet done
+  TT_AWAIT_DOWNLOAD,  // a ticket or zero -> the ticket up to which all are done
+  TT_SYNCHRONIZE,     // nothing
+  TT_BEGIN_TRACE,     // the call's values -> trace id, and a stand-in for each tensor on the device
+  TT_END_TRACE,       // values: the decomposition's results
+  TT_ABANDON_TRACE,   // whether it is a refusal, its text: empty if there is no decomposition
+  TT_FALL_BACK,       // the reason's text
+  TT_END_FALL_BACK,   // the reason's text, the nanoseconds that it took
+  TT_DRAW_KEY,        // nothing -> the next key of the generator
+  TT_MEMORY_STATS,    // whether to reset the peak -> a memory record
+  TT_EVENT,           // an action, the event's handle -> what the action gives
+  TT_JOIN,            // a join record, the job's ranks -> group id
+  TT_LEAVE,           // group id -> whether its peers are still in use
+  TT_COLLECT,         // a collect record, values: inputs, outputs
+  TT_POST,            // a post record -> the messages that are due, as a list of ints
+  TT_NOTE_ROLES,      // whether a step ends, values: parameters, gradients, optimizer state
+  TT_STEP,            // an action, the step's id -> what the action gives
   TT_FIND_VOID,  // values: a list of tensors -> for each, whether a failure has left it no values
   TT_GRAPH,      // an action, the graph's id -> what the action gives
   TT_SHARE,    // values: one tensor -> an id and its storage's address, if the host can reach that
@@ -166,6 +167,8 @@ enum {
   TT_BACKLOG_ADDED,
   // Not zero while Go is sure to look at the backlog soon.
   TT_BACKLOG_IS_WATCHED,
+  // The size from which the line that made a storage is noted.
+  TT_BACKLOG_LARGE_BYTES,
   // Any thread may add a free. The rest is Go's permit for calls and allocations, which holds for
   // one caller. The thread is zero if there is none.
   TT_BACKLOG_THREAD,
@@ -188,6 +191,7 @@ enum { TT_MOST_ENTRY_WORDS = 65536, TT_LAST_OWN_HANDLE = 65536 };
 // The first word of an entry, with those that follow it. From the last on, it is a prediction's id.
 enum {
   TT_FREED,      // storage handle
+  TT_MADE_AT,    // storage handle, site
   TT_ALLOCATED,  // bytes, storage handle
   TT_PREDICTED,  // site, the generator's seed and offset, the handles of the new storages, places
 };

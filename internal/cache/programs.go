@@ -17,14 +17,17 @@ type Programs struct {
 	compilers chan struct{}
 	// unfinished holds every entry whose build may not have finished.
 	unfinished []*Entry
+	// Code sums that of the executables which have been built and not freed.
+	Code atomic.Int64
 }
 
 // Built is the outcome of compiling or loading a program.
 type Built struct {
 	Executable *pjrt.Executable
 	Err        error
-	// Temporaries is the memory that a launch needs beside its inputs and outputs, in bytes.
-	Temporaries int
+	// Temporaries is the memory that a launch needs beside its inputs and outputs, in bytes. Code is what
+	// the executable itself takes of the device's.
+	Temporaries, Code int
 	// CompileTime is zero for an executable that was loaded.
 	CompileTime time.Duration
 	// Finish, if set, runs once launches have been let go ahead.
@@ -38,10 +41,11 @@ type Entry struct {
 	// Source is for callers of Get to note what the entry was built from.
 	Source Key
 
-	ready, finished chan struct{}
-	executable      *pjrt.Executable
-	temporaries     int
-	err             error
+	ready, finished   chan struct{}
+	executable        *pjrt.Executable
+	temporaries, code int
+	owner             *Programs
+	err               error
 	// holders counts the cache, the compilation, and the launches that use the entry.
 	holders atomic.Int32
 }
@@ -65,7 +69,7 @@ func (c *Programs) Get(key []byte, build func() Built) (entry *Entry, hit bool) 
 	if hit {
 		entry.Release()
 	}
-	entry = &Entry{ready: make(chan struct{}), finished: make(chan struct{})}
+	entry = &Entry{owner: c, ready: make(chan struct{}), finished: make(chan struct{})}
 	entry.holders.Store(3)
 	c.entries.Put(key, entry)
 	c.unfinished = append(c.Unfinished(), entry)
@@ -74,6 +78,8 @@ func (c *Programs) Get(key []byte, build func() Built) (entry *Entry, hit bool) 
 		built := build()
 		<-c.compilers
 		entry.executable, entry.temporaries, entry.err = built.Executable, built.Temporaries, built.Err
+		entry.code = built.Code
+		c.Code.Add(int64(built.Code))
 		entry.CompileTime.Store(int64(built.CompileTime))
 		close(entry.ready)
 		if built.Finish != nil {
@@ -125,5 +131,6 @@ func (e *Entry) Temporaries() int { return e.temporaries }
 func (e *Entry) Release() {
 	if e.holders.Add(-1) == 0 && e.executable != nil {
 		e.executable.Destroy()
+		e.owner.Code.Add(-int64(e.code))
 	}
 }

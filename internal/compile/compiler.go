@@ -117,6 +117,14 @@ func (c *Compiler) Building() []*cache.Entry {
 	return c.programs.Unfinished()
 }
 
+// CodeBytes returns the device memory that executables take. It waits for those that are being built, so that timing has no say.
+func (c *Compiler) CodeBytes() int {
+	for _, entry := range c.Building() {
+		<-entry.Ready()
+	}
+	return int(c.programs.Code.Load())
+}
+
 // Stop makes the builds that have not begun fail with ErrStopping.
 func (c *Compiler) Stop() {
 	c.stopping.Store(true)
@@ -147,7 +155,9 @@ func (c *Compiler) build(p *program.Program) (built cache.Built) {
 		if err != nil {
 			c.memoryFailed(err)
 		}
-		built.Temporaries = memory.Temporaries
+		if built.Temporaries = memory.Temporaries; !c.Target.IsOnHost {
+			built.Code = memory.Code
+		}
 	}
 	if built.CompileTime > 0 {
 		c.OnBuilt("compile", p, start)

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/tape"
 )
 
@@ -21,11 +22,10 @@ type arrears struct {
 	exist atomic.Bool
 }
 
-// cannotBeUndone reports whether an earlier launch of the job's batch has been donated a buffer for one of the job's calls.
-func (q *Queue) cannotBeUndone(j *job) bool {
-	b := j.Batch
+// cannotBeUndone reports whether an earlier launch of a batch has been donated a buffer for a call.
+func (q *Queue) cannotBeUndone(b *outcome.Batch, call tape.Position) bool {
 	// A check in doubt or another rank cannot wait for a later try.
-	return slices.Min(j.Calls) <= q.donatedThrough && !b.IsDoubtful && !q.hasCollectives
+	return call <= q.donatedThrough && !b.IsDoubtful && !q.hasCollectives
 }
 
 // owe keeps a job for later.
@@ -50,9 +50,16 @@ func (q *Queue) repay() error {
 	defer a.lock.Unlock()
 	for len(a.jobs) > 0 {
 		j := a.jobs[0]
-		if j.IsRepadding() {
+		var err error
+		switch {
+		case j.Recomputes:
+			err = q.recompute(j)
+		case j.IsUpkeep():
 			j.err = q.runRepadding(j)
-		} else if err := q.runAll(j); err != nil {
+		default:
+			err = q.runAll(j)
+		}
+		if err != nil {
 			return errInArrears(err)
 		}
 		if j.state == running {

@@ -65,7 +65,7 @@ func isSmallInteger(t hlo.Type) bool { return !t.DType.IsInexact() && t.Bytes() 
 // integersOf returns a launch for those of another's outputs that follow from known integers alone, or nil. A model may read one to
 // choose its way, as Transformers does to learn whether attention needs a mask, and a zero would have the wrong way planned.
 func (d *Dry) integersOf(l *outcome.Launch) *outcome.Launch {
-	if !d.KeepsIntegers || l.IsRepadding() || !slices.ContainsFunc(l.Program.Results, isSmallInteger) {
+	if !d.KeepsIntegers || l.IsUpkeep() || !slices.ContainsFunc(l.Program.Results, isSmallInteger) {
 		return nil
 	}
 	var work tape.Work

@@ -90,7 +90,7 @@ func (j *job) mustFollow(earlier *job) bool {
 		return true
 	case earlier.RunsOnHost():
 		usesMemory := func(each *job) bool {
-			return slices.ContainsFunc(each.Inputs, func(c *tape.Cell) bool { return c == earlier.Inputs[0] || c == earlier.Outputs[0] })
+			return slices.ContainsFunc(each.Inputs, func(c *tape.Cell) bool { return c == earlier.Inputs[0] || slices.Contains(earlier.Outputs, c) })
 		}
 		return j.Collective != nil || slices.ContainsFunc(j.members(), func(each *job) bool { return usesMemory(each) || slices.ContainsFunc(each.batch, usesMemory) })
 	}
@@ -119,7 +119,7 @@ func (q *Queue) admitBatch(jobs []*job) {
 	q.donatedThrough, q.isOwing, q.hasCollectives = 0, false, slices.ContainsFunc(jobs, func(j *job) bool { return j.Collective != nil })
 	b.Span.Issue(b.Last)
 	for _, j := range jobs {
-		if j.IsRepadding() {
+		if j.IsUpkeep() {
 			continue
 		}
 		j.CheckInputs()
@@ -135,7 +135,7 @@ func (q *Queue) admitBatch(jobs []*job) {
 		failedAt = b.Span.FailedAt()
 		for _, j := range jobs {
 			switch {
-			case j.IsRepadding() || slices.Min(j.Calls) >= b.Span.FailedAt():
+			case j.IsUpkeep() || slices.Min(j.Calls) >= b.Span.FailedAt():
 			case j.Collective != nil:
 				if j.wholeErr != nil && !j.MayRunApart() {
 					b.Span.Fail(j.FirstCollective(), j.wholeErr)
@@ -162,11 +162,20 @@ func (q *Queue) stopped() error {
 func (q *Queue) issue(j *job) (err error) {
 	defer fault.Recover(&err)
 	j.state, j.began = ran, time.Now()
-	if j.IsRepadding() && q.arrears.exist.Load() || j.Collective == nil && q.isOwing {
+	if j.Download != nil {
+		return q.runDownload(j)
+	}
+	if j.IsUpkeep() && q.arrears.exist.Load() || j.Collective == nil && q.isOwing {
 		q.arrears.owe(j)
 		return nil
 	}
-	if j.IsRepadding() {
+	if j.Recomputes {
+		if err := q.recompute(j); err != nil {
+			q.putOff(j, err)
+		}
+		return nil
+	}
+	if j.IsUpkeep() {
 		return q.runRepadding(j)
 	}
 	if j.batch == nil {
@@ -177,7 +186,7 @@ func (q *Queue) issue(j *job) (err error) {
 	}
 	// A call of this batch that is void may need the old value of anything that the others would be donated.
 	hasVoidCalls := j.Batch.Span.FailedAt() <= j.Batch.Last
-	if !hasVoidCalls && q.cannotBeUndone(j) {
+	if !hasVoidCalls && q.cannotBeUndone(j.Batch, slices.Min(j.Calls)) {
 		if err := q.runAll(j); err != nil {
 			j.Batch.Span.FailLate(errInArrears(err))
 			q.isOwing = true
@@ -200,25 +209,6 @@ func (q *Queue) launch(j *job) (err error) {
 		j.state = running
 	}
 	return err
-}
-
-// runRepadding runs a change of padding. That is a value's only copy, so the host makes it if nothing else can.
-func (q *Queue) runRepadding(j *job) (err error) {
-	for _, input := range j.Inputs {
-		err = cmp.Or(err, input.Err)
-	}
-	if err = cmp.Or(err, j.refusal, q.stopped()); err != nil {
-		return err
-	}
-	if j.entry != nil {
-		if j.executable, err = q.admit(j.Launch, j.entry); err == nil {
-			err = q.launch(j)
-		}
-		if err == nil {
-			return nil
-		}
-	}
-	return repad(q.Hardware, j.Inputs[0], j.Outputs[0], j.Uploaded)
 }
 
 // settleCells ends a launch's holds. If it was not issued, its outputs carry the reason to every use.
@@ -259,7 +249,9 @@ func (q *Queue) await(j *job) (err error) {
 // noteEnd gives the failure of a job that has been issued to its thread, and ends the batch after its last job.
 func (j *job) noteEnd(err error) {
 	switch b := j.Batch; {
-	case j.IsRepadding():
+	case j.Download != nil && err != nil:
+		b.Span.FailLate(err)
+	case j.IsUpkeep():
 		// Whatever uses its output finds the error there.
 	case err != nil && j.RunsOnHost() && b.IsOneCall:
 		// Nothing has overtaken it: see mustFollow.

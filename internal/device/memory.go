@@ -7,12 +7,14 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/dustin/go-humanize"
 
 	"torchtpu-go/internal/cache"
 	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/pjrt"
+	"torchtpu-go/internal/program"
 )
 
 // LimitVariable lets the user lower the limit.
@@ -29,7 +31,7 @@ type budget struct {
 	peak atomic.Int64
 }
 
-// newBudget takes the host's memory if the plugin does not say what the device has.
+// newBudget takes the memory of the host, or of the process's container, if the plugin does not say what the device has.
 func newBudget(hardware pjrt.Device, usersLimit int) (*budget, error) {
 	stats, err := hardware.MemoryStats()
 	if err != nil {
@@ -40,6 +42,10 @@ func newBudget(hardware pjrt.Device, usersLimit int) (*budget, error) {
 		var host syscall.Sysinfo_t
 		_ = syscall.Sysinfo(&host)
 		b.Total = int(host.Totalram) * int(host.Unit)
+		// It is an error to be in no container, or in one with no limit.
+		if limit, err := memlimit.FromCgroup(); err == nil && limit < uint64(b.Total) {
+			b.Total = int(limit)
+		}
 	}
 	if usersLimit < b.Total {
 		b.Total, b.advice = usersLimit, b.advice+" That limit is set by "+LimitVariable+"."
@@ -78,12 +84,20 @@ func (b *budget) admit(launch *outcome.Launch, entry *cache.Entry) (*pjrt.Execut
 	if err != nil {
 		return nil, classify(err)
 	}
-	if launch.Bytes+entry.Temporaries() > b.Limit() {
-		_, outputs, donated := launch.Program.Bytes()
-		wanted := fmt.Sprintf("%s for the results and temporaries of %s", size(outputs-donated+entry.Temporaries()), cmp.Or(strings.Join(launch.Program.Ops(), ", "), "a view"))
-		return nil, b.exceeded(wanted, launch.Bytes-outputs+donated)
+	if err := b.Refusal(launch.Program, launch.Bytes, entry.Temporaries()); err != nil {
+		return nil, err
 	}
 	return executable, nil
+}
+
+// Refusal returns an error unless a program's temporaries fit beside what is held while it runs.
+func (b *budget) Refusal(p *program.Program, held, temporaries int) error {
+	if held+temporaries <= b.Limit() {
+		return nil
+	}
+	_, outputs, donated := p.Bytes()
+	wanted := fmt.Sprintf("%s for the results and temporaries of %s", size(outputs-donated+temporaries), cmp.Or(strings.Join(p.Ops(), ", "), "a view"))
+	return b.exceeded(wanted, held-outputs+donated)
 }
 
 // count adds a launch that fits to the peak. That is done once, by whoever first knows that it fits.

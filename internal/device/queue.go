@@ -200,7 +200,8 @@ func (q *Queue) mayIssue() bool {
 	if q.issued >= most {
 		most, limit = mostLightInFlight, min(limit, inFlight[0].Bytes+lightBytes)
 	}
-	return q.issued < most && !slices.ContainsFunc(inFlight, j.mustFollow) && (q.issued < leastInFlight || j.fitsBeside(inFlight, limit))
+	return q.issued < most && !slices.ContainsFunc(inFlight, j.mustFollow) &&
+		(q.issued == 0 || q.issued < leastInFlight && !j.IsTight || j.fitsBeside(inFlight, limit))
 }
 
 func (q *Queue) next() *job {

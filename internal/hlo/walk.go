@@ -39,6 +39,20 @@ func (f *Func) walk(yield func(Instr) bool) bool {
 	return true
 }
 
+// Needs says of each parameter whether any of some results depends on it.
+func (f *Func) Needs(results []int) []bool {
+	isNeeded := make([]bool, len(f.instrs))
+	for _, i := range results {
+		isNeeded[f.results[i]] = true
+	}
+	for id := len(f.instrs) - 1; id >= 0; id-- {
+		for _, operand := range f.instrs[id].operands {
+			isNeeded[operand] = isNeeded[operand] || isNeeded[id]
+		}
+	}
+	return Pick(isNeeded, f.params)
+}
+
 // Producer returns the instruction that defines x, and its operands.
 func (x Value) Producer() (Instr, []Value) {
 	in := Instr{&x.b.f, x.id}

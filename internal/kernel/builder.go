@@ -48,3 +48,20 @@ func (b *Builder) Kernel(outputs ...hlo.Value) *Kernel {
 	k.Func, k.Name = b.Finish(slices.Concat(outputs, b.failures)...), cmp.Or(k.Name, viewName)
 	return k.sealed()
 }
+
+// Only returns a kernel for some of the outputs, which checks nothing. It takes all of the numbers, and the operands whose places it lists.
+func (k *Kernel) Only(outputs []int) (_ *Kernel, operands []int) {
+	b := Builder{Label: k.Label, IsLarge: k.IsLarge, Place: k.Place}
+	args, isNeeded, place := make([]hlo.Value, len(k.Params)), k.Func.Needs(outputs), 0
+	for i, t := range k.Params {
+		if k.Roles[i] == Operand && !isNeeded[i] {
+			args[i] = b.Zeros(t.DType, t.Dims...)
+		} else if args[i] = b.Input(k.Roles[i], t); k.Roles[i] == Operand {
+			operands = append(operands, place)
+		}
+		if k.Roles[i] == Operand {
+			place++
+		}
+	}
+	return b.Kernel(hlo.Pick(b.Inline(k.Func, args...), outputs)...), operands
+}

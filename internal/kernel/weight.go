@@ -17,12 +17,15 @@ type Weight struct {
 	Instructions int
 	// Work is counted in bytes.
 	Work int
+	// Bytes sums the results of all instructions. XLA's temporaries are most often a small part of that.
+	Bytes int
 	// HasProducts says that there is a matmul or a convolution.
 	HasProducts bool
 }
 
 func (w *Weight) Add(other Weight) {
 	w.Instructions, w.Work, w.HasProducts = w.Instructions+other.Instructions, w.Work+other.Work, w.HasProducts || other.HasProducts
+	w.Bytes += other.Bytes
 }
 
 // Weight needs the recording lock.
@@ -32,6 +35,9 @@ func (k *Kernel) Weight() Weight {
 	}
 	k.weight = &Weight{}
 	for in := range k.Func.Walk() {
+		for _, t := range in.Results() {
+			k.weight.Bytes += t.Bytes()
+		}
 		if k.weight.Instructions++; slices.Contains(products, in.Name()) {
 			// The sizes of the two factors and of the result multiply to the square of the products.
 			operands := in.Operands()
@@ -46,4 +52,9 @@ func (k *Kernel) Weight() Weight {
 		}
 	}
 	return *k.weight
+}
+
+// MayFuse reports whether XLA may compute the kernel's results within their users, and never store them. It needs the recording lock.
+func (k *Kernel) MayFuse() bool {
+	return slices.Contains(k.Roles, Operand) && !k.Weight().HasProducts && k.Collective == nil
 }

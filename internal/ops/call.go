@@ -53,7 +53,7 @@ func (d *Dispatcher) Call(request *wire.Request, r Recorder, reply *wire.Reply, 
 			return measure, nil
 		}
 		if template := in.choose(args); template != nil && !in.needsProbe(template, args) && !in.needsResize(template, args) {
-			in.begin(template.NewBytes())
+			in.begin(template.NewBytes(), template)
 			in.recordWhole(template, args)
 			in.predict(args, template)
 		}
@@ -75,10 +75,12 @@ func (in *invocation) recordWhole(template *aten.Template, args aten.Args) {
 }
 
 // begin comes once a call is sure to be recorded, if its new tensors fit. It tells the steps of the call.
-func (in *invocation) begin(newBytes int) {
-	in.recorder.Reserve(newBytes)
+// template is nil unless the call has just one.
+func (in *invocation) begin(newBytes int, template *aten.Template) {
+	mayFuse := newBytes > 0 && template != nil && template.Kernel != nil && template.Chain == nil && template.Kernel.MayFuse()
 	steps, kind := in.tape.Steps, in.op.Kind
 	if in.InBackward || in.tape.Transaction != 0 || in.tape.Span == nil {
+		in.recorder.Reserve(newBytes, mayFuse)
 		steps.GoOn()
 		return
 	}
@@ -94,6 +96,8 @@ func (in *invocation) begin(newBytes int) {
 	if weight == nil && last != nil && in.op.endsInWeight && !steps.HasComputed(last.Value()) {
 		weight = last
 	}
+	// The links of a forward graph need not have all of their results at once.
+	in.recorder.Reserve(newBytes, mayFuse || template != nil && template.Chain != nil && weight != nil && weight.Value().Edges > 0)
 	switch {
 	case weight != nil:
 		steps.TakeWeight(&weight.LastUse, kind.Hash, weight.Value())

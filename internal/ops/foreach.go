@@ -29,7 +29,7 @@ func (in *invocation) recordEach(args aten.Args) {
 		in.reply.Status = abi.NeedsComposite
 		return
 	}
-	in.begin(newBytesOf(templates))
+	in.begin(newBytesOf(templates), nil)
 	for i, template := range templates {
 		in.record(template, items(i))
 	}

@@ -60,7 +60,7 @@ func (in *invocation) recordInChunks(args aten.Args) bool {
 		chunks = append(chunks, c)
 	}
 
-	in.begin(whole.Bytes())
+	in.begin(whole.Bytes(), nil)
 	part := in.newTensor(in.tape, whole, tensor.ContiguousStrides(whole.Dims), in.reply)
 	for _, c := range chunks {
 		part.Sizes = c.template.Outputs[0].Type.Dims

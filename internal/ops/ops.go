@@ -36,8 +36,8 @@ type Dispatcher struct {
 type Recorder interface {
 	// On returns its tape.
 	On() *tape.Tape
-	// Reserve panics unless new storages fit.
-	Reserve(bytes int)
+	// Reserve panics unless new storages fit. With mayWait, that is not known before they are launched.
+	Reserve(bytes int, mayWait bool)
 	NextKey(*kernel.Generator) uint64
 	EndOp(tape.OpKind)
 	Flush()

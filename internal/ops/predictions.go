@@ -121,7 +121,7 @@ func (d *Dispatcher) Follow(entries []int, r Recorder) (rest []int, err error) {
 		}
 	}
 	// The shim has made sure that the new storages fit.
-	if in.begin(0); !in.op.Foreach {
+	if in.begin(0, nil); !in.op.Foreach {
 		in.recordPredicted(p.templates[0], p.args)
 	} else {
 		items := itemsOf(p.args)

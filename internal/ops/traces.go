@@ -39,7 +39,7 @@ type trace struct {
 type Unrun struct{ *tape.Tape }
 
 func (u Unrun) On() *tape.Tape            { return u.Tape }
-func (Unrun) Reserve(int)                 {}
+func (Unrun) Reserve(int, bool)           {}
 func (Unrun) EndOp(tape.OpKind)           {}
 func (Unrun) Flush()                      {}
 func (Unrun) Alone(_ bool, record func()) { record() }

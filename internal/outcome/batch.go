@@ -76,7 +76,7 @@ func (b *Batch) AddSpare(v *tape.Value, c *tape.Cell) {
 func (b *Batch) add(w tape.Write) {
 	held := write{Write: w}
 	if old := w.Old; old != nil {
-		if old.Cell != nil {
+		if old.IsResident() {
 			held.cell = old.Cell.Use()
 		}
 		old.Release()

@@ -121,6 +121,9 @@ func (j *Journal) retentionOf(w *tape.Write, b *Batch) (kept *tape.Value, doubt 
 	from, _ := slices.BinarySearch(j.doubts, since+1)
 	to, _ := slices.BinarySearch(j.doubts, w.At+1)
 	switch {
+	case w.Old != nil && w.Old.IsDropped():
+		// It has no buffer that a batch could hold.
+		return w.Old, b, true
 	case to-from == 1 && j.lastDoubt <= since && w.Next.IsRestoring && j.Transaction == 0:
 		return w.Next, b, true
 	case to > from:

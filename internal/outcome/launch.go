@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"slices"
 
+	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/kernel"
 	"torchtpu-go/internal/program"
 	"torchtpu-go/internal/tape"
@@ -15,10 +16,17 @@ import (
 
 // Launch is one run of a program on cells. Whoever issues it must release its inputs and outputs.
 type Launch struct {
-	// Program is nil for a launch that copies its one input to a cell with other padding, by way of the host.
-	// Uploaded then holds its bytes, if the host has kept them.
+	// Program is nil for a Download, and for a launch that copies its one input to a cell with other padding, by way of
+	// the host. Uploaded then holds its bytes, if the host has kept them.
 	Program  *program.Program
 	Uploaded []byte
+	Download *Download
+	// Recomputes marks a launch that fills the cells of dropped values again. Its Calls are those that first made them.
+	// NeededBy is the first call that waits for it, or zero for a read.
+	Recomputes bool
+	NeededBy   tape.Position
+	// IsTight says that memory may not suffice for it and the launch before it together.
+	IsTight bool
 	// Exact is the program before any padding, and Sites holds the site of each of its kernels.
 	Exact           *program.Program
 	Sites           []int32
@@ -78,11 +86,22 @@ type Overwritten struct {
 	Value *tape.Value
 }
 
-// IsRepadding reports whether the launch only changes a value's padding. That is no call's work, so no failure makes it void.
-func (l *Launch) IsRepadding() bool { return l.Calls == nil && l.Parts == nil }
+// Download is a copy to the host that Python does not wait for.
+type Download struct {
+	Type hlo.Type
+	// Data is the host's memory, which must last until Done is closed.
+	Data []byte
+	At   tape.Position
+	Done chan struct{}
+}
 
-// RunsOnHost reports whether the launch is a collective that needs no program.
-func (l *Launch) RunsOnHost() bool { return l.Collective != nil && l.Collective.RunsOnHost() }
+// IsUpkeep reports whether the launch only moves a value, or computes it again. That is no call's work, so no failure makes it void.
+func (l *Launch) IsUpkeep() bool { return l.Calls == nil && l.Parts == nil || l.Recomputes }
+
+// RunsOnHost reports whether the launch is a download, or a collective that needs no program. Later launches may overtake it.
+func (l *Launch) RunsOnHost() bool {
+	return l.Download != nil || l.Collective != nil && l.Collective.RunsOnHost()
+}
 
 // MarkTaken notes that the launch has been given the buffers that it was to be donated.
 func (l *Launch) MarkTaken() {
@@ -137,7 +156,7 @@ func (l *Launch) CheckInputs() {
 // ApplyFlags fails the first call of a launch that has ended, if its flags show a failed check or its inputs have turned out
 // to be void. Earlier launches must have had their turn. If the flags could not be read, each check in doubt fails with err.
 func (l *Launch) ApplyFlags(flags []byte, err error) {
-	if l.IsRepadding() {
+	if l.IsUpkeep() {
 		return
 	}
 	// A check on a void operand has seen made-up values, so the operand's own error comes first.

@@ -85,8 +85,11 @@ func (f footprint) advisor(report *Report, peakAt int) advisor {
 	return a
 }
 
-func (a advisor) peakAfter(c change) (peak int) {
-	batch, part, extra := 1/float64(int(1)<<c.batchHalvings), 1.0, 0.0
+func (a advisor) peakAfter(c change) int { return a.peakAt(c, 1/float64(int(1)<<c.batchHalvings)) }
+
+// peakAt is peakAfter for a batch of so many times the script's.
+func (a advisor) peakAt(c change, batch float64) (peak int) {
+	part, extra := 1.0, 0.0
 	if c.shardedOver.Generation != nil {
 		part = float64(a.shards) / float64(c.shardedOver.Ranks())
 		if a.shards == 1 {

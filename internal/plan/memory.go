@@ -56,6 +56,10 @@ func (f footprint) held(weight func(*block) float64) []int {
 			bytes := int(weight(b) * float64(f.bytes[i]))
 			changes[b.device][begin] += bytes
 			changes[b.device][end] -= bytes
+			if _, isDropped := f.dropped[b]; isDropped {
+				changes[b.device][begin+1] -= bytes
+				changes[b.device][b.firstUse] += bytes
+			}
 		}
 	}
 	held, sums := make([]int, len(f.launches)+1), make([]int, len(changes))
@@ -100,6 +104,9 @@ func (f footprint) peak(held []int) (peak cost.Bytes, at int) {
 // liveAt visits the blocks that are held at a moment.
 func (f footprint) liveAt(moment int, visit func(b *block, bytes int)) {
 	for i, b := range f.blocks {
+		if _, isDropped := f.dropped[b]; isDropped && b.born < moment && moment < b.firstUse {
+			continue
+		}
 		if begin, end := f.span(b); begin <= moment && moment < end && b.device == f.deviceAt(moment) {
 			visit(b, f.bytes[i])
 		}

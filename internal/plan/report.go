@@ -50,6 +50,10 @@ type Report struct {
 	Estimate
 	Memory int   `json:"hbm_bytes"`
 	AtPeak Split `json:"peak_split"`
+	// RecomputedBytes is what the last step drops and computes again in order to fit.
+	RecomputedBytes int `json:"recomputed_bytes"`
+	// LargestBatch is nil unless the script trains.
+	LargestBatch *LargestBatch `json:"largest_batch"`
 	// WouldFit names the TPUs that have room, and Advice the changes that would make room, if this one has not.
 	WouldFit list[string] `json:"would_fit"`
 	Advice   list[Advice] `json:"advice"`
@@ -82,6 +86,8 @@ type weighing struct {
 	costs map[*collected]weighed
 	// findings holds what the checker says of each program.
 	findings map[*collected][]tpu.Finding
+	// dropped holds the blocks that are computed again for their backward pass, with what that costs.
+	dropped map[*block]again
 }
 
 // Reports weighs the run against each slice of a request that it answers for. A distributed script has other programs
@@ -135,7 +141,7 @@ func (r *Run) weigh(e Estimator, slice tpus.Slice, script Script, progress *Prog
 		}
 		return nil
 	})
-	w := weighing{r, script, slice, map[*collected]weighed{}, map[*collected][]tpu.Finding{}}
+	w := weighing{r, script, slice, map[*collected]weighed{}, map[*collected][]tpu.Finding{}, nil}
 	for i, p := range r.programs {
 		w.costs[p], w.findings[p] = costs[i], findings[i]
 	}
@@ -149,6 +155,7 @@ func (w weighing) report(estimator string, price float64, events []explain.Event
 		Estimate: Estimate{Estimator: estimator},
 	}
 	w.addPrograms(report)
+	w.dropped = w.addRecomputation(report)
 	w.addTime(report, price)
 	w.addMemory(report)
 	for _, event := range events {

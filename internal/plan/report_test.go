@@ -29,7 +29,7 @@ func onV5e(t *testing.T) weighing {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return weighing{NewRun(), script, slice, map[*collected]weighed{}, map[*collected][]tpu.Finding{}}
+	return weighing{NewRun(), script, slice, map[*collected]weighed{}, map[*collected][]tpu.Finding{}, nil}
 }
 
 func (w weighing) add(c weighed, names string, sites ...int32) *collected {

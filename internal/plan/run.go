@@ -16,8 +16,10 @@ const settlingSteps = 3
 type Run struct {
 	Collector
 	ledger
-	compiles *explain.Compiles
-	launches []launched
+	// Recomputes says that a step which does not fit would drop what it has saved.
+	Recomputes bool
+	compiles   *explain.Compiles
+	launches   []launched
 	// stepEnds holds the number of launches by the end of each optimizer step.
 	stepEnds []int
 	// recent holds the moment of each launch that may yet be merged.

@@ -160,6 +160,12 @@ func (r *Report) sections() []section {
 		{"", fmt.Sprintf("parameters %s, gradients %s, optimizer state %s, the rest %s",
 			size(r.AtPeak.Parameters), size(r.AtPeak.Gradients), size(r.AtPeak.State), size(r.AtPeak.Rest)), r.LargestLines},
 	}
+	if r.RecomputedBytes > 0 {
+		sections = append(sections, section{"Recomputes", size(r.RecomputedBytes) + " of activations in each step, which the peak and the time count", nil})
+	}
+	if r.LargestBatch != nil {
+		sections = append(sections, section{"Batch", r.LargestBatch.sentence(), nil})
+	}
 	sections = append(sections, r.timeSections()...)
 	if len(r.RecipeFlags) > 0 {
 		sections = append(sections, section{"Flags", fmt.Sprintf("published recipes set LIBTPU_INIT_ARGS=%q", strings.Join(r.RecipeFlags, " ")), nil})

@@ -20,7 +20,7 @@ type StepTime struct {
 	BoundBy     string     `json:"bound_by"`
 	ByKind      TimeByKind `json:"seconds_by_kind"`
 	FLOPs       float64    `json:"flops_per_step"`
-	// RecomputedFLOPs is the part of those that checkpoints do a second time, which ShareOfPeak leaves out.
+	// RecomputedFLOPs is the part of those that is done a second time, which ShareOfPeak leaves out.
 	RecomputedFLOPs float64 `json:"recomputed_flops_per_step"`
 	ShareOfPeak     float64 `json:"share_of_peak_flops"`
 	// LowerPrecisions is empty if float32 matmuls and convolutions cost the step next to nothing.
@@ -78,6 +78,13 @@ func (w weighing) addTime(report *Report, price float64) {
 			if seconds := share.Seconds.Total(); seconds > 0 {
 				lines.add(site, op, seconds/modelled*c.Seconds.Total())
 			}
+		}
+	}
+	for _, b := range w.blocks {
+		if again, isDropped := w.dropped[b]; isDropped && begin <= b.born && b.born < end {
+			t.FLOPs, t.RecomputedFLOPs, t.ByKind.Seconds = t.FLOPs+again.flops, t.RecomputedFLOPs+again.flops, t.ByKind.Plus(again.Seconds, 1)
+			lines.add(b.site, b.op, again.Total())
+			report.RecomputedBytes += b.Bytes()
 		}
 	}
 	onDevice := t.ByKind.Total()

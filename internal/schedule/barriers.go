@@ -35,3 +35,46 @@ func (p *planner) cutBeforePartialWrites() {
 			slices.ContainsFunc(earlier, func(i int) bool { return slices.Contains(p.Nodes[i].Operands, old) })
 	})
 }
+
+// cutToFit divides the programs of a step that is short of memory. Only whole launches can have their results dropped, and a launch
+// needs all of its dropped inputs at once. It cuts only before a matmul or a convolution, so that it has nothing stored that would be fused.
+func (p *planner) cutToFit() {
+	if p.Room == 0 {
+		return
+	}
+	p.findLastUses()
+	lastNode := make([]int, len(p.Facts))
+	for i := range p.Nodes {
+		for _, operand := range p.Nodes[i].Operands {
+			if p.isLive[i] {
+				lastNode[operand] = i
+			}
+		}
+	}
+	var parts [][]int
+	for _, part := range p.parts {
+		begin, bytes, isCounted := 0, 0, map[program.ID]bool{}
+		for place, i := range part {
+			n := &p.Nodes[i]
+			if bytes > p.Room && n.Kernel.Weight().HasProducts {
+				parts, begin, bytes = append(parts, part[begin:place]), place, 0
+				clear(isCounted)
+			}
+			for _, id := range n.Operands {
+				switch {
+				case p.Facts[id].IsDropped && !isCounted[id]:
+					bytes, isCounted[id] = bytes+p.Types[id].Bytes(), true
+				case p.Facts[id].Stored == nil && isCounted[id] && lastNode[id] == i && p.lastUse[id] != forever:
+					bytes, isCounted[id] = bytes-p.Types[id].Bytes(), false
+				}
+			}
+			for id := n.First; id < n.End(); id++ {
+				if p.lastUse[id] != never {
+					bytes, isCounted[id] = bytes+p.Types[id].Bytes(), true
+				}
+			}
+		}
+		parts = append(parts, part[begin:])
+	}
+	p.parts = parts
+}

@@ -48,6 +48,8 @@ type Policy struct {
 	PinsStarts bool
 	// IsOneCall says that the work happens whole or not at all.
 	IsOneCall bool
+	// Room, unless it is zero, is the most bytes that a program should keep for later, or need computed again.
+	Room int
 	// Options are the user's, for XLA.
 	Options map[string]string
 
@@ -107,6 +109,7 @@ var passes = []pass{
 	{"regroup lists", eager, (*planner).regroupLists},
 	{"cut at collectives", launched | Layers, (*planner).cutAtCollectives},
 	{"cut before partial writes", launched, (*planner).cutBeforePartialWrites},
+	{"cut to fit", launched, (*planner).cutToFit},
 	{"make programs", every, (*planner).makePrograms},
 	{"pad", launched, (*planner).pad},
 	{"pack numbers", launched | Whole, (*planner).packNumbers},

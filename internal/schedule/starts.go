@@ -55,9 +55,14 @@ func (p *planner) pinStarts() {
 	}
 	for i := range p.Launches {
 		l := &p.Launches[i]
-		key := l.Program.Digest()
-		s, _ := p.history.starts.At(key[:], p.stepOf(l))
-		s.Note(l.Program, l.Numbers)
-		l.Program = s.Pinned(*l.Program)
+		l.Program = p.history.Pin(l.Program, l.Numbers, p.stepOf(l))
 	}
+}
+
+// Pin notes a launch's starts, and returns its program with those that have never changed as constants.
+func (h *History) Pin(p *program.Program, numbers []byte, step int) *program.Program {
+	key := p.Digest()
+	s, _ := h.starts.At(key[:], step)
+	s.Note(p, numbers)
+	return s.Pinned(*p)
 }

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"math"
 	"time"
 
 	"torchtpu-go/internal/abi"
@@ -50,12 +51,28 @@ func newBacklog(c core, settings *settings, shares *shares) *backlog {
 // UseBacklog must be given the shared memory, all zeros, before the first request.
 func (b *backlog) UseBacklog(words []int) {
 	b.shared, b.backend.CatchUp = words, func() { b.catchUp(b.revoke) }
+	b.noteLimit()
 	b.watch = time.AfterFunc(watchDelay, func() { b.quietly(func() { b.catchUp(func() { b.shared.SetWatched(false) }) }) })
 	go func() {
 		for range b.handed {
 			b.quietly(b.recordHanded)
 		}
 	}()
+}
+
+// To find the line of a call takes Python some microseconds, so that is done only for tensors that take this share of the
+// memory. Any op on one of those takes a chip far longer.
+const largeShare = 512
+
+// noteLimit tells the shim which tensors are large.
+func (b *backlog) noteLimit() {
+	least := math.MaxInt
+	for _, d := range b.backend.Streams {
+		least = min(least, d.Queue.Limit())
+	}
+	b.shared.Lock()
+	defer b.shared.Unlock()
+	b.shared.SetLargeBytes(max(least/largeShare, 1))
 }
 
 // Watch is torchtpu_watch.
@@ -163,6 +180,9 @@ func (b *backlog) recordFrom(entries *[]int) {
 		case abi.Freed:
 			*entries = entry[2:]
 			b.ops.Storages.Remove(entry[1])
+		case abi.MadeAt:
+			*entries = entry[3:]
+			b.ops.Storages.Get(entry[1]).Site = entry[2]
 		case abi.Allocated:
 			*entries = entry[3:]
 			b.ops.Storages.Put(entry[2], tensor.NewStorage(d.On(), entry[1]))

@@ -27,7 +27,7 @@ type capture struct {
 	groups  []int
 }
 
-func (c *capture) Reserve(bytes int) { c.stream.Reserve(bytes) }
+func (c *capture) Reserve(bytes int, mayWait bool) { c.stream.Reserve(bytes, mayWait) }
 
 // NextKey returns the number of a draw, whose key each replay derives again.
 func (c *capture) NextKey(g *kernel.Generator) uint64 { return c.draws.add(g) }

@@ -102,13 +102,13 @@ func (c client) call(schema string, args ...any) view {
 
 func (c client) put(a bt.Array) view {
 	v := view{handle: c.must(abi.Allocate, 0, plain(4*len(a.Values)), nil).Int()}.reshaped(a.Dims...)
-	c.must(abi.Upload, 0, encode(v), bt.Bytes(a.Values))
+	c.must(abi.Upload, 0, blocking(v), bt.Bytes(a.Values))
 	return v
 }
 
 func (c client) get(v view) bt.Array {
 	data := make([]byte, 4*hlo.Product(v.sizes))
-	c.must(abi.Download, 0, encode(v), data)
+	c.must(abi.Download, 0, blocking(v), data)
 	return bt.Array{Dims: v.sizes, Values: bt.Floats(data)}
 }
 
@@ -116,3 +116,9 @@ const (
 	addSchema = "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"
 	mmSchema  = "aten::mm(Tensor self, Tensor mat2) -> Tensor"
 )
+
+// blocking is the message of a transfer that waits.
+func blocking(v view) message {
+	m := encode(v)
+	return message{append(m.words, 0), m.places}
+}

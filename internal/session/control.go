@@ -4,10 +4,8 @@ import (
 	"fmt"
 	"time"
 
-	"torchtpu-go/internal/abi"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/stream"
-	"torchtpu-go/internal/wire"
 )
 
 // Description says what "tpu" stands for in this process.
@@ -83,38 +81,4 @@ func (c core) SwapTimeline(on bool) []stream.Interval {
 		_ = d.Queue.Idle().Wait(nil)
 	}
 	return c.backend.Timeline.Swap(on)
-}
-
-// CapMemory limits a device to a fraction of its memory, for the work that is recorded from now on.
-func (c core) CapMemory(index int, fraction float64) {
-	c.backend.Flush()
-	queue := c.backend.Streams[index].Queue
-	_ = queue.Idle().Wait(nil)
-	c.backend.Locked(func() { queue.Cap(fraction) })
-}
-
-// memoryStats replies with a memory record. Pending work is launched first, so that its results count,
-// and new programs are waited for, so that their temporaries do.
-func (c core) memoryStats(request *wire.Request, d *stream.Stream, reply *wire.Reply) error {
-	c.backend.Locked(d.FlushAll)
-	if err := d.Queue.AfterAdmissions().Wait(request.Interrupted); err != nil {
-		return err
-	}
-	plugin, err := d.Queue.Hardware.MemoryStats()
-	if err != nil {
-		return err
-	}
-	c.backend.Lock()
-	defer c.backend.Unlock()
-	if resetsPeak := request.Words[0] != 0; resetsPeak {
-		d.Memory.Peak = d.Memory.Held
-		d.Queue.ResetPeak()
-	}
-	held, peak := d.Memory.Held, max(d.Memory.Peak, d.Queue.Peak())
-	memory := [abi.MemoryWords]int{
-		abi.MemoryAllocated: held, abi.MemoryPeakAllocated: peak, abi.MemoryLimit: d.Queue.Limit(),
-		abi.MemoryReserved: max(plugin.Reserved, held), abi.MemoryPeakReserved: max(plugin.PeakReserved, peak),
-	}
-	reply.Add(memory[:]...)
-	return nil
 }

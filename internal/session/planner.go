@@ -38,6 +38,7 @@ func (p *planner) BeginPlan() {
 	p.report = p.observers.BeginReport()
 	p.backend.Locked(func() {
 		p.observers.run = plan.NewRun()
+		p.observers.run.Recomputes = p.backend.Recomputes
 		for _, d := range p.backend.Streams {
 			d.Dry.KeepsIntegers = true
 			p.observers.run.Watch(d.On())

@@ -61,8 +61,9 @@ func Start(machine host.Host) (*Session, error) {
 	s := &Session{core: c, settings: newSettings(c, mode), observers: newObservers(c), events: newEvents(c)}
 	s.planner = &planner{core: c, observers: s.observers}
 	s.groups = newGroups(c, s.settings)
-	s.transfers = &transfers{c, s.settings, s.observers}
+	s.transfers = &transfers{core: c, settings: s.settings, observers: s.observers}
 	s.shares = &shares{transfers: s.transfers, open: map[int]*share{}, attached: map[*tensor.Storage]*share{}}
+	s.transfers.downloads.mustBlock = &s.shares.hasAttached
 	s.graphs = &graphs{core: c, settings: s.settings, groups: s.groups, finished: map[int]*graph{}}
 	s.fallbacks = &fallbacks{core: c, observers: s.observers, areForbidden: fallback == "error", warned: map[string]bool{}}
 	s.backlog = newBacklog(c, s.settings, s.shares)
@@ -121,6 +122,8 @@ func (s *Session) serve(request *wire.Request, reply *wire.Reply) (err error) {
 		return s.transfers.upload(request, d)
 	case abi.Download:
 		return s.transfers.download(request, d, reply)
+	case abi.AwaitDownload:
+		return s.transfers.awaitDownload(request, reply)
 	case abi.Share:
 		return s.shares.share(request, d, reply)
 	case abi.Synchronize:
@@ -157,13 +160,13 @@ func (s *Session) serveAtOnce(request *wire.Request, d *stream.Stream, reply *wi
 		return s.ops.Define(words.Text(), reply)
 	case abi.Allocate:
 		bytes, r := words.Int(), s.recorder(request, d)
-		r.Reserve(bytes)
+		r.Reserve(bytes, false)
 		reply.Add(s.ops.Storages.Add(tensor.NewStorage(r.On(), bytes)))
 		s.permit(request, d)
 	case abi.Resize:
 		storage, bytes := s.ops.Storages.Get(words.Int()), words.Int()
 		if request.Trace == 0 {
-			d.Reserve(bytes - storage.Bytes())
+			d.Reserve(bytes-storage.Bytes(), false)
 		}
 		storage.Resize(bytes)
 	case abi.BeginTrace:

@@ -82,7 +82,7 @@ func (t *shares) newShare(request *wire.Request, d *stream.Stream, view *tensor.
 		// Ops that have been called must not see what the other library writes.
 		d.FlushAll()
 		content = s.storage.Value()
-		if content.Users() == 1 && content.Cell.Type.Equal(content.Type) {
+		if content.Users() == 1 && content.IsResident() && content.Cell.Type.Equal(content.Type) {
 			s.hold(content)
 		}
 		passing = t.beginRead(request, d, content, "")
@@ -131,7 +131,7 @@ func wholeType(view *tensor.View) hlo.Type {
 
 func (s *share) hold(value *tape.Value) {
 	s.value, s.held = value, s.stream.Share(value)
-	value.IsShared = true
+	value.IsShared, value.IsVolatile = true, true
 }
 
 func (s *share) release() {

@@ -19,6 +19,7 @@ type transfers struct {
 	core
 	settings  *settings
 	observers *observers
+	downloads downloads
 }
 
 var uploadKind = tape.NewOpKind("upload", false, false)
@@ -35,6 +36,8 @@ func (t *transfers) viewIn(request *wire.Request, d *stream.Stream) (view tensor
 	return view, to, err
 }
 
+func isNonBlocking(request *wire.Request) bool { return request.Words[len(request.Words)-1] != 0 }
+
 func (t *transfers) upload(request *wire.Request, d *stream.Stream) error {
 	view, to, err := t.viewIn(request, d)
 	if to == nil {
@@ -48,7 +51,16 @@ func (t *transfers) upload(request *wire.Request, d *stream.Stream) error {
 		})
 		return nil
 	}
-	if err := d.Queue.Room().Wait(request.Interrupted); err != nil {
+	t.backend.Locked(func() {
+		if t.captureOn(d) == nil {
+			d.Enter(request.Caller.Caller)
+			err = d.MakeRoomForUpload(cell.Type)
+		}
+	})
+	if err == nil && !isNonBlocking(request) {
+		err = d.Queue.Room().Wait(request.Interrupted)
+	}
+	if err != nil {
 		return err
 	}
 	if err := to.Upload(cell, data); err != nil {
@@ -78,6 +90,10 @@ func (t *transfers) download(request *wire.Request, d *stream.Stream, reply *wir
 	view, from, err := t.viewIn(request, d)
 	if from == nil {
 		return err
+	}
+	if ticket := t.beginDownload(request, d, &view); ticket != 0 {
+		reply.Add(ticket)
+		return nil
 	}
 	if err := t.settings.noteWait(reply, "a copy to the host"); err != nil {
 		return err

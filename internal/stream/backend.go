@@ -9,11 +9,14 @@ import (
 	"sync"
 
 	"torchtpu-go/internal/compile"
+	"torchtpu-go/internal/cost"
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/fault"
+	"torchtpu-go/internal/hlo"
 	"torchtpu-go/internal/host"
 	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/schedule"
+	"torchtpu-go/internal/stablehlo"
 	"torchtpu-go/internal/tape"
 )
 
@@ -38,7 +41,10 @@ type Backend struct {
 	// CatchUp is to record the calls that have been made and not yet recorded.
 	CatchUp func()
 
-	printsSchedules bool
+	// Recomputes lets a step that does not fit drop values.
+	Recomputes bool
+
+	printsSchedules, hasAnnounced bool
 }
 
 // Start connects to the backend that the host asks for.
@@ -55,6 +61,10 @@ func Start(machine host.Host) (*Backend, error) {
 	if err != nil {
 		return nil, err
 	}
+	recomputes, err := machine.Switch(RecomputeVariable, true)
+	if err != nil {
+		return nil, err
+	}
 	merge, err := machine.Keyword("TORCH_TPU_MERGE", "auto", "early")
 	if err != nil {
 		return nil, err
@@ -67,7 +77,7 @@ func Start(machine host.Host) (*Backend, error) {
 		Platform: client.Platform, History: schedule.NewHistory(settings.Verifies), Warnings: make(chan string, 8), printsSchedules: printsSchedules,
 		PolicyOf: func(int) schedule.Policy { return schedule.Policy{} }, Observe: func(*outcome.Launch, device.Submitted) {}, CatchUp: func() {},
 	}
-	b.History.MergesEarly = merge == "early"
+	b.History.MergesEarly, b.Recomputes = merge == "early", recomputes
 	b.Compiler = compile.New(machine, client, settings, func(text string) { b.Warnings <- text })
 	b.Compiler.OnBuilt, b.Counters.compiler, b.Counters.plugin = b.Timeline.add, b.Compiler, client.Plugin()
 	for _, hardware := range client.Devices {
@@ -75,7 +85,13 @@ func Start(machine host.Host) (*Backend, error) {
 		if err != nil {
 			return nil, err
 		}
-		b.Streams = append(b.Streams, newStream(b, q))
+		s := newStream(b, q)
+		if chip := machine.Chip(); b.Compiler.Target.StoresTiles {
+			s.Memory.Tiled = func(t hlo.Type) int {
+				return cost.TiledBytes(stablehlo.Type{DType: t.DType.String(), Dims: t.Dims}, chip)
+			}
+		}
+		b.Streams = append(b.Streams, s)
 	}
 	return b, nil
 }

@@ -16,6 +16,8 @@ import (
 // bind carries a schedule out: it gives each launch its cells, and submits it.
 func (s *Stream) bind(t *thread, planned *schedule.Schedule) {
 	undivided := map[*program.Part]*outcome.Launch{}
+	s.room.planned, s.room.donated = planned, nil
+	defer func() { s.room.planned, s.room.donated = nil, nil }()
 	for i := range planned.Launches {
 		p := &planned.Launches[i]
 		if p.IsIdle() {
@@ -31,15 +33,33 @@ func (s *Stream) bind(t *thread, planned *schedule.Schedule) {
 			}
 		}
 		l.Undivided = undivided[p.Undivided]
-		s.bindInputs(t, l, p.Inputs)
-		s.bindOutputs(l, p.Outputs)
+		inputs, outputs := pick(&s.inputs, s.work.Values, p.Inputs), pick(&s.outputs, s.work.Values, p.Outputs)
+		s.bindInputs(t, l, inputs)
+		isNew, _ := s.makeRoomFor(t, l, inputs)
+		s.bindOutputs(l, outputs)
+		s.remember(t, l, inputs, outputs)
 		dropAll(t, p.Nodes)
-		for _, id := range p.Outputs {
-			s.work.Values[id].Release()
+		for _, v := range outputs {
+			v.Release()
 		}
-		s.submit(t, l)
+		s.submit(t, l, isNew)
+		clear(inputs)
+		clear(outputs)
 	}
+	s.bindDownloads(t, planned.Count)
 }
+
+// pick fills a list that is reused with the values of some IDs.
+func pick(list *[]*tape.Value, values []*tape.Value, ids []program.ID) []*tape.Value {
+	*list = (*list)[:0]
+	for _, id := range ids {
+		*list = append(*list, values[id])
+	}
+	return *list
+}
+
+// between submits launches that belong to no schedule. All of the thread's work must have been cut.
+func (s *Stream) between(t *thread, submit func()) { t.Cut(0, t.Transaction != 0, submit) }
 
 func dropAll(t *thread, nodes []int) {
 	for _, i := range nodes {
@@ -74,46 +94,64 @@ func (s *Stream) launchOf(t *thread, p *schedule.Launch) *outcome.Launch {
 	return l
 }
 
-// bindInputs hands a launch its inputs, padded as its program needs them.
-func (s *Stream) bindInputs(t *thread, l *outcome.Launch, ids []program.ID) {
-	l.Inputs = make([]*tape.Cell, len(ids))
-	for i, id := range ids {
-		v, wanted := s.work.Values[id], l.Program.Inputs[i]
-		if v.Cell.HeldBackBy != t.Thread {
-			s.issueHeldBack(v.Cell)
-		}
-		if !v.Cell.Type.Equal(wanted) {
-			s.repad(t, v, wanted, l)
-		}
-		v.Cell.Age()
-		l.Inputs[i], l.OtherBytes = v.Cell.Use(), l.OtherBytes-wanted.Bytes()
+// bindInputs hands a launch its inputs, computed again if they were dropped, and padded as its program needs them.
+func (s *Stream) bindInputs(t *thread, l *outcome.Launch, values []*tape.Value) {
+	var err error
+	if s.Memory.Dropped > 0 && !l.Recomputes {
+		err = s.restore(t, values, slices.Min(l.Calls))
 	}
-	l.OtherBytes += s.Memory.Held
+	l.Inputs = make([]*tape.Cell, len(values))
+	for i, v := range values {
+		wanted := l.Program.Inputs[i]
+		if !v.IsDropped() {
+			if v.Cell.HeldBackBy != t.Thread {
+				s.issueHeldBack(v.Cell)
+			}
+			if !v.Cell.Type.Equal(wanted) {
+				s.repad(t, v, wanted, l)
+			}
+			v.Cell.Age()
+		}
+		l.Inputs[i], l.OtherBytes = cellOf(v, wanted, err).Use(), l.OtherBytes-s.Memory.SizeOf(wanted)
+	}
+}
+
+// cellOf returns a value's cell. One that is still dropped gets a stand-in, which fails the call that takes it.
+func cellOf(v *tape.Value, wanted hlo.Type, why error) *tape.Cell {
+	if v.IsDropped() {
+		return &tape.Cell{Type: wanted, Err: why}
+	}
+	return v.Cell
 }
 
 // bindOutputs gives a launch's outputs new cells, and retains each value.
-func (s *Stream) bindOutputs(l *outcome.Launch, ids []program.ID) {
-	l.Outputs = make([]*tape.Cell, len(ids))
-	cells, donatedBytes := make([]tape.Cell, len(ids)), 0
-	for i, id := range ids {
+func (s *Stream) bindOutputs(l *outcome.Launch, values []*tape.Value) {
+	l.Outputs, l.OtherBytes = make([]*tape.Cell, len(values)), l.OtherBytes+s.Memory.Held
+	cells, donatedBytes := make([]tape.Cell, len(values)), 0
+	for i, v := range values {
 		cells[i].Type, cells[i].IsFromHost = l.Program.Results[i], l.RunsOnHost()
-		s.work.Values[id].Retain()
-		s.Memory.Occupy(s.work.Values[id], &cells[i])
+		v.Retain()
+		s.Memory.Occupy(v, &cells[i])
 		l.Outputs[i] = cells[i].Hold()
 	}
 	for _, d := range l.Program.Donations {
-		donatedBytes += cells[d.Output].Type.Bytes()
+		donatedBytes += s.Memory.SizeOf(cells[d.Output].Type)
 	}
 	l.Bytes, s.Memory.Allocated = s.Memory.Held-donatedBytes, s.Memory.Allocated-donatedBytes
 	s.Memory.Peak = max(s.Memory.Peak, l.Bytes)
 }
 
-// submit runs in the middle of a cut, so it lets no panic through.
-func (s *Stream) submit(t *thread, l *outcome.Launch) {
+// submit runs in the middle of a cut, so it lets no panic through. isNew says that the launch has had its program built already.
+func (s *Stream) submit(t *thread, l *outcome.Launch, isNew bool) {
 	l.Allocated = s.Memory.Allocated
 	t.Add(l)
-	submitted := s.Device.Submit(l)
-	if l.Program != nil {
+	to := s.Device
+	if l.Recomputes {
+		// A dry run leaves the tensors from before it their values.
+		to = s.Queue
+	}
+	submitted := to.Submit(l)
+	if submitted.Compiles = submitted.Compiles || isNew; l.Program != nil {
 		s.backend.Counters.launches++
 		l.Failure = cmp.Or(l.Failure, fault.Catch(func() { s.backend.Observe(l, submitted) }))
 	}
@@ -162,5 +200,5 @@ func (s *Stream) repad(t *thread, v *tape.Value, wanted hlo.Type, user *outcome.
 	s.Memory.Occupy(v, &tape.Cell{Type: wanted})
 	from.Vacate()
 	l.Outputs = []*tape.Cell{v.Cell.Hold()}
-	s.submit(t, l)
+	s.submit(t, l, false)
 }

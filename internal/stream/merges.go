@@ -18,7 +18,7 @@ func (s *Stream) issue(t *thread, b *outcome.Batch) (isQueued bool) {
 	}
 	for _, l := range b.Launches {
 		// In deterministic mode history may change no bit, and a merged program might sum in another order.
-		if l.IsRepadding() || t.isDeterministic || l.Collective != nil && (l.Group == 0 || b.IsOneCall) {
+		if l.IsUpkeep() || t.isDeterministic || l.Collective != nil && (l.Group == 0 || b.IsOneCall) {
 			s.closeWindow(t)
 			continue
 		}

@@ -23,9 +23,14 @@ func (s *Stream) BeginRead(v *tape.Value) *Read {
 	v.Retain()
 	s.ClaimValue(v)
 	s.Flush()
-	s.issueHeldBack(v.Cell)
+	var err error
+	if v.IsDropped() {
+		s.between(s.own, func() { err = s.restore(s.own, []*tape.Value{v}, 0) })
+	}
+	cell := cellOf(v, v.Type, err)
+	s.issueHeldBack(cell)
 	s.backend.Counters.hostReads++
-	return &Read{v.Type, v, v.Cell.Hold(), s, s.Device}
+	return &Read{v.Type, v, cell.Hold(), s, s.Device}
 }
 
 // Share returns a read of a value that has a cell, for a library that may keep its memory, and may change it.

@@ -9,6 +9,7 @@ import (
 	"torchtpu-go/internal/device"
 	"torchtpu-go/internal/kernel"
 	"torchtpu-go/internal/outcome"
+	"torchtpu-go/internal/recompute"
 	"torchtpu-go/internal/schedule"
 	"torchtpu-go/internal/schedule/padding"
 	"torchtpu-go/internal/tape"
@@ -35,8 +36,10 @@ type Stream struct {
 	threads []*thread
 	own     *thread
 	cuts    int
-	// work is reused from cut to cut.
-	work tape.Work
+	// These are reused from cut to cut.
+	work            tape.Work
+	inputs, outputs []*tape.Value
+	room            room
 }
 
 type thread struct {
@@ -45,17 +48,22 @@ type thread struct {
 	inBackward, isDeterministic bool
 	// leftAt is the count of cuts when another thread took over.
 	leftAt int
-	// awaited is the last call whose failure it has looked for on its way to another device.
+	// awaited is the last call whose failure it has looked for, on its way to another device or to a lack of memory.
 	awaited tape.Position
 	// members holds the launches in its window.
 	window      schedule.Window
 	members     []*outcome.Launch
 	hasLaunched bool
+	// isTight says that the tensors of its present pass have not all fitted. isShort says that a launch may not.
+	isTight, isShort bool
+	// downloads holds those whose values have yet to be cut.
+	downloads []download
 }
 
 func newStream(b *Backend, q *device.Queue) *Stream {
 	s := &Stream{Device: q, Queue: q, Dry: &device.Dry{Queue: q}, backend: b, own: &thread{}}
 	s.Steps, s.Claim = &b.Steps, func(t *tape.Thread) { s.flush(s.threadOf(t.ID)) }
+	s.room.launches, s.room.kept = recompute.New(&s.Memory), map[*tape.Value]int{}
 	s.switchTo(0)
 	return s
 }
@@ -98,7 +106,8 @@ func (s *Stream) BeginOp() {
 	}
 	if endsBackward {
 		s.Steps.EndBackward()
-		t.InForward = false
+		t.InForward, t.isTight = false, false
+		s.endPins(t)
 	}
 	t.inBackward, t.isDeterministic = s.Caller.InBackward, s.Caller.IsDeterministic
 }
@@ -121,13 +130,6 @@ func (s *Stream) EndOp(kind tape.OpKind) {
 
 // On returns the stream's tape.
 func (s *Stream) On() *tape.Tape { return &s.Tape }
-
-// Reserve panics unless new storages fit on the device.
-func (s *Stream) Reserve(bytes int) {
-	if err := s.Device.Reserve(bytes, s.Memory.InStorages); err != nil {
-		panic(err)
-	}
-}
 
 // NextKey draws a random key.
 func (s *Stream) NextKey(g *kernel.Generator) uint64 { return g.NextKey() }
@@ -162,6 +164,7 @@ func (s *Stream) alone(policy schedule.Policy, record func()) {
 func (s *Stream) policy(t *thread, cut schedule.Cut) schedule.Policy {
 	p := s.backend.PolicyOf(t.ID)
 	p.Cut, p.IsDeterministic, p.IsOneCall, p.PinsStarts = cut, t.isDeterministic, t.Transaction != 0, s.backend.Compiler.Target.PinsStarts
+	p.Room = s.roomOf(t)
 	return p
 }
 
@@ -174,6 +177,7 @@ func (s *Stream) CutAll() { s.cutAll(s.own) }
 func (s *Stream) flush(t *thread) {
 	s.cutAll(t)
 	s.endWindow(t)
+	s.announceRecomputing()
 }
 
 func (s *Stream) cutAll(t *thread) {

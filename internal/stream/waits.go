@@ -58,6 +58,9 @@ func (s *Stream) BeginCall(caller tape.Caller) {
 	switch {
 	case s.Span.IsMet():
 		panic(retry(s.Settle))
+	case s.own.isShort && s.Transaction == 0:
+		s.own.isShort = false
+		panic(retry(func(c *Caller) error { return s.RaiseEarly(c, false) }))
 	case s.own.IsFull():
 		panic(retry(func(c *Caller) error { return s.Await(c, s.Queue.Idle()) }))
 	}
@@ -77,7 +80,7 @@ func (s *Stream) BeginCall(caller tape.Caller) {
 // MustLook reports whether the present thread's next call may have to wait, or be given an error. If not, that holds for
 // the later ones too, until another thread takes the lock or its own journal is full.
 func (s *Stream) MustLook() bool {
-	return s.Span.IsMet() || s.own.IsFull() || slices.ContainsFunc(s.threads, func(t *thread) bool { return t != s.own && t.LastWrite > t.Span.Awaited })
+	return s.Span.IsMet() || s.own.isShort || s.own.IsFull() || slices.ContainsFunc(s.threads, func(t *thread) bool { return t != s.own && t.LastWrite > t.Span.Awaited })
 }
 
 // AwaitWriter has the request retried if a storage's value is another thread's write, which may yet be undone.
@@ -157,7 +160,7 @@ func (s *Stream) Synchronize(c *Caller) error {
 func (s *Stream) RaiseEarly(c *Caller, awaitsCollectives bool) error {
 	var hasWorked bool
 	s.backend.Locked(func() {
-		if s.Enter(c.Caller); s.own.inBackward || s.HasChecks() {
+		if s.Enter(c.Caller); s.own.inBackward || s.HasChecks() || len(s.own.downloads) > 0 {
 			s.Flush()
 		}
 		s.endWindow(s.own)

@@ -84,15 +84,29 @@ type Memory struct {
 	Allocated int
 	// InStorages is what PyTorch has allocated, whether or not it has been computed.
 	InStorages int
+	// InPasses is the part of that which was allocated within forward and backward passes.
+	InPasses int
+	// Dropped counts the values that are.
+	Dropped int
+	// Tiled, if set, gives the size of an array on a device that pads it to whole tiles.
+	Tiled func(hlo.Type) int
 	// InHostCopies is the size of the copies that cells keep.
 	InHostCopies int
 	// Watch, if set, is told of each cell that comes to be held, and of each that ceases to be.
 	Watch func(c *Cell, isHeld bool)
 }
 
+// SizeOf returns the memory that the device takes for an array.
+func (m *Memory) SizeOf(t hlo.Type) int {
+	if m.Tiled != nil {
+		return m.Tiled(t)
+	}
+	return t.Bytes()
+}
+
 // Occupy gives a value a new cell.
 func (m *Memory) Occupy(v *Value, c *Cell) {
-	m.Allocated, c.Made = m.Allocated+c.Type.Bytes(), v.Made
+	m.Allocated, c.Made = m.Allocated+m.SizeOf(c.Type), v.Made
 	m.hold(v, c)
 }
 
@@ -105,7 +119,7 @@ func (m *Memory) Revive(v *Value, c *Cell) {
 }
 
 func (m *Memory) hold(v *Value, c *Cell) {
-	v.Cell, c.memory, c.IsVacated, m.Held = c.Hold(), m, false, m.Held+c.Type.Bytes()
+	v.Cell, c.memory, c.IsVacated, m.Held = c.Hold(), m, false, m.Held+m.SizeOf(c.Type)
 	if m.Watch != nil {
 		m.Watch(c, true)
 	}
@@ -116,7 +130,7 @@ func (m *Memory) NotePeak() { m.Peak = max(m.Peak, m.Held) }
 
 // Vacate ends the value's hold.
 func (c *Cell) Vacate() {
-	c.memory.Held, c.IsVacated = c.memory.Held-c.Type.Bytes(), true
+	c.memory.Held, c.IsVacated = c.memory.Held-c.memory.SizeOf(c.Type), true
 	if c.memory.Watch != nil {
 		c.memory.Watch(c, false)
 	}

@@ -65,9 +65,9 @@ type Thread struct {
 	Writes []Write
 	// Span is nil on the tape of a trace or a capture, whose work is no call yet.
 	Span *Span
-	// Calls counts those that have ended. LastBackward is the last that came from a backward pass, and LastWrite the last
-	// that replaced the value of an earlier one.
-	Calls, LastBackward, LastWrite Position
+	// Calls counts those that have ended. LastForward and LastBackward are the last that came from such a pass, and LastWrite
+	// the last that replaced the value of an earlier one.
+	Calls, LastForward, LastBackward, LastWrite Position
 	// Transaction is the position that all calls share for now, or zero.
 	Transaction Position
 	// InForward says that autograd has recorded a use of a parameter since the last backward pass.
@@ -136,8 +136,13 @@ func (t *Thread) Birth() Stamp {
 // Record adds a call of a kernel, with the bits of its numbers in the order of its parameters.
 // Outputs that nobody has retained by the end of the op are never computed.
 func (t *Tape) Record(k *kernel.Kernel, operands []*Value, numbers []uint64) []Value {
+	isGathered := len(operands) > 0
 	for _, operand := range operands {
 		operand.Retain()
+		operand.isUsedInBackward, isGathered = t.Caller.InBackward, isGathered && operand.isGathered
+	}
+	if k.Collective != nil && len(operands) > 0 && len(k.Outputs) > 0 {
+		isGathered = k.Outputs[0].Bytes() > operands[0].Type.Bytes()
 	}
 	for _, operand := range operands {
 		t.ClaimValue(operand)
@@ -151,7 +156,7 @@ func (t *Tape) Record(k *kernel.Kernel, operands []*Value, numbers []uint64) []V
 	outputs, now := t.values.take(len(k.Outputs), 32), t.Now()
 	for i := range outputs {
 		v := &outputs[i]
-		v.Type, v.Made, v.born, v.pendingOn = k.Outputs[i], now, t.Steps.clock, t.Thread
+		v.Type, v.Made, v.born, v.pendingOn, v.isGathered = k.Outputs[i], now, t.Steps.clock, t.Thread, isGathered
 	}
 	for _, a := range k.Appends {
 		outputs[a.Result].Replaces, outputs[a.Result].isAppended = operands[a.Param], true
@@ -165,8 +170,25 @@ func (t *Tape) Record(k *kernel.Kernel, operands []*Value, numbers []uint64) []V
 	n.Scope, n.Site, n.At = t.Scope, int32(t.Caller.Site), now.At
 	if t.Caller.InBackward {
 		t.LastBackward = now.At
+	} else if t.InForward && t.Transaction == 0 {
+		t.LastForward = now.At
 	}
 	return outputs
+}
+
+// IsInPass reports whether the present call belongs to a forward or a backward pass.
+func (t *Tape) IsInPass() bool { return (t.InForward || t.Caller.InBackward) && t.Transaction == 0 }
+
+// FusibleBytes sums the results in storages that are pending, and may never be stored.
+func (t *Thread) FusibleBytes() (bytes int) {
+	for i := range t.Nodes {
+		for j := range t.Nodes[i].Outputs {
+			if n := &t.Nodes[i]; n.Outputs[j].storages > 0 && n.Kernel != nil && n.Kernel.MayFuse() {
+				bytes += n.Outputs[j].Type.Bytes()
+			}
+		}
+	}
+	return bytes
 }
 
 // Adopt returns the value of a cell that the host has filled, as a result of the given call.
@@ -227,6 +249,7 @@ func (t *Tape) Overwrite(s Storage, old, next *Value, born Stamp) {
 		if since != now {
 			if old != nil {
 				old.Retain()
+				old.isOverwritten = true
 			}
 			t.LastWrite = now.At
 			t.Writes = append(t.Writes, Write{Storage: s, Old: old, Next: next, Since: since, At: now.At, After: len(t.Nodes)})
@@ -239,10 +262,12 @@ func (t *Tape) Overwrite(s Storage, old, next *Value, born Stamp) {
 func (t *Tape) Replace(old, next *Value) {
 	if next != nil {
 		next.Retain()
+		next.storages++
 	}
 	if old == nil {
 		return
 	}
+	old.storages--
 	if next != nil && next.Cell == nil && next != old {
 		next.Replaces = old
 	} else if old.Cell != nil && old.users > 1 {

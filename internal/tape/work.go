@@ -31,8 +31,8 @@ type Fact struct {
 	// Holders counts its users, other than the nodes of this work.
 	Holders int32
 	// Replaces is the value whose memory it may take, or None.
-	Replaces              program.ID
-	IsParameter, IsShared bool
+	Replaces                         program.ID
+	IsParameter, IsShared, IsDropped bool
 }
 
 // None stands for no value.
@@ -117,7 +117,7 @@ func (w *Work) add(v *Value) {
 	fact := &w.Facts[id]
 	fact.Holders, fact.Replaces, fact.IsParameter, fact.IsShared = v.users, None, v.IsParameter, v.IsShared
 	if v.Cell != nil {
-		fact.Stored = &v.Cell.Type
+		fact.Stored, fact.IsDropped = &v.Cell.Type, v.dropped != nil
 	}
 }
 

@@ -34,6 +34,8 @@ type Target struct {
 	IsOnHost bool
 	// RoundsToBFloat16 says that matmuls and convolutions work on bfloat16 parts of their operands.
 	RoundsToBFloat16 bool
+	// StoresTiles says that the device pads each array to whole tiles.
+	StoresTiles bool
 	// CompilesByTiming says that the compiler chooses kernels by timing them, so two of its results need not agree.
 	CompilesByTiming bool
 }

@@ -74,9 +74,9 @@ func (s *Storage) Settle(on *tape.Tape) {
 }
 
 func (s *Storage) moveTo(t *tape.Tape) {
-	s.Tape.Memory.InStorages -= s.bytes
+	s.count(-s.bytes)
 	s.Tape = t
-	s.Tape.Memory.InStorages += s.bytes
+	s.count(s.bytes)
 }
 
 // Store replaces the storage's whole value.

@@ -20,6 +20,10 @@ type Storage struct {
 	born  tape.Stamp
 	// isInUse says that the storage was read, or written in part, before it had a value.
 	isInUse bool
+	// isOfPass says that it was made within a forward or a backward pass.
+	isOfPass bool
+	// Site is that of the call which made it, if it is large.
+	Site int
 
 	// LastUse tells when the script's loop has come round.
 	LastUse tape.Use
@@ -36,10 +40,17 @@ type Storage struct {
 func NewStorage(t *tape.Tape, bytes int) *Storage {
 	s := &Storage{Tape: t, bytes: bytes}
 	if t != nil {
-		t.Memory.InStorages += bytes
-		s.born = t.Birth()
+		s.born, s.isOfPass = t.Birth(), t.IsInPass()
+		s.count(bytes)
 	}
 	return s
+}
+
+// count adds bytes to those that PyTorch has allocated on the storage's device.
+func (s *Storage) count(bytes int) {
+	if s.Tape.Memory.InStorages += bytes; s.isOfPass {
+		s.Tape.Memory.InPasses += bytes
+	}
 }
 
 // Bytes returns the size that PyTorch sees.
@@ -50,7 +61,7 @@ func (s *Storage) Value() *tape.Value { return s.value }
 
 // Resize keeps the leading bytes. A resize to zero frees the device memory.
 func (s *Storage) Resize(bytes int) {
-	s.Tape.Memory.InStorages += bytes - s.bytes
+	s.count(bytes - s.bytes)
 	s.bytes = bytes
 	if bytes == 0 {
 		s.Restore(nil)

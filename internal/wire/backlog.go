@@ -54,5 +54,8 @@ func (b Backlog) Revoke() { b[abi.BacklogThread] = 0 }
 // SpareBytes returns what is left of the permit's.
 func (b Backlog) SpareBytes() int { return b[abi.BacklogSpareBytes] }
 
+// SetLargeBytes says from what size the shim is to note the line that made a tensor.
+func (b Backlog) SetLargeBytes(bytes int) { b[abi.BacklogLargeBytes] = bytes }
+
 // SetWatched says whether Go is sure to look again soon.
 func (b Backlog) SetWatched(isWatched bool) { b[abi.BacklogIsWatched] = aten.BoolArg(isWatched).Int }

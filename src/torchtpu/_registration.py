@@ -44,11 +44,17 @@ def _register_callbacks() -> None:
         ("start() -> ()", _runtime.start),
         ("run_signal_handlers() -> ()", lambda: None),
         ("call_site() -> int", _sites.call_site),
+        ("largest_tensors(int device) -> str", _largest_tensors),
         ("undo(int first_step, bool has_gradients) -> ()", _steps.undo),
     ]:
         callbacks.impl(callbacks.define(schema), callback, "CompositeExplicitAutograd")
     tracer = lasting_library("_", "IMPL")
     tracer.fallback(_decompositions.trace, "PrivateUse3")
+
+
+def _largest_tensors(device: int) -> str:
+    lines = [f"{file}:{line}" for file, line in _sites.lines]
+    return str(_runtime.command("largest_tensors", device=device, lines=lines))
 
 
 def _restore_storage(storage: Any, location: str) -> Any:

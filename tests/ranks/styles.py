@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -187,6 +187,49 @@ def memory(_):
 
     whole, part = held(lambda model: model.tpu()), held(lambda model: sharded(model, line()))
     assert 0.2 * whole < part <= 0.35 * whole
+
+
+def fitted(wrap_model, share):
+    """Train in a share of the memory that a step takes, to the same gradients."""
+
+    def gradients():
+        gc.collect()
+        model.zero_grad()
+        before = torch.tpu.memory_allocated()
+        torch.tpu.reset_peak_memory_stats()
+        model(x).square().mean().backward()
+        found = [getattr(p.grad, "_local_tensor", p.grad).cpu() for p in model.parameters()]
+        return found, before, torch.tpu.max_memory_allocated() - before
+
+    torch.manual_seed(0)
+    model = wrap_model(nn.Sequential(*(Block(64) for _ in range(12))).tpu())
+    x = torch.randn(512, 64).tpu() + dist.get_rank()
+    gradients()
+    expected, before, needed = gradients()
+    total = torch.tpu.get_device_properties().total_memory
+    torch.tpu.set_per_process_memory_fraction((before + share * needed) / total)
+    torch.tpu.reset_stats()
+    actual, _, taken = gradients()
+    torch.testing.assert_close(actual, expected)
+    assert taken <= share * needed
+    assert torch.tpu.stats()["recomputed_bytes"] > 0
+    torch.tpu.set_per_process_memory_fraction(1.0)
+
+
+def ddp_recomputed(_):
+    fitted(DistributedDataParallel, 0.45)
+
+
+def fsdp_recomputed(_):
+    fitted(lambda model: sharded(model, line()), 0.8)
+
+
+def fsdp_offloaded(_):
+    model = sharded(new_model(), line(), offload_policy=CPUOffloadPolicy())
+    follows_cpu(model, world_share())
+    torch.tpu.reset_stats()
+    model(torch.ones(2, 16).tpu())
+    assert torch.tpu.stats()["host_reads"] == 0
 
 
 def resumable():

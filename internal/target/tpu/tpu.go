@@ -18,7 +18,7 @@ var chipKernels = target.Kernels{hlo.GroupedMatMulName: raggedDot, hlo.GroupedSu
 // Target serves every generation. WithPallas adds the kernels that depend on one.
 var Target = func() target.Target {
 	t := WithForms(target.Plain())
-	t.Kernels, t.JAXPlatform, t.RoundsToBFloat16 = t.Kernels.With(chipKernels), "tpu", true
+	t.Kernels, t.JAXPlatform, t.RoundsToBFloat16, t.StoresTiles = t.Kernels.With(chipKernels), "tpu", true, true
 	return t
 }()
 
