@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import estimates, everyday, long_contexts, ranks, recomputation, scaling, serving
+from benchmarks import estimates, everyday, long_contexts, ranks, recomputation, scaling, science, serving
 from benchmarks.contenders import (
     AS_CUDA,
     CAPTURED,
@@ -191,6 +191,18 @@ def recomputed() -> None:
         row(contender.name, contender.batch, *cells)
 
 
+def factorisations() -> None:
+    header("`tpu` over `cpu`", *science.MATRICES)
+    pair = [Contender(EAGER, "tpu"), Contender("cpu", "cpu")]
+    for op in science.FACTORISATIONS:
+        cells = []
+        for sizes, dtype in science.MATRICES.values():
+            workload = science.Factorising(name=op, op=op, sizes=sizes, dtype=dtype)
+            ours, theirs = measure(workload, pair).values()
+            cells.append(f"{duration(ours.median)}, {ratio(ours, theirs)}")
+        row(f"`{op}`", *cells)
+
+
 def with_vllm() -> None:
     if not serving.VLLM_PYTHON.exists():
         print("\nvLLM is left out, since it needs the environment that `make bench` sets up.")
@@ -234,7 +246,7 @@ def main() -> None:
         "-k",
         default="",
         help="a pattern for workloads, merged, unedited, recomputed, vLLM, DDP, starts, sparsity, "
-        "growth, tenfold or estimates",
+        "factorisations, growth, tenfold or estimates",
     )
     parser.add_argument("--rivals", help="such as JAX,cpu,Inductor; default: all that can run")
     options, started = parser.parse_args(), time.perf_counter()
@@ -249,7 +261,8 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
 
-    workloads = [*[GPT2] * (platform != "cpu"), *WORKLOADS, *serving.WORKLOADS, *everyday.WORKLOADS]
+    workloads = [*[GPT2] * (platform != "cpu"), *WORKLOADS, *science.WORKLOADS]
+    workloads += [*serving.WORKLOADS, *everyday.WORKLOADS]
     if chosen := [workload for workload in workloads if is_chosen(workload.name)]:
         headline(times(chosen, rivals, platform), rivals)
     if is_chosen("merged"):
@@ -260,6 +273,8 @@ def main() -> None:
         unedited()
     if is_chosen("recomputed"):
         recomputed()
+    if is_chosen("factorisations"):
+        factorisations()
     if is_chosen("vLLM") and platform == "cpu":
         with_vllm()
     if is_chosen("DDP") and platform == "cpu":

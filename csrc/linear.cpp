@@ -1,6 +1,7 @@
 // Has a linear layer arrive whole, forward and backward. PyTorch's composite flattens the input and
 // makes three views around its matmul. Each of those costs the host as much as the op does, and
 // flattening a padded batch would move all of it.
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/linear_compositeimplicitautograd_dispatch.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -46,6 +47,19 @@ at::Tensor whole_linear(const at::Tensor& input, const at::Tensor& weight,
 
 }  // namespace
 
+bool are_plain(c10::ArrayRef<at::Tensor> tensors) {
+  const auto local = c10::impl::tls_local_dispatch_key_set();
+  auto keys = local.included_;
+  for (const auto& tensor : tensors) {
+    if (tensor.defined() && tensor._fw_grad(/*level=*/0).defined()) return false;
+    keys = keys | tensor.key_set();
+  }
+  // These are all that an ordinary tensor has above its backend.
+  const auto usual = c10::autograd_dispatch_keyset | c10::autocast_dispatch_keyset |
+                     c10::DispatchKeySet({c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::BackendSelect});
+  return (keys - local.excluded_ - usual).highestPriorityTypeId() == c10::DispatchKey::PrivateUse1;
+}
+
 // Its name shows in a tensor's grad_fn.
 struct Linear : torch::autograd::Function<Linear> {
   static constexpr bool is_traceable = true;
@@ -70,15 +84,7 @@ struct Linear : torch::autograd::Function<Linear> {
     const at::Tensor &input = saved[0], &weight = saved[1];
     const std::array wanted{context->needs_input_grad(0), context->needs_input_grad(1),
                             !context->saved_data.empty() && context->needs_input_grad(2)};
-    const auto local = c10::impl::tls_local_dispatch_key_set();
-    const auto keys =
-        (grad.key_set() | input.key_set() | weight.key_set() | local.included_) - local.excluded_;
-    // These are all that an ordinary tensor has above ADInplaceOrView.
-    const auto usual =
-        c10::autograd_dispatch_keyset | c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView);
-    if (!c10::GradMode::is_enabled() && !grad._fw_grad(/*level=*/0).defined() &&
-        (keys - usual).remove(c10::DispatchKey::BackendSelect).highestPriorityTypeId() ==
-            c10::DispatchKey::PrivateUse1) {
+    if (!c10::GradMode::is_enabled() && !at::autocast::is_autocast_enabled(kTPU) && are_plain({grad, input, weight})) {
       static const auto op =
           c10::Dispatcher::singleton().findSchemaOrThrow("aten::linear_backward", "");
       const Stack results = run_whole(op, input, grad, weight, wanted);

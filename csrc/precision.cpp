@@ -33,7 +33,7 @@ int64_t passes_for(at::Float32Op op) {
   }
 }
 
-// A recurrent layer has a setting of its own, but arrives as plain matmuls.
+// A recurrent layer has a setting of its own, but its ops read that of matmuls.
 thread_local bool in_recurrent_layer = false;
 
 // Marks a node of autograd's that such a layer has made.
@@ -75,7 +75,9 @@ void run_recurrent_layer(const c10::OperatorHandle& op, Stack* stack) {
   const bool outer = std::exchange(in_recurrent_layer, true);
   const auto restore = c10::make_scope_exit([outer] { in_recurrent_layer = outer; });
   const uint64_t first = at::sequence_number::peek();
-  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  if (!run_as_loops(op, stack)) {
+    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  }
   mark_nodes(torch::jit::last(*stack, op.schema().returns().size()).vec(), first);
 }
 

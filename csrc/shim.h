@@ -125,6 +125,21 @@ void await_downloads(const void* into = nullptr);
 
 tt_passes passes_asked_for();
 
+// linear.cpp
+
+// Whether no mode, subclass, transform or forward derivative is to see an op on these tensors.
+// Those know only the parts of PyTorch's composites.
+bool are_plain(c10::ArrayRef<at::Tensor> tensors);
+
+// recurrent_layers.cpp
+
+// Serves a call of lstm, gru, rnn_tanh or rnn_relu, or returns false.
+bool run_as_loops(const c10::OperatorHandle& op, Stack* stack);
+
+// sparse_matmul.cpp
+
+void register_sparse_matmuls(torch::Library& library, bool is_compressed);
+
 // profiler.cpp
 
 // These tell a profiler that follows memory of a storage, which is known by its handle.

@@ -116,12 +116,14 @@ TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, library) {
   library.impl("sparse_mask", torch::CppFunction::makeFromBoxedFunction<&sparse_mask>());
   library.impl("add.Tensor", TORCH_FN(add));
   library.impl("add_.Tensor", TORCH_FN(add_in_place));
+  register_sparse_matmuls(library, /*is_compressed=*/false);
   fall_back_by_name(library, c10::DispatchKey::SparseCPU, c10::DispatchKey::SparsePrivateUse1);
 }
 
 TORCH_LIBRARY_IMPL(aten, SparseCsrPrivateUse1, library) {
   borrow<c10::DispatchKey::SparseCsrCPU>(library, kForAnyLayout);
   borrow<c10::DispatchKey::SparseCsrCPU>(library, kForCompressed);
+  register_sparse_matmuls(library, /*is_compressed=*/true);
   fall_back_by_name(library, c10::DispatchKey::SparseCsrCPU,
                     c10::DispatchKey::SparseCsrPrivateUse1);
 }

@@ -54,7 +54,10 @@ def fill_memory(spare_bytes: int) -> torch.Tensor:
         try:
             torch.empty(middle := (fits + too_much) // 2, dtype=torch.uint8, device="tpu")
             fits = middle
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
+            # That is the error of an earlier call, which the loop must be given.
+            if "temporaries" in str(error):
+                raise
             too_much = middle
     return torch.empty(fits - spare_bytes, dtype=torch.uint8, device="tpu")
 

@@ -59,10 +59,26 @@ func (c *Call) Callee() *Callee {
 // Apply builds the function on some inputs. Any that are not given are zeros. failures says of each of the function's
 // checks whether it has failed, and must reach Fail.
 func (f *Callee) Apply(inputs map[string]hlo.Value) (results, failures []hlo.Value) {
-	c, arguments := f.call, slices.Clone(f.arguments)
+	arguments := slices.Clone(f.arguments)
 	for name, i := range f.inputs {
 		arguments[i] = inputs[name]
 	}
+	return f.apply(arguments)
+}
+
+// ApplyTo is Apply with other values in the place of one of the op's lists of tensors.
+func (f *Callee) ApplyTo(list string, values []hlo.Value) (results, failures []hlo.Value) {
+	arguments, position := slices.Clone(f.arguments), f.call.Position(list)
+	for i, place := range f.call.traced.Operands {
+		if place.Arg == position {
+			arguments[i] = values[place.Item]
+		}
+	}
+	return f.apply(arguments)
+}
+
+func (f *Callee) apply(arguments []hlo.Value) (results, failures []hlo.Value) {
+	c := f.call
 	for i, t := range c.traced.Kernel.Params {
 		if !arguments[i].Exists() {
 			arguments[i] = c.Zeros(t.DType, t.Dims...)

@@ -55,7 +55,7 @@ func New(machine host.Host, client *pjrt.Client, settings Settings, warn func(st
 	}
 	if load := c.Target.LoadLibrary; load != nil {
 		var err error
-		if c.Target, err = load(c.Target, target.Machine{Plugin: client.Plugin(), OneDNN: machine.OneDNN, Threads: machine.Threads}); err != nil {
+		if c.Target, err = load(c.Target, target.Machine{Plugin: client.Plugin(), OneDNN: machine.OneDNN, LAPACK: machine.LAPACK, Threads: machine.Threads}); err != nil {
 			warn(fmt.Sprintf("tpu's matmuls and convolutions will be slower, since %v", err))
 		}
 	}

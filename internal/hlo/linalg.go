@@ -4,11 +4,30 @@ import (
 	"slices"
 )
 
+// These name the composites of linear algebra. Each takes a batch of matrices that is not empty.
+const (
+	// CholeskyName reads the lower triangle. It gives the lower factor, and LAPACK's info.
+	CholeskyName = "cholesky"
+	// LUName gives L and U packed together, the row that each step took for its pivot, and the resulting order of the rows.
+	LUName = "lu"
+	// TriangularSolveName is Value.SolveTriangular.
+	TriangularSolveName = "triangular_solve"
+	// QRName has the results of Value.QR.
+	QRName = "qr"
+	// BasisName takes those, and the leading columns of an identity. It gives as many columns of Q.
+	BasisName = "householder_product"
+	// EighName gives the rising eigenvalues of a Hermitian matrix, and then its eigenvectors, if it has a second result.
+	EighName = "eigh"
+	// SVDName gives the falling singular values, and then U and the adjoint of V, if it has three results.
+	SVDName = "svd"
+)
+
 // These primitives work on the matrices in the last two dimensions, and XLA expands them into loops.
 var (
 	choleskyOp   = &primitive{name: "stablehlo.cholesky", pad: padSquare}
 	triangularOp = &primitive{name: "stablehlo.triangular_solve", pad: padSquare}
 	qrOp         = &primitive{name: "stablehlo.custom_call"}
+	builtinOp    = &primitive{name: "stablehlo.custom_call", form: "builtin", pad: padOpaque}
 	fourierOp    = &primitive{name: "stablehlo.fft", pad: padFourier}
 )
 
@@ -69,7 +88,18 @@ func (x Value) SolveTriangular(y Value, t Triangle) Value {
 		BoolAttribute("left_side", true), BoolAttribute("lower", t.Lower), BoolAttribute("unit_diagonal", t.Unit),
 		enumAttribute("transpose_a", "transpose", "NO_TRANSPOSE"),
 	}
-	return x.b.emit(instr{prim: triangularOp, typ: y.Type(), attributes: attributes}, x, y)
+	if y.IsEmpty() {
+		return y
+	}
+	return Composite(TriangularSolveName, attributes, []Value{x, y}, func(v []Value) []Value {
+		return []Value{v[0].b.emit(instr{prim: triangularOp, typ: y.Type(), attributes: attributes}, v...)}
+	})[0]
+}
+
+// Builtin calls a function that XLA itself knows by name.
+func Builtin(name, options string, results []Type, operands ...Value) []Value {
+	attributes := Attributes{TextAttribute("call_target_name", name), TextAttribute("backend_config", options)}
+	return operands[0].b.emitMany(instr{prim: builtinOp, attributes: attributes}, results, operands...)
 }
 
 // QR is LAPACK's geqrf: R with the Householder vectors below it, and their scales.

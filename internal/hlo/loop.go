@@ -19,31 +19,45 @@ func While(state []Value, proceed func(state []Value) Value, advance func(state 
 // the values of the functions around it. Whatever it computes is computed within the loop, and cannot leave it
 // but as a part of the state.
 func For(from, to Value, state []Value, step func(index Value, state []Value) []Value) []Value {
-	outer := from.b
+	return loop(slices.Concat([]Value{from, to}, state), func(s []Value) Value { return s[0].Lt(s[1]) }, func(s []Value) []Value {
+		return slices.Concat([]Value{s[0].Add(1), s[1]}, step(s[0], s[2:]))
+	})[2:]
+}
+
+// DoWhile applies step to the state if a scalar condition holds, and again for as long as step says so. Like that of For,
+// step may use the values around it.
+func DoWhile(condition Value, state []Value, step func(state []Value) (goesOn Value, next []Value)) []Value {
+	return loop(slices.Concat([]Value{condition}, state), func(s []Value) Value { return s[0] }, func(s []Value) []Value {
+		goesOn, next := step(s[1:])
+		return slices.Concat([]Value{goesOn}, next)
+	})[1:]
+}
+
+func loop(operands []Value, proceed func(state []Value) Value, step func(state []Value) []Value) []Value {
+	outer := operands[0].b
 	for outer.open != nil {
 		outer = outer.open
 	}
-	body := &Builder{Precision: outer.Precision, closure: &closure{outer: outer, params: map[int]int{}}}
-	operands := slices.Concat([]Value{from, to}, state)
-	params := make([]Value, len(operands))
+	body, count := &Builder{Precision: outer.Precision, closure: &closure{outer: outer, params: map[int]int{}}}, len(operands)
+	params := make([]Value, count)
 	for i, x := range operands {
 		params[i] = body.Parameter(x.Type())
 	}
 	outer.open = body
-	results := slices.Concat([]Value{params[0].Add(1), params[1]}, step(params[0], slices.Clone(params[2:])))
+	results := step(params)
 	outer.open = nil
 	for i, x := range results {
 		results[i] = Value{body, body.idOf(x, "a loop")}
 	}
 	// What the body has captured goes around the loop unchanged.
-	for _, id := range body.f.params[len(operands):] {
+	for _, id := range body.f.params[count:] {
 		results = append(results, Value{body, id})
 	}
 	operands = append(operands, body.closure.captured...)
 	types, advance := TypesOf(operands), body.Finish(results...)
 	require(slices.EqualFunc(advance.Results(), types, Type.Equal), "a loop over %v returns %v", types, advance.Results())
-	condition := outer.region(types, func(s []Value) []Value { return []Value{s[0].Lt(s[1])} })
-	return outer.emitMany(instr{prim: whileOp, regions: []*Func{condition, advance}}, types, operands...)[2:len(params)]
+	condition := outer.region(types, func(s []Value) []Value { return []Value{proceed(s)} })
+	return outer.emitMany(instr{prim: whileOp, regions: []*Func{condition, advance}}, types, operands...)[:count]
 }
 
 // Rarely replaces some values by what compute returns, if a scalar condition holds. Estimates of time leave that work

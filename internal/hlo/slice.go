@@ -100,19 +100,21 @@ func (x Value) DynamicNarrow(dim int, start Value, count int) Value {
 	return x.DynamicSlice(x.startsAlong(dim, start), With(x.Dims(), dim, count))
 }
 
-// withSlack extends x, so that XLA does not clamp the starts of a box that has grown by padding.
-func (p *padder) withSlack(x Value, box int) Value {
-	dims := slices.Clone(x.Dims())
-	for d, size := range p.paddedDims(box) {
-		if p.varies(box, d) {
+// mayOverrun reports whether a dimension of a box has grown by padding, and may so reach past the end of its array. One that
+// shares the array's variable spans all of it.
+func (p *padder) mayOverrun(box, array, dim int) bool {
+	return p.varies(box, dim) && p.Variables[p.starts[box]+dim] != p.Variables[p.starts[array]+dim]
+}
+
+// The array is extended, so that XLA does not clamp the starts of such a box.
+func padDynamicSlice(p *padder, in *instr, operands []Value) []Value {
+	dims, counts := slices.Clone(operands[0].Dims()), p.paddedDims(p.id)
+	for d, size := range counts {
+		if p.mayOverrun(p.id, in.operands[0], d) {
 			dims[d] += size
 		}
 	}
-	return x.Resize(dims)
-}
-
-func padDynamicSlice(p *padder, _ *instr, operands []Value) []Value {
-	return []Value{p.withSlack(operands[0], p.id).DynamicSlice(operands[1:], p.paddedDims(p.id))}
+	return []Value{operands[0].Resize(dims).DynamicSlice(operands[1:], counts)}
 }
 
 // Update returns x with a box replaced, at run-time Int32 starts that must keep it inside x.
@@ -139,7 +141,7 @@ func padUpdate(p *padder, in *instr, operands []Value) []Value {
 	x, box, starts := operands[0], operands[1], slices.Clone(operands[2:])
 	shifts := make([]Value, box.Rank())
 	for d, start := range operands[2:] {
-		if size := min(box.Dim(d), x.Dim(d)); p.varies(in.operands[1], d) {
+		if size := min(box.Dim(d), x.Dim(d)); p.mayOverrun(in.operands[1], in.operands[0], d) {
 			starts[d], box = start.Min(x.Dim(d)-size), box.Resize(With(box.Dims(), d, size))
 			shifts[d] = start.Sub(starts[d])
 			box = box.Pad(0, With(make([]int, box.Rank()), d, size), nil, nil).DynamicNarrow(d, p.b.Int(Int32, size).Sub(shifts[d]), size)

@@ -29,6 +29,8 @@ type Host struct {
 	// OneDNN is the path of that library, if it is installed, and Threads the number that PyTorch may use.
 	OneDNN  string `json:"onednn"`
 	Threads int    `json:"threads"`
+	// LAPACK is the path of the library through which PyTorch brings its build of that.
+	LAPACK string `json:"lapack"`
 	// JAXExporter is the command that starts the process for JAX's kernels, if JAX is installed.
 	JAXExporter []string `json:"jax_exporter"`
 	// TPUs holds the PCI id of each device that this process may open, and ClosedTPUs counts the host's others.

@@ -8,7 +8,7 @@
 namespace ffi {
 
 constexpr int kMetadataExtension = 1;
-constexpr int kBFloat16 = 16;
+constexpr int kFloat32 = 11, kFloat64 = 12, kComplex64 = 15, kBFloat16 = 16, kComplex128 = 18;
 constexpr int kResourceExhausted = 8, kInternal = 13;
 
 struct Extension;
@@ -39,6 +39,8 @@ struct Extension {
 struct Buffer : Versioned<Buffer> {
   int dtype;
   char* data;
+  int64_t rank;
+  const int64_t* dims;
 };
 struct Buffers : Versioned<Buffers> {
   int64_t count;

@@ -13,6 +13,7 @@
 #include "bytes.h"
 #include "ffi.h"
 #include "grouped.h"
+#include "lapack.h"
 #include "library.h"
 #include "onednn.h"
 #include "paged.h"
@@ -160,6 +161,11 @@ Work work_of(const ffi::Frame& frame) {
   const ffi::Buffers& operands = frame.arguments;
   const int64_t operation = attribute(frame, "operation")[0];
   if (operation == ONEDNN_PAGED) return paged_work(frame);
+  if (operation == ONEDNN_LAPACK) {
+    const Ints routine = attribute(frame, "routine"), threads = attribute(frame, "threads");
+    const Factorisation factorisation(frame, routine[0], &routine[1], threads[0], threads[1]);
+    return {threads[0], threads[0], [=](int64_t tile) { factorisation.run(tile); }};
+  }
   if (operation == ONEDNN_OVERWRITE) {
     const int64_t count = attribute(frame, "sizes")[0], bytes = attribute(frame, "sizes")[1];
     const auto* rows = reinterpret_cast<const int32_t*>(operands.items[1]->data);

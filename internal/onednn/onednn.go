@@ -1,6 +1,7 @@
-// Package onednn runs matmuls and convolutions in Intel's oneDNN, as custom calls on the CPU plugin.
+// Package onednn runs matmuls and convolutions in Intel's oneDNN, as custom calls on the CPU plugin. Its handler also
+// has a few kernels of our own, and passes factorisations to LAPACK.
 //
-// The library itself never starts a thread. A Task divides its work into tiles, and the handler gives
+// oneDNN itself never starts a thread. A Task divides its work into tiles, and the handler gives
 // each tile to the library on one of XLA's threads. So there is one thread pool, and a result does not
 // depend on which thread computed it.
 package onednn

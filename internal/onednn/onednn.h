@@ -16,13 +16,17 @@ enum {
   ONEDNN_NIBBLE_WEIGHTS,
   ONEDNN_SUMS,
   ONEDNN_PAGED,
-  ONEDNN_OVERWRITE
+  ONEDNN_OVERWRITE,
+  ONEDNN_LAPACK
 };
+enum { LAPACK_CHOLESKY, LAPACK_LU, LAPACK_TRIANGULAR, LAPACK_QR, LAPACK_BASIS, LAPACK_EIGH, LAPACK_SVD };
 enum { ONEDNN_IN_PLACE, ONEDNN_PREFERRED, ONEDNN_CHANNELS_LAST, ONEDNN_SPACED_COLUMNS };
 enum { ONEDNN_NIBBLE_LANES = 16 };
 
 // Returns null, or the text of the failure.
 const char* onednn_open(const char* path);
+// Returns whether the library has every routine.
+int onednn_open_lapack(const char* path);
 int onednn_has_bfloat16(void);
 void* onednn_handler(void);
 

@@ -62,8 +62,8 @@ type standIn struct {
 // mayTrace reports whether a decomposition could serve the call.
 func (in *invocation) mayTrace(args aten.Args) bool {
 	ok := !in.op.undecomposable || in.verifies
-	// Some decompositions end in the op that they began with.
-	for t := in.traces[in.Trace]; t != nil; t = t.parent {
+	// Some decompositions end in the op that they began with. A loop within a loop is no such case.
+	for t := in.traces[in.Trace]; t != nil && in.op.Caller == nil; t = t.parent {
 		ok = ok && t.op.Family() != in.op.Family()
 	}
 	args.Each(func(place aten.Place, arg *aten.Arg) {

@@ -61,7 +61,8 @@ type Forms struct {
 type Machine struct {
 	Plugin *pjrt.Plugin
 	// OneDNN is the path of that library, if it is installed, and Threads the number that it may use.
-	OneDNN  string
+	// LAPACK is the path of a library that may have those routines.
+	OneDNN, LAPACK  string
 	Threads int
 }
 

@@ -53,7 +53,11 @@ func (r *route) elements() int { return (r.bytes + r.view.DType.Size() - 1) / r.
 // appendNumbers appends the kernels' numbers for a view at offset, if the route fits it.
 func (r *route) appendNumbers(numbers []uint64, offset int) ([]uint64, bool) {
 	if r.box == nil {
-		return append(numbers, uint64(offset)), true
+		numbers = append(numbers, uint64(offset))
+		for _, d := range spread(&r.view) {
+			numbers = append(numbers, uint64(r.view.Strides[d]))
+		}
+		return numbers, true
 	}
 	return r.box.appendStarts(numbers, offset)
 }
@@ -94,8 +98,9 @@ func (r *route) positions(b *kernel.Builder) hlo.Value {
 	moving := spread(&r.view)
 	dims := hlo.Pick(r.view.Sizes, moving)
 	positions := b.Input(kernel.Number, hlo.Type{DType: dtype}).BroadcastTo(dims)
-	for i, d := range moving {
-		positions = positions.Add(b.Iota(dtype, dims, i).Mul(r.view.Strides[d]))
+	// A stride follows the sizes of the storage, so as a constant it would keep them from being padded.
+	for i := range moving {
+		positions = positions.Add(b.Iota(dtype, dims, i).Mul(b.Input(kernel.Number, hlo.Type{DType: dtype})))
 	}
 	return positions
 }

@@ -100,6 +100,7 @@ def describe_host() -> Host:
         "nvidia_folders": _folders("nvidia"),
         "wheels": _wheels(),
         "onednn": _onednn(),
+        "lapack": str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"),
         "threads": torch.get_num_threads(),
         "jax_exporter": _jax_exporter(),
         "tpus": find_tpus(),

@@ -84,7 +84,7 @@ func fullRankSolution(a, b hlo.Value) hlo.Value {
 
 // shortestSolution treats as zero the singular values that are at most rcond times the largest.
 func (p leastSquares) shortestSolution(c *aten.Call) (x, rank, values hlo.Value) {
-	u, values, v := singularTriples(c, p.a, false)
+	u, values, v := singularTriples(c, p.a)
 	last, epsilon := rowDim(p.a), machineEpsilon(p.a.DType())
 	cutoff := p.a.Size(last).Max(p.a.Size(last + 1)).Convert(values.DType()).Mul(epsilon)
 	if c.Has("rcond") {

@@ -1,6 +1,7 @@
 package rules
 
 import (
+	"math"
 	"slices"
 
 	"torchtpu-go/internal/aten"
@@ -137,8 +138,12 @@ func givenOrder(c *aten.Call, packed hlo.Value, name string) hlo.Value {
 	pivots, rows, last := c.Tensor(name), rowsOf(packed), rowDim(packed)
 	c.Require(pivots.DType() == hlo.Int32 && slices.Equal(pivots.Dims(), batchOf(packed, min(rows, columnsOf(packed)))),
 		"%s does not fit the factors", name)
-	c.Fail(pivots.Lt(1).Or(pivots.Gt(rows)), fault.Runtime, "pivots must be between 1 and the number of rows")
-	return countedLoop(pivots.Dim(last), []hlo.Value{c.Iota(hlo.Int32, batchOf(packed, rows), last), pivots.Sub(1)},
+	c.Fail(pivots.Lt(1).Or(pivots.Gt(sizeOf(packed, last))), fault.Runtime, "pivots must be between 1 and the number of rows")
+	order := c.Iota(hlo.Int32, batchOf(packed, rows), last)
+	if pivots.IsEmpty() {
+		return order
+	}
+	return countedLoop(sizeOf(pivots, last), []hlo.Value{order, pivots.Sub(1)},
 		func(step hlo.Value, s []hlo.Value) []hlo.Value {
 			return []hlo.Value{exchangeRows(asColumn(s[0]), step, s[1].DynamicNarrow(last, step, 1)).Squeeze(last + 1), s[1]}
 		})[0]
@@ -153,8 +158,16 @@ func exchangeRows(a, step, other hlo.Value) hlo.Value {
 // luPanel is how many columns are eliminated one by one. Matmuls do the rest of the work.
 const luPanel = 128
 
-// factorLU is Gaussian elimination with partial pivoting, which XLA's CPU plugin lacks.
 func factorLU(a hlo.Value) luFactors {
+	results := factorised(hlo.LUName, nil, func(v []hlo.Value) []hlo.Value {
+		f := eliminateInPanels(v[0])
+		return []hlo.Value{f.packed, f.swaps, f.order}
+	}, a)
+	return luFactors{results[0], results[1], results[2]}
+}
+
+// eliminateInPanels is Gaussian elimination with partial pivoting, which XLA's CPU plugin lacks.
+func eliminateInPanels(a hlo.Value) luFactors {
 	down, across := rowDim(a), columnDim(a)
 	if min(rowsOf(a), columnsOf(a)) <= luPanel {
 		return eliminate(a)
@@ -164,7 +177,7 @@ func factorLU(a hlo.Value) luFactors {
 	topLeft, bottomLeft := splitAt(panel.packed, down, luPanel)
 	topRight, bottomRight := splitAt(rowsAt(right, panel.order), down, luPanel)
 	topRight = topLeft.SolveTriangular(topRight, hlo.Triangle{Lower: true, Unit: true})
-	rest := factorLU(bottomRight.Sub(bottomLeft.MatMul(topRight)))
+	rest := eliminateInPanels(bottomRight.Sub(bottomLeft.MatMul(topRight)))
 	settled, unsettled := splitAt(panel.order, down, luPanel)
 	return luFactors{
 		packed: hlo.Concat(down, hlo.Concat(across, topLeft, topRight), hlo.Concat(across, rowsAt(bottomLeft, rest.order), rest.packed)),
@@ -176,12 +189,12 @@ func factorLU(a hlo.Value) luFactors {
 func eliminate(a hlo.Value) luFactors {
 	b, down, across, steps := a.Builder(), rowDim(a), columnDim(a), min(rowsOf(a), columnsOf(a))
 	start := []hlo.Value{a, b.Zeros(hlo.Int32, batchOf(a, steps)...), b.Iota(hlo.Int32, batchOf(a, rowsOf(a), 1), down)}
-	end := countedLoop(steps, start, func(step hlo.Value, s []hlo.Value) []hlo.Value {
+	end := countedLoop(sizeOf(start[1], down), start, func(step hlo.Value, s []hlo.Value) []hlo.Value {
 		column := s[0].DynamicNarrow(across, step, 1)
 		row := rowIndex(column)
 		// LAPACK measures a complex number by the sum of its parts.
 		weight := row.Ge(step).Select(column.Real().Abs().Add(column.Imag().Abs()), -1)
-		chosen := weight.Eq(asRow(weight.Amax(down))).Or(weight.IsNaN()).Select(row, rowsOf(a)).Amin(down)
+		chosen := weight.Eq(asRow(weight.Amax(down))).Or(weight.IsNaN()).Select(row, math.MaxInt32).Amin(down)
 
 		swapped := exchangeRows(s[0], step, chosen)
 		pivotRow := swapped.DynamicNarrow(down, step, 1)

@@ -95,7 +95,7 @@ func plusSumOfMatMuls(c *aten.Call) hlo.Value {
 	}
 	first, rest := splitAt(x.MatMul(y), 0, 1)
 	start := []hlo.Value{c.Narrowed(plusSelf(c, first.Squeeze(0))), rest.Mul(c.Scalar("alpha", rest.DType()))}
-	return countedLoop(rest.Dim(0), start, func(i hlo.Value, s []hlo.Value) []hlo.Value {
+	return countedLoop(sizeOf(rest, 0), start, func(i hlo.Value, s []hlo.Value) []hlo.Value {
 		return []hlo.Value{aten.Widened(s[0]).Add(s[1].DynamicNarrow(0, i, 1).Squeeze(0)).Convert(s[0].DType()), s[1]}
 	})[0]
 }

@@ -110,15 +110,24 @@ func equilibrated(a hlo.Value) (scaled, scale hlo.Value) {
 	return a.Div(scale.Convert(a.DType())), scale
 }
 
-// countedLoop applies step to the state count times. As in hlo.While, step may use no other Values.
-func countedLoop(count int, state []hlo.Value, step func(index hlo.Value, state []hlo.Value) []hlo.Value) []hlo.Value {
-	if count == 0 || state[0].IsEmpty() {
+// factorised adds a composite of linear algebra, which a target may give to a library. A body computes with no size but
+// by Size, so that one padded program serves matrices of many orders.
+func factorised(name string, attributes hlo.Attributes, body func(operands []hlo.Value) []hlo.Value, operands ...hlo.Value) []hlo.Value {
+	if slices.ContainsFunc(operands, hlo.Value.IsEmpty) {
+		return body(operands)
+	}
+	return hlo.Composite(name, attributes, operands, body)
+}
+
+// sizeOf returns that of a dimension as an Int32 scalar.
+func sizeOf(x hlo.Value, dim int) hlo.Value { return x.Size(dim).Convert(hlo.Int32) }
+
+// countedLoop applies step to the state count times.
+func countedLoop(count hlo.Value, state []hlo.Value, step func(index hlo.Value, state []hlo.Value) []hlo.Value) []hlo.Value {
+	if state[0].IsEmpty() {
 		return state
 	}
-	return hlo.While(slices.Concat([]hlo.Value{state[0].Builder().Int(hlo.Int32, 0)}, state),
-		func(s []hlo.Value) hlo.Value { return s[0].Lt(count) },
-		func(s []hlo.Value) []hlo.Value { return slices.Concat([]hlo.Value{s[0].Add(1)}, step(s[0], s[1:])) },
-	)[1:]
+	return hlo.For(count.Const(0), count, state, step)
 }
 
 // zeroPivot is LAPACK's info for a triangular factor: the place, from one, of the first zero on

@@ -50,16 +50,21 @@ func givenReflectors(c *aten.Call, packed, scales string) reflectors {
 }
 
 func factorQR(a hlo.Value) reflectors {
-	scaled, scale := equilibrated(a)
-	packed, scales := scaled.QR()
-	return reflectors{rowIndex(a).Le(columnIndex(a)).Select(packed.Mul(scale.Convert(a.DType())), packed), scales}
+	results := factorised(hlo.QRName, nil, func(v []hlo.Value) []hlo.Value {
+		scaled, scale := equilibrated(v[0])
+		packed, scales := scaled.QR()
+		return []hlo.Value{rowIndex(packed).Le(columnIndex(packed)).Select(packed.Mul(scale.Convert(a.DType())), packed), scales}
+	}, a)
+	return reflectors{results[0], results[1]}
 }
 
 func (f reflectors) count() int { return f.scales.Dim(rowDim(f.packed)) }
 
 // basis returns the leading columns of Q.
 func (f reflectors) basis(columns int) hlo.Value {
-	return f.apply(identityFor(f.packed, rowsOf(f.packed), columns), false)
+	return factorised(hlo.BasisName, nil, func(v []hlo.Value) []hlo.Value {
+		return []hlo.Value{reflectors{v[0], v[1]}.apply(v[2], false)}
+	}, f.packed, f.scales, identityFor(f.packed, rowsOf(f.packed), columns))[0]
 }
 
 // apply multiplies x by Q or its adjoint. The amounts of each v that the reflections subtract depend

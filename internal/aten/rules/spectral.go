@@ -16,29 +16,30 @@ func init() {
 		if triangle == "U" {
 			a = adjoint(a)
 		}
-		values, vectors := eigenpairs(c, a)
 		if !c.Bool("compute_v") {
-			vectors = c.Zeros(a.DType(), 0)
+			return append(eigh(c, a, 1), c.Zeros(a.DType(), 0))
 		}
-		return []hlo.Value{values, columnMajor(c, 1, vectors)}
+		results := eigh(c, a, 2)
+		return []hlo.Value{results[0], columnMajor(c, 1, results[1])}
 	})
 	aten.Register("linalg_matrix_sqrth", func(c *aten.Call) hlo.Value {
-		values, vectors := eigenpairs(c, squareMatrixArg(c, "self"))
-		return withSpectrum(vectors, values.Max(0).Sqrt())
+		results := eigh(c, squareMatrixArg(c, "self"), 2)
+		return withSpectrum(results[1], results[0].Max(0).Sqrt())
 	})
 
 	aten.RegisterN("_linalg_svd", func(c *aten.Call) []hlo.Value {
 		c.Require(!c.Has("driver"), "drivers are for CUDA alone")
-		u, values, v := singularTriples(c, matrixArg(c, "A"), c.Bool("full_matrices"))
+		a := matrixArg(c, "A")
 		if !c.Bool("compute_uv") {
-			return []hlo.Value{c.Zeros(u.DType(), 0), values, c.Zeros(u.DType(), 0)}
+			return []hlo.Value{c.Zeros(a.DType(), 0), svd(c, a, false, 1)[0], c.Zeros(a.DType(), 0)}
 		}
-		return []hlo.Value{columnMajor(c, 0, u), values, columnMajor(c, 2, adjoint(v))}
+		results := svd(c, a, c.Bool("full_matrices"), 3)
+		return []hlo.Value{columnMajor(c, 0, results[1]), results[0], columnMajor(c, 2, results[2])}
 	})
 	aten.RegisterN("linalg_polar", func(c *aten.Call) []hlo.Value {
 		a := matrixArg(c, "A")
 		c.Require(rowsOf(a) >= columnsOf(a), "A must not be wide")
-		u, values, v := singularTriples(c, a, false)
+		u, values, v := singularTriples(c, a)
 		return []hlo.Value{u.MatMul(adjoint(v)), withSpectrum(v, values)}
 	})
 
@@ -60,15 +61,37 @@ func failUnlessFinite(c *aten.Call, a hlo.Value) {
 		"The algorithm failed to converge because the input matrix contained non-finite values.")
 }
 
-// eigenpairs diagonalises the Hermitian matrix in the lower triangle of a. Shifted until none of
-// its eigenvalues is negative, it has its eigenvectors for singular vectors. XLA's own Eigh is not
-// used, because it gets only about half the digits in double precision, whatever its tolerance.
-func eigenpairs(c *aten.Call, a hlo.Value) (values, vectors hlo.Value) {
+// eigh returns so many of the composite's results, for the Hermitian matrix in the lower triangle of a.
+func eigh(c *aten.Call, a hlo.Value, count int) []hlo.Value {
 	// LAPACK solves the smallest problems in closed form, which cannot fail.
 	a = hermitianOf(a)
 	if rowsOf(a) > 2 {
 		failUnlessFinite(c, a)
 	}
+	return factorised(hlo.EighName, nil, func(v []hlo.Value) []hlo.Value {
+		values, vectors := eigenpairs(v[0])
+		return []hlo.Value{values, vectors}[:count]
+	}, a)
+}
+
+// svd returns so many of the composite's results.
+func svd(c *aten.Call, a hlo.Value, full bool, count int) []hlo.Value {
+	failUnlessFinite(c, a)
+	return factorised(hlo.SVDName, hlo.Attributes{hlo.BoolAttribute("full", full)}, func(operands []hlo.Value) []hlo.Value {
+		u, values, v := rotatedTriples(operands[0], full)
+		return []hlo.Value{values, u, adjoint(v)}[:count]
+	}, a)
+}
+
+// singularTriples returns a as u diag(values) adjoint(v).
+func singularTriples(c *aten.Call, a hlo.Value) (u, values, v hlo.Value) {
+	results := svd(c, a, false, 3)
+	return results[1], results[0], adjoint(results[2])
+}
+
+// eigenpairs diagonalises a Hermitian matrix. Shifted until none of its eigenvalues is negative, it has its eigenvectors
+// for singular vectors. XLA's own Eigh gets only about half the digits in double precision, whatever its tolerance.
+func eigenpairs(a hlo.Value) (values, vectors hlo.Value) {
 	scaled, scale := equilibrated(a)
 	size, down, across := rowsOf(a), rowDim(a), columnDim(a)
 	radius := scaled.Abs().Sum(across).Amax(down).Min(squaredMagnitude(scaled).Sum(down, across).Sqrt())
@@ -86,15 +109,14 @@ func withSpectrum(vectors, values hlo.Value) hlo.Value {
 	return hermitianOf(vectors.Mul(asRow(values).Convert(vectors.DType())).MatMul(adjoint(vectors)))
 }
 
-// singularTriples returns a as u diag(values) adjoint(v). It rotates pairs of columns until all are
+// rotatedTriples rotates pairs of columns until all are
 // orthogonal (one-sided Jacobi), which never squares the condition number.
-func singularTriples(c *aten.Call, a hlo.Value, full bool) (u, values, v hlo.Value) {
+func rotatedTriples(a hlo.Value, full bool) (u, values, v hlo.Value) {
 	rows, columns, down, across := rowsOf(a), columnsOf(a), rowDim(a), columnDim(a)
 	if rows < columns {
-		v, values, u = singularTriples(c, adjoint(a), full)
+		v, values, u = rotatedTriples(adjoint(a), full)
 		return u, values, v
 	}
-	failUnlessFinite(c, a)
 	scaled, scale := equilibrated(a)
 	// The identity rides along, and becomes v.
 	vectors := orthogonalised(transposed(hlo.Concat(down, scaled, identityFor(a, columns, columns))), rows)
@@ -118,12 +140,12 @@ func orthogonalised(x hlo.Value, length int) hlo.Value {
 		return x
 	}
 	b, pairs := x.Builder(), (count+1)/2
-	top, bottom := splitAt(x.Resize(hlo.With(x.Dims(), down, 2*pairs)), down, pairs)
+	top, bottom := splitAt(hlo.Concat(down, x, x.Narrow(down, 0, 1).Full(0)).Narrow(down, 0, 2*pairs), down, pairs)
 	const unsettled, sweeps = 2, 3
 	end := hlo.While([]hlo.Value{top, bottom, b.Int(hlo.Bool, 1), b.Int(hlo.Int32, 0)},
 		func(s []hlo.Value) hlo.Value { return s[unsettled].And(s[sweeps].Lt(jacobiSweeps)) },
 		func(s []hlo.Value) []hlo.Value {
-			swept := countedLoop(2*pairs-1, []hlo.Value{s[0], s[1], s[unsettled].Const(0)}, func(_ hlo.Value, s []hlo.Value) []hlo.Value {
+			swept := countedLoop(sizeOf(s[0], down).Mul(2).Sub(1), []hlo.Value{s[0], s[1], s[unsettled].Const(0)}, func(_ hlo.Value, s []hlo.Value) []hlo.Value {
 				top, bottom, moved := jacobiRotation(s[0], s[1], length)
 				top, bottom = nextRound(top, bottom)
 				return []hlo.Value{top, bottom, s[unsettled].Or(moved)}
@@ -153,7 +175,8 @@ func jacobiRotation(x, y hlo.Value, length int) (_, _, moved hlo.Value) {
 	xx, yy, xy := inner(x, x).Real(), inner(y, y).Real(), inner(x, y)
 	// A row that is far below the rounding error of the matrix might shrink for ever.
 	rotates := xx.Min(yy).Gt(math.Pow(epsilon, 4)).And(xy.Ne(0))
-	far := rotates.And(xy.Abs().Gt(xx.Sqrt().Mul(yy.Sqrt()).Mul(epsilon * math.Sqrt(float64(length)) * 2)))
+	tolerance := x.Narrow(across, 0, length).Size(across).Convert(xx.DType()).Sqrt().Mul(2 * epsilon)
+	far := rotates.And(xy.Abs().Gt(xx.Sqrt().Mul(yy.Sqrt()).Mul(tolerance)))
 
 	cotangent := yy.Sub(xx).Div(xy.Abs().Mul(2))
 	tangent := rotates.Select(reciprocal(cotangent.Abs().Add(cotangent.Square().Add(1).Sqrt())), 0)

@@ -24,7 +24,8 @@ func init() {
 	})
 
 	ruleWithInfo("linalg_cholesky_ex", func(c *aten.Call) []hlo.Value {
-		factor, info := cholesky(lowerForm(c, "self"))
+		results := factorised(hlo.CholeskyName, nil, cholesky, lowerForm(c, "self"))
+		factor, info := results[0], results[1]
 		if c.Bool("upper") {
 			factor = adjoint(factor)
 		}
@@ -53,21 +54,22 @@ func lowerForm(c *aten.Call, name string) hlo.Value {
 // cholesky returns the lower factor, and the order of the first leading minor that is not positive
 // definite. XLA does not say where it failed, so that order is found by bisection, which ends
 // after its first trial if all is well. After a failure, the factor is that of the last good minor.
-func cholesky(a hlo.Value) (factor, info hlo.Value) {
-	size, zeros := rowsOf(a), a.Builder().Zeros(hlo.Int32, batchOf(a)...)
+func cholesky(operands []hlo.Value) []hlo.Value {
+	a := operands[0]
+	size, zeros := sizeOf(a, rowDim(a)), a.Builder().Zeros(hlo.Int32, batchOf(a)...)
 	if a.IsEmpty() {
-		return a, zeros
+		return []hlo.Value{a, zeros}
 	}
 	const matrix, best, good, bad, trial = 0, 1, 2, 3, 4
-	state := hlo.While([]hlo.Value{hermitianOf(a), a.Full(0), zeros, zeros.Add(size + 1), zeros.Add(size)},
+	state := hlo.While([]hlo.Value{hermitianOf(a), a.Full(0), zeros, zeros.Add(size.Add(1)), zeros.Add(size)},
 		func(s []hlo.Value) hlo.Value { return anywhere(s[bad].Sub(s[good]).Gt(1)) },
 		func(s []hlo.Value) []hlo.Value {
 			a := s[matrix]
 			inMinor := rowIndex(a).Max(columnIndex(a)).Lt(perMatrix(s[trial]))
-			factor := inMinor.Select(a, identityFor(a, size, size)).Cholesky()
+			factor := inMinor.Select(a, identityFor(a, rowsOf(a), rowsOf(a))).Cholesky()
 			passed := mainDiagonal(factor).Real().Gt(0).All(rowDim(a))
 			low, high := passed.Select(s[trial], s[good]), passed.Select(s[bad], s[trial])
 			return []hlo.Value{a, perMatrix(passed).Select(inMinor.Select(factor, 0), s[best]), low, high, low.Add(high).Div(2)}
 		})
-	return lowerTriangle(state[best]), state[bad].Gt(size).Select(0, state[bad])
+	return []hlo.Value{lowerTriangle(state[best]), state[bad].Gt(size).Select(0, state[bad])}
 }

@@ -24,6 +24,9 @@ func loadOneDNN(t target.Target, machine target.Machine) (target.Target, error) 
 	if err != nil {
 		return t, err
 	}
+	if onednn.OpenLAPACK(machine.LAPACK) {
+		t.Kernels = t.Kernels.With(lapackKernels{max(machine.Threads, 1)}.table())
+	}
 	return withOneDNN(t, library, max(machine.Threads, 1)), nil
 }
 

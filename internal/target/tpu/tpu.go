@@ -10,10 +10,13 @@ import (
 )
 
 // The kernels in this table are made of instructions that any backend runs.
-var kernels = target.Kernels{hlo.MatMulName: narrowMatMul, hlo.MaxGradientName: selectAndScatter, hlo.UnflushedName: onNumbers}
+var kernels = target.Kernels{
+hlo.MatMulName: narrowMatMul, hlo.MaxGradientName: selectAndScatter, hlo.UnflushedName: onNumbers,
+hlo.BasisName: householderProduct, hlo.EighName: eigh,
+}
 
-// The CPU plugin can read XLA's ragged dot and a Pallas kernel, but cannot run them.
-var chipKernels = target.Kernels{hlo.GroupedMatMulName: raggedDot, hlo.GroupedSumsName: raggedDot, hlo.ExportedName: exportedForTPU}
+// The CPU plugin can read XLA's ragged dot, its LU decomposition and a Pallas kernel, but cannot run them.
+var chipKernels = target.Kernels{hlo.GroupedMatMulName: raggedDot, hlo.GroupedSumsName: raggedDot, hlo.ExportedName: exportedForTPU, hlo.LUName: luDecomposition}
 
 // Target serves every generation. WithPallas adds the kernels that depend on one.
 var Target = func() target.Target {

@@ -13,7 +13,7 @@ from torch._ops import OperatorBase, OpOverload
 from torch.utils._pytree import tree_leaves
 
 from torchtpu import _decompositions, _flex
-from torchtpu._compile import random
+from torchtpu._compile import control_flow, random
 from torchtpu.tpu.profiler import ANNOTATION
 
 _aten = torch.ops.aten
@@ -31,11 +31,12 @@ _RESHAPES: dict[object, object] = {
     _aten.view.default: _aten.reshape.default,
     _aten._unsafe_view.default: _untracked_reshape,
 }
-_FLEX: dict[str, Callable[..., Any]] = {
+# These take functions, which Go traces.
+_CALLERS: dict[str, Callable[..., Any]] = control_flow.STAND_INS | {
     "higher_order.flex_attention": _flex.forward,
     "higher_order.flex_attention_backward": _flex.backward,
 }
-_STAND_INS = random.STAND_INS | _FLEX
+_STAND_INS = random.STAND_INS | _CALLERS
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,11 @@ class Graph:
 
 
 @dataclass(frozen=True)
-class Modifier:
-    """One of flex attention's functions. It runs under vmap, so its nodes form no segments."""
+class Callee:
+    """A function that an op takes. It runs within a trace, so its nodes form no segments."""
 
     graph: Graph
+    is_pure: bool
 
 
 def refs_in(arguments: Any) -> Iterator[int]:
@@ -106,8 +108,8 @@ def _tensors(nodes: list[fx.Node]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _is_flex(op: object) -> bool:
-    return isinstance(op, OperatorBase) and _name_of(op) in _FLEX
+def _is_caller(op: object) -> bool:
+    return isinstance(op, OperatorBase) and _name_of(op) in _CALLERS
 
 
 def _is_traceable(node: fx.Node) -> bool:
@@ -115,7 +117,7 @@ def _is_traceable(node: fx.Node) -> bool:
     if isinstance(op, OpOverload) and op.name() in _decompositions.TRACEABLE:
         return True
     if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims", "torchtpu"):
-        return _is_flex(op)
+        return _is_caller(op)
     if op._opname.startswith(_ON_STORAGES) or (op._schema.returns and not _tensors([node])):
         return False
     writes_input = op is _aten.copy_.default and node.all_input_nodes[0].op == "placeholder"
@@ -148,6 +150,12 @@ def _is_pure(op: Any) -> bool:
     return op.namespace in ("aten", "prims") and not op._schema.is_mutable and not draws
 
 
+def _has_no_effect(function: fx.GraphModule) -> bool:
+    graphs = (each.graph for each in function.modules() if isinstance(each, fx.GraphModule))
+    ops = (node.target for graph in graphs for node in graph.nodes)
+    return all(_is_pure(op) or _is_caller(op) or getattr(op, "namespace", "") == "torchtpu" for op in ops)
+
+
 def _scope_of(node: fx.Node) -> str:
     notes = node.meta.get("custom", {})
     return "/".join(name for key, name in notes.items() if str(key).startswith(ANNOTATION))
@@ -178,21 +186,22 @@ def from_fx(module: fx.GraphModule) -> Graph:
             return _STAND_INS.get(_name_of(value), Operator(_name_of(value)))
         return refs[value] if isinstance(value, fx.Node) else value
 
-    def attribute(node: fx.Node) -> Any:
-        return plain(operator.attrgetter(str(node.target))(module))
+    def attribute_of(node: fx.Node) -> Any:
+        return operator.attrgetter(str(node.target))(module)
 
-    def modifier_or_same(node: fx.Node) -> Any:
-        if node.op != "get_attr" or not isinstance(graph := attribute(node), Graph):
+    def callee_or_same(node: fx.Node) -> Any:
+        if node.op != "get_attr" or not isinstance(graph := plain(attribute_of(node)), Graph):
             return node
-        return Modifier(replace(graph, nodes=[replace(n, device=None) for n in graph.nodes]))
+        nodes = [replace(n, device=None) for n in graph.nodes]
+        return Callee(replace(graph, nodes=nodes), _has_no_effect(attribute_of(node)))
 
     def converted(node: fx.Node) -> Node:
         if node.op == "get_attr":
-            return Node(same, (attribute(node),), {}, is_pure=True)
+            return Node(same, (plain(attribute_of(node)),), {}, is_pure=True)
         op = node.target
         return Node(
             plain(_RESHAPES.get(op, op)),
-            plain(fx.map_arg(node.args, modifier_or_same) if _is_flex(op) else node.args),
+            plain(fx.map_arg(node.args, callee_or_same) if _is_caller(op) else node.args),
             plain(node.kwargs),
             _device_of(node),
             is_view=_is_view(node),

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from torchtpu import _decompositions, _flex
-from torchtpu._compile.graph import Graph, Modifier, Node, Operator, Ref, refs_in, resolve, same
+from torchtpu import _callees, _decompositions
+from torchtpu._compile.graph import Graph, Callee, Node, Operator, Ref, refs_in, resolve, same
 from torchtpu._functions import number_for
 from torchtpu._libraries import lasting_library
 from torchtpu._messages import NodeFacts, Part
@@ -57,14 +57,14 @@ def _reader(argument: Any) -> Callable[[Values], Any]:
     elif isinstance(argument, Graph):
         runner = Runner(argument)
         argument = lambda *inputs: runner(inputs)  # noqa: E731
-    elif isinstance(argument, Modifier):
-        argument = _function_of(argument.graph)
+    elif isinstance(argument, Callee):
+        argument = _function_of(argument.graph, argument.is_pure)
     return lambda _: argument
 
 
-def _function_of(graph: Graph) -> _flex.Function:
+def _function_of(graph: Graph, is_pure: bool) -> _callees.Function:
     run = _reader(graph)({})
-    return _flex.Function(run, *_flex.content_of(graph), graph.outputs)
+    return _callees.Function(run, *_callees.content_of(graph), graph.outputs, is_pure)
 
 
 def _in_python(index: int, node: Node) -> Action:
