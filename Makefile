@@ -2,6 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM := .venv-vllm/bin
+NEWEST := .venv-newest/bin
+NEWEST_PYTHON ?= python3.15
+# These run on the oldest torch, which is vLLM's, and on the newest Python.
+SHORT_SUITE := $(addprefix tests/test_,$(addsuffix .py,aliasing compile control_flow device graphs optimizers patches recurrent sparse))
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 UV := $(BIN)/python -m uv pip install --quiet --compile-bytecode
 INSTALL := $(UV) --python $(BIN)/python
@@ -17,7 +21,7 @@ VERIFIED := env TORCH_TPU_VERIFY=1
 PORTABLE := $(UNVERIFIED) TORCH_TPU_KERNELS=portable TORCH_TPU_EFFORT=full
 AS_TPU := $(UNVERIFIED) TORCH_TPU_FORMS=tpu
 
-.PHONY: build libtpu vllm serve demo notebooks test test-go test-python test-slow test-tpu lint format bench second-compiler conformance wheel clean
+.PHONY: build libtpu vllm serve demo notebooks test test-go test-python test-slow test-versions test-tpu lint format bench second-compiler conformance wheel clean
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -59,10 +63,20 @@ test-go: build
 test-python: build
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-test-slow: vllm
+test-slow: vllm test-versions
 	$(INSTALL) --group slow
 	$(BIN)/python -m pytest -m "slow and not libtpu"
 	$(VLLM)/python -m pytest --confcutdir tests/with_vllm tests/with_vllm
+
+.venv-newest/installed: .venv/installed
+	$(BIN)/python -m uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
+	$(UV) --python $(NEWEST)/python --requirements pyproject.toml editables hatchling numpy pytest
+	$(UV) --python $(NEWEST)/python --no-build-isolation --editable .
+	touch $@
+
+test-versions: vllm .venv-newest/installed
+	$(VLLM)/python -m pytest $(SHORT_SUITE)
+	$(NEWEST)/python -m pytest $(SHORT_SUITE)
 
 test-tpu: libtpu
 	$(BIN)/python -m pytest -m "libtpu and not slow"
@@ -105,6 +119,7 @@ conformance: second-compiler
 	rm -rf build/programs/tests
 	$(BIN)/python -m pytest $(if $(LIBTPU),-m "" --save-programs build/programs/tests,-m "not libtpu")
 	$(UNVERIFIED) $(BIN)/python -m conformance.crashes
+	$(UNVERIFIED) $(BIN)/python -m conformance.growing
 	$(UNVERIFIED) $(BIN)/python -m conformance.edges.values
 	$(UNVERIFIED) $(BIN)/python -m conformance.edges.reductions
 	$(PORTABLE) $(BIN)/python -m conformance.edges.reductions
@@ -122,4 +137,4 @@ wheel: .venv/installed
 	$(BIN)/python -m hatchling build
 
 clean:
-	rm -rf .venv .venv-vllm build dist internal/pjrt/include src/torchtpu/_native
+	rm -rf .venv .venv-newest .venv-vllm build dist internal/pjrt/include src/torchtpu/_native

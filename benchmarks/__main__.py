@@ -12,7 +12,16 @@ from unittest import mock
 
 import torch
 
-from benchmarks import estimates, everyday, long_contexts, ranks, recomputation, scaling, science, serving
+from benchmarks import (
+    estimates,
+    everyday,
+    long_contexts,
+    ranks,
+    recomputation,
+    scaling,
+    science,
+    serving,
+)
 from benchmarks.contenders import (
     AS_CUDA,
     CAPTURED,

@@ -51,7 +51,10 @@ class Factorising(Workload):
     def start(self, device: str, wrap: Wrapper = unwrapped) -> Round:
         torch.manual_seed(0)
         x, order = torch.randn(self.sizes, dtype=self.dtype), self.sizes[-1]
-        a, factorise = (x @ x.mT / order + torch.eye(order)).to(device), wrap(FACTORISATIONS[self.op])
+        a, factorise = (
+            (x @ x.mT / order + torch.eye(order)).to(device),
+            wrap(FACTORISATIONS[self.op]),
+        )
 
         def run() -> Tensor:
             # A result that is not held would not be computed.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from conformance import unserved
+from conformance import growing, unserved
 from conformance.check import SAMPLES_IN_EVERY_FORM
 from conformance.results import PADDED, Result
 from conformance.suites import foreach, modules, optimizers
@@ -193,6 +193,7 @@ def support_page(results: list[Result], compiled: Compiled | None) -> str:
         *("## Entries with nothing to compare", absent_entries(results)),
         *("## Fallbacks in these tests", table(["Op", "dtypes", "Entries"], fallback_rows)),
         *unserved.section(),
+        *growing.section(),
         *("## Compiling for TPUs", *on_tpus(compiled)),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"

@@ -71,7 +71,9 @@ def record(name: str, workload: Workload | None) -> list[Compiled]:
         programs_of(functools.partial(observe, workload))
     else:
         in_steady_step(name, observe)
-    return [each for each in found if "@tpu_custom_call" not in each.program.stablehlo]
+    # Only libtpu knows these calls.
+    is_for_chips = re.compile("@tpu_custom_call|LuDecomposition").search
+    return [each for each in found if not is_for_chips(each.program.stablehlo)]
 
 
 def ask(compiler: list[str], program: tpu.Program) -> dict[str, Any]:

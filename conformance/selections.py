@@ -15,7 +15,7 @@ LAYERS = """
     embedding embedding_bag gelu softplus dropout
 """
 OTHER_SUITES = """
-    nn.Linear nn.BatchNorm1d nn.GRUCell optim.SGD _foreach_add _foreach_mul_ _foreach_norm
+    nn.Linear nn.BatchNorm1d nn.GRUCell nn.LSTM optim.SGD _foreach_add _foreach_mul_ _foreach_norm
     aten._fused_adamw_ aten._amp_update_scale_ aten.copy_
 """
 

@@ -72,8 +72,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool queryStream(const c10::Stream& stream) const override {
     return Event{resolve(stream.device())}.query();
   }
-  // A capture takes the work of all of its device's streams. Older releases have no such method.
-  bool isStreamCapturing(const c10::Stream& stream) const {
+  // A capture takes the work of all of its device's streams.
+  bool isStreamCapturing(const c10::Stream& stream) const override {
     return is_capturing(resolve(stream.device()));
   }
 

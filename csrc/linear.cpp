@@ -55,8 +55,9 @@ bool are_plain(c10::ArrayRef<at::Tensor> tensors) {
     keys = keys | tensor.key_set();
   }
   // These are all that an ordinary tensor has above its backend.
-  const auto usual = c10::autograd_dispatch_keyset | c10::autocast_dispatch_keyset |
-                     c10::DispatchKeySet({c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::BackendSelect});
+  const auto usual =
+      c10::autograd_dispatch_keyset | c10::autocast_dispatch_keyset |
+      c10::DispatchKeySet({c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::BackendSelect});
   return (keys - local.excluded_ - usual).highestPriorityTypeId() == c10::DispatchKey::PrivateUse1;
 }
 
@@ -84,7 +85,8 @@ struct Linear : torch::autograd::Function<Linear> {
     const at::Tensor &input = saved[0], &weight = saved[1];
     const std::array wanted{context->needs_input_grad(0), context->needs_input_grad(1),
                             !context->saved_data.empty() && context->needs_input_grad(2)};
-    if (!c10::GradMode::is_enabled() && !at::autocast::is_autocast_enabled(kTPU) && are_plain({grad, input, weight})) {
+    if (!c10::GradMode::is_enabled() && !at::autocast::is_autocast_enabled(kTPU) &&
+        are_plain({grad, input, weight})) {
       static const auto op =
           c10::Dispatcher::singleton().findSchemaOrThrow("aten::linear_backward", "");
       const Stack results = run_whole(op, input, grad, weight, wanted);

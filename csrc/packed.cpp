@@ -21,8 +21,8 @@ std::tuple<at::Tensor, at::Tensor> pad(const at::Tensor& data, const at::Tensor&
                                        bool batch_first, const at::Scalar& value,
                                        int64_t total_length) {
   const int64_t count = data.size(0);
-  const auto [taken, lengths] =
-      at::_pad_packed_sequence(at::arange(count, at::kLong), batch_sizes, false, count, total_length);
+  const auto [taken, lengths] = at::_pad_packed_sequence(at::arange(count, at::kLong), batch_sizes,
+                                                         false, count, total_length);
   auto sizes = data.sizes().vec();
   sizes[0] = 1;
   const auto padded = at::cat({data, data.new_full(sizes, value)}).index({taken.to(data.device())});

@@ -23,7 +23,8 @@ Tensors call_loop(const char* name, const Tensors& tensors, const std::string& k
   torch::jit::push(stack, kind, reverse);
   run_op(c10::Dispatcher::singleton().findSchemaOrThrow(name, ""), &stack);
   Tensors results;
-  for (const auto& result : stack) results.push_back(result.isNone() ? at::Tensor() : result.toTensor());
+  for (const auto& result : stack)
+    results.push_back(result.isNone() ? at::Tensor() : result.toTensor());
   return results;
 }
 
@@ -36,12 +37,14 @@ Tensors recur_in_steps(const Tensors& in, const std::string& kind, bool reverse)
     const auto recurrent = at::linear(hidden, in[kWeight], in[kBias]);
     at::Tensor next, next_cell = cell;
     if (kind == "lstm") {
-      std::tie(next, next_cell, std::ignore) = at::_thnn_fused_lstm_cell(outputs[t], recurrent, cell);
+      std::tie(next, next_cell, std::ignore) =
+          at::_thnn_fused_lstm_cell(outputs[t], recurrent, cell);
       if (in[kProjection].defined()) next = at::linear(next, in[kProjection]);
     } else if (kind == "gru") {
       next = std::get<0>(at::_thnn_fused_gru_cell(outputs[t], recurrent, hidden));
     } else {
-      next = kind == "rnn_tanh" ? outputs[t].add(recurrent).tanh() : outputs[t].add(recurrent).relu();
+      next =
+          kind == "rnn_tanh" ? outputs[t].add(recurrent).tanh() : outputs[t].add(recurrent).relu();
     }
     if (in[kLengths].defined()) {
       const auto is_running = in[kLengths].gt(t).unsqueeze(1);
@@ -63,7 +66,13 @@ struct Recurrence : torch::autograd::Function<Recurrence> {
                          const Optional& bias, const Optional& projection, const Optional& lengths,
                          const std::string& kind, bool reverse) {
     const at::Tensor none;
-    Tensors saved{gates, hidden, cell, weight, bias.value_or(none), projection.value_or(none), lengths.value_or(none)};
+    Tensors saved{gates,
+                  hidden,
+                  cell,
+                  weight,
+                  bias.value_or(none),
+                  projection.value_or(none),
+                  lengths.value_or(none)};
     const Tensors results = call_loop("torchtpu::recur", saved, kind, reverse);
     saved.insert(saved.end(), {results[0], results[3], results[4]});
     context->save_for_backward(saved);
@@ -123,14 +132,16 @@ bool run_as_loops(const c10::OperatorHandle& op, Stack* stack) {
   // Anything unusual, wrong sizes included, goes to the composite.
   const auto is_usual = [&](const at::Tensor& tensor) {
     return are_plain(tensor) && tensor.device() == x.device() && tensor.is_floating_point() &&
-           tensor.numel() > 0 && (tensor.dtype() == weights[0].dtype() || at::autocast::is_autocast_enabled(kTPU));
+           tensor.numel() > 0 &&
+           (tensor.dtype() == weights[0].dtype() || at::autocast::is_autocast_enabled(kTPU));
   };
   if (weights.empty() || !is_usual(x) || !std::ranges::all_of(first, is_usual) ||
       !std::ranges::all_of(weights, is_usual) || x.dim() != 3 - is_packed ||
       std::ssize(first) != 1 + is_lstm) {
     return false;
   }
-  const int64_t batch = is_packed ? arguments[1].toTensor()[0].item<int64_t>() : x.size(!is_batch_first);
+  const int64_t batch =
+      is_packed ? arguments[1].toTensor()[0].item<int64_t>() : x.size(!is_batch_first);
   const auto fits = [&](const at::Tensor& state) {
     return state.dim() == 3 && state.size(0) == layers * directions && state.size(1) == batch;
   };
@@ -157,7 +168,10 @@ bool run_as_loops(const c10::OperatorHandle& op, Stack* stack) {
     for (int64_t direction = 0; direction < directions; ++direction) {
       const int64_t i = layer * directions + direction;
       const auto own = c10::ArrayRef(weights).slice(i * each, each);
-      const auto gates = at::linear(x, own[0], has_biases ? own[2] : at::Tensor());
+      // Only a GRU needs its second bias within the loop.
+      const bool has_two = has_biases && kind == "gru";
+      const auto bias = !has_biases ? at::Tensor() : has_two ? own[2] : own[2].add(own[3]);
+      const auto gates = at::linear(x.contiguous(), own[0], bias);
       // Autocast has chosen the dtype of the gates.
       const auto cast = [&](const at::Tensor& tensor) { return tensor.to(gates.scalar_type()); };
       const auto cast_if = [&](bool exists, size_t place) {
@@ -165,7 +179,7 @@ bool run_as_loops(const c10::OperatorHandle& op, Stack* stack) {
       };
       const Tensors results = Recurrence::apply(
           gates, cast(first[0][i]), is_lstm ? cast(first[1][i]) : gates.new_empty({batch, 0}),
-          cast(own[1]), cast_if(has_biases, 3), cast_if(projects, each - 1), lengths, kind,
+          cast(own[1]), cast_if(has_two, 3), cast_if(projects, each - 1), lengths, kind,
           direction == 1);
       outputs.push_back(results[0]), hiddens.push_back(results[1]), cells.push_back(results[2]);
     }
@@ -179,14 +193,16 @@ bool run_as_loops(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 TORCH_LIBRARY_FRAGMENT(torchtpu, library) {
-  const std::string first =
-      "Tensor gates, Tensor hidden, Tensor cell, Tensor weight, Tensor? bias, Tensor? projection, "
-      "Tensor? lengths, ";
+  const std::string shared =
+      "Tensor hidden, Tensor cell, Tensor weight, Tensor? bias, Tensor? projection, Tensor? "
+      "lengths, ";
   const std::string last = "str kind, bool reverse) -> (Tensor, Tensor, Tensor, Tensor, Tensor";
-  library.def(("recur(" + first + last + ")").c_str());
-  library.def(("recur_backward(" + first +
+  library.def(("recur(Tensor gates, " + shared + last + ")").c_str());
+  library.def(("recur_backward(Tensor gates, " + shared +
                "Tensor outputs, Tensor cells, Tensor saved, Tensor grad_outputs, "
-               "Tensor grad_hidden, Tensor grad_cell, " + last + ", Tensor)").c_str());
+               "Tensor grad_hidden, Tensor grad_cell, " +
+               last + ", Tensor)")
+                  .c_str());
 }
 
 }  // namespace torchtpu

@@ -1,11 +1,7 @@
 // Graphs that are captured once and replayed: the ops behind torch.tpu.TPUGraph, and the class
 // behind torch.accelerator.Graph. Go holds the graphs, and knows each by an id. Zero is no graph.
-#if __has_include(<ATen/accelerator/Graph.h>)
-#include <ATen/core/GraphImplInterface.h>
-#define TORCHTPU_HAS_GRAPH_REGISTRY
-#endif
-
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/GraphImplInterface.h>
 #include <ATen/record_function.h>
 
 #include <atomic>
@@ -172,7 +168,6 @@ void dump_graph(int64_t graph, const std::string& path) {
   TORCH_CHECK(std::ofstream(path) << exchange.next_text() << std::flush, "cannot write ", path);
 }
 
-#ifdef TORCHTPU_HAS_GRAPH_REGISTRY
 // XLA lays out the memory of each program, so pools mean nothing. A graph is compiled by its first
 // replay, so there is nothing to instantiate.
 struct AcceleratorGraph final : at::GraphImplInterface {
@@ -197,7 +192,6 @@ struct AcceleratorGraph final : at::GraphImplInterface {
   int64_t id = 0;
   c10::MempoolId_t pool_id;
 };
-#endif
 
 }  // namespace
 
@@ -211,10 +205,8 @@ void keep_for_capture(const at::Generator& generator) {
 }
 
 void register_graphs() {
-#ifdef TORCHTPU_HAS_GRAPH_REGISTRY
   at::GraphImplRegistry()->Register(c10::DeviceTypeName(kTPU, /*lower_case=*/false),
                                     [](auto) { return std::make_unique<AcceleratorGraph>(); });
-#endif
 }
 
 TORCH_LIBRARY_FRAGMENT(torchtpu, library) {

@@ -102,6 +102,11 @@ at::Tensor add(const at::Tensor& self, const at::Tensor& other, const at::Scalar
   return add_in_place(sum, other, alpha);
 }
 
+// Repeated coordinates add up, so each of their values may be negated by itself.
+at::Tensor neg(const at::Tensor& self) {
+  return sparse_like(self, self._indices().clone(), self._values().neg(), self.is_coalesced());
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
@@ -114,6 +119,7 @@ TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, library) {
   borrow<c10::DispatchKey::SparseCPU>(library, kForCoordinates);
   library.impl("_coalesce", torch::CppFunction::makeFromBoxedFunction<&coalesce>());
   library.impl("sparse_mask", torch::CppFunction::makeFromBoxedFunction<&sparse_mask>());
+  library.impl("neg", TORCH_FN(neg));
   library.impl("add.Tensor", TORCH_FN(add));
   library.impl("add_.Tensor", TORCH_FN(add_in_place));
   register_sparse_matmuls(library, /*is_compressed=*/false);

@@ -45,7 +45,8 @@ at::Tensor product(const at::Tensor& left, const at::Tensor& right) {
   if (!is_left) std::swap(rows, columns);
   const auto dense = is_left ? other : other.t();
   const auto terms = dense.index_select(0, columns).mul(values.unsqueeze(1));
-  const auto sums = dense.new_zeros({sparse.size(!is_left), dense.size(1)}).index_add_(0, rows, terms);
+  const auto sums =
+      dense.new_zeros({sparse.size(!is_left), dense.size(1)}).index_add_(0, rows, terms);
   return is_left ? sums : sums.t().contiguous();
 }
 
@@ -59,7 +60,9 @@ void served_if_defined(const c10::OperatorHandle& op, Stack* stack) {
   stack->emplace_back(std::move(result));
 }
 
-at::Tensor sparse_mm(c10::ArrayRef<c10::IValue> in) { return product(in[0].toTensor(), in[1].toTensor()); }
+at::Tensor sparse_mm(c10::ArrayRef<c10::IValue> in) {
+  return product(in[0].toTensor(), in[1].toTensor());
+}
 
 at::Tensor sparse_mv(c10::ArrayRef<c10::IValue> in) {
   const at::Tensor& vector = in[1].toTensor();
@@ -71,7 +74,7 @@ at::Tensor sparse_mv(c10::ArrayRef<c10::IValue> in) {
 // With a beta of zero, not even a NaN in `added` counts.
 at::Tensor scaled_sum(const at::Tensor& added, const at::Tensor& x, c10::ArrayRef<c10::IValue> in) {
   const auto beta = in[3].toScalar(), alpha = in[4].toScalar();
-  const auto scaled = alpha.equal(1) ? x : x.mul(alpha);
+  const auto scaled = alpha.equal(1) ? x : at::zeros_like(x).add_(x, alpha);
   return beta.equal(0) ? scaled : scaled.add_(added, beta);
 }
 
@@ -88,13 +91,15 @@ at::Tensor sampled_addmm(c10::ArrayRef<c10::IValue> in) {
     return x.layout() == at::kStrided && x.dim() == 2 && x.dtype() == mask.dtype() && is_ours(x);
   };
   if (!is_sparse_matrix(mask) || mask.layout() != at::kSparseCsr || !fits(left) || !fits(right) ||
-      left.size(0) != mask.size(0) || right.size(1) != mask.size(1) || left.size(1) != right.size(0)) {
+      left.size(0) != mask.size(0) || right.size(1) != mask.size(1) ||
+      left.size(1) != right.size(0)) {
     return {};
   }
   const auto [rows, columns, values] = entries_of(mask);
   const auto sums = left.index_select(0, rows).mul(right.t().index_select(0, columns)).sum(1);
-  return at::_sparse_compressed_tensor_unsafe(mask.crow_indices().clone(), mask.col_indices().clone(),
-                                              scaled_sum(values, sums, in), mask.sizes(), mask.options());
+  return at::_sparse_compressed_tensor_unsafe(
+      mask.crow_indices().clone(), mask.col_indices().clone(), scaled_sum(values, sums, in),
+      mask.sizes(), mask.options());
 }
 
 template <at::Tensor (*compute)(c10::ArrayRef<c10::IValue>)>

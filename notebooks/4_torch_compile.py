@@ -11,7 +11,8 @@ def _(mo):
 
     Plain PyTorch is called *eager*. On `tpu` its ops already run together, as programs. But Python
     still calls each op, and each is recorded, which counts when ops are small, as in decoding.
-    `torch.compile` turns the whole model into one op. The table times one call of 24 small layers.
+    `torch.compile` turns the whole model into one op. The table has the best time for a call of
+    24 small layers.
     """)
 
 
@@ -31,18 +32,21 @@ def _(torch):
 
     _layers = [torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.GELU()) for _ in range(24)]
     _model, _x = torch.nn.Sequential(*_layers).to("tpu"), torch.randn(1, 32).to("tpu")
-    measured = []
+    _runs, _ops, _best = {"eager": _model, "compiled": torch.compile(_model)}, {}, {}
     with torch.no_grad():
-        for _name, _run in {"eager": _model, "compiled": torch.compile(_model)}.items():
+        for _name, _run in _runs.items():
             torch.testing.assert_close(_run(_x), _model(_x))
-            _run(_x).cpu()
             torch.tpu.reset_stats()
             _run(_x).cpu()
-            _ops = torch.tpu.stats()["ops"]
-            _time = Timer("run(x).cpu()", globals={"run": _run, "x": _x}).timeit(200).mean
-            measured.append(
-                {"mode": _name, "ops recorded": _ops, "microseconds": round(_time * 1e6)}
-            )
+            _ops[_name] = torch.tpu.stats()["ops"]
+        # The two take turns, so that a busy moment of the machine does not decide the result.
+        for _name, _run in [*_runs.items()] * 7:
+            _time = Timer("run(x).cpu()", globals={"run": _run, "x": _x}).timeit(40).mean
+            _best[_name] = min(_time, _best.get(_name, _time))
+    measured = [
+        {"mode": _name, "ops recorded": _ops[_name], "microseconds": round(_best[_name] * 1e6)}
+        for _name in _runs
+    ]
     return (measured,)
 
 

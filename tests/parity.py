@@ -1,9 +1,11 @@
 """Compares a function on `tpu` with the same function on `cpu`."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,3 +70,24 @@ def torchrun(count, *arguments, **environment):
     on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={count}", *on_loopback]
     return run_python(*launcher, *arguments, TORCH_TPU_FALLBACK="error", **environment)
+
+
+def follow_the_tutorial(commands, path, folder):
+    """Save each script and run each command. What the page then shows must have been printed."""
+    page = (Path(__file__).parent.parent / "docs/tutorial.md").read_text()
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TPU_")}
+    environment |= {"PATH": f"{commands}:{path}", "GLOO_SOCKET_IFNAME": "lo"}
+    environment["TORCH_TPU_CACHE_DIR"] = str(folder / "cache")
+    outputs = []
+    for kind, text in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+        if kind == "python":
+            (folder / text.split()[1]).write_text(text)
+        elif kind == "sh":
+            shell = ["/bin/sh", "-ec", text]
+            outputs.append(subprocess.check_output(shell, cwd=folder, env=environment, text=True))
+        else:
+            assert text.strip() in outputs[-1]
+    alone, _, mended, _, on_two_ranks = outputs
+    assert re.findall(r"(\d+) x read", mended) == ["1"]
+    assert [alone, on_two_ranks] == [re.search(r"\)  # (.*\n)", page)[1]] * 2
+    assert (folder / "plan.html").exists()

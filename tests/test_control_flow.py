@@ -34,7 +34,9 @@ def test_a_while_loop_makes_no_read_and_can_be_captured():
     for trips in (0, 7):
         inputs[2].fill_(trips)
         graph.replay()
-        torch.testing.assert_close(results, iterate(x, weight, count.fill_(trips)), check_device=False)
+        torch.testing.assert_close(
+            results, iterate(x, weight, count.fill_(trips)), check_device=False
+        )
 
 
 def test_a_bad_index_ends_a_loop_and_spares_what_comes_after():
@@ -103,7 +105,9 @@ def recur(xs, weight):
 
 
 def test_a_scan_and_its_gradient():
-    assert_matches_cpu(compiled_on_tpu(recur), torch.randn(6, 2, 3), torch.randn(3, 3), gradients=True)
+    assert_matches_cpu(
+        compiled_on_tpu(recur), torch.randn(6, 2, 3), torch.randn(3, 3), gradients=True
+    )
 
 
 @pytest.mark.usefixtures("unpadded")

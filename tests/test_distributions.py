@@ -124,3 +124,40 @@ def test_randperm_is_an_unordered_permutation():
 def test_negative_rate_raises():
     with pytest.raises(RuntimeError, match="Poisson rate"):
         torch.poisson(rows(-1.0)).cpu()
+
+
+CONCENTRATIONS = torch.tensor([0.03, 0.3, 1, 2.5, 9, 60, 3000], dtype=torch.float64)
+
+
+def test_the_gradient_of_a_gamma_sample_is_that_of_its_quantile():
+    alpha = CONCENTRATIONS.repeat(40)
+    x, step = torch._standard_gamma(alpha).clamp(min=1e-30), 1e-5 * alpha.sqrt().minimum(alpha)
+    rise = (torch.igamma(alpha + step, x) - torch.igamma(alpha - step, x)) / (2 * step)
+    exact = -rise / torch.distributions.Gamma(alpha, 1).log_prob(x).exp()
+    for dtype in (torch.float32, torch.float64):
+        ours = torch._standard_gamma_grad(alpha.to("tpu", dtype), x.to("tpu", dtype))
+        torch.testing.assert_close(ours.cpu().double(), exact, rtol=3e-4, atol=0)
+
+
+def test_the_gradient_of_a_beta_sample_is_that_of_its_quantile():
+    from scipy import stats
+
+    alpha, beta = torch.cartesian_prod(CONCENTRATIONS, CONCENTRATIONS).repeat(8, 1).T
+    x = torch.distributions.Beta(alpha, beta).sample().clamp(1e-30, 1 - 1e-9)
+    step = 1e-5 * alpha.sqrt().minimum(alpha)
+    rise = torch.tensor(
+        stats.beta.cdf(x, alpha + step, beta) - stats.beta.cdf(x, alpha - step, beta)
+    )
+    exact = -rise / (2 * step) / torch.tensor(stats.beta.pdf(x, alpha, beta)) / (1 - x)
+    ours = torch._dirichlet_grad(x.tpu(), alpha.tpu(), (alpha + beta).tpu())
+    torch.testing.assert_close(ours.cpu(), exact, rtol=3e-4, atol=0)
+
+
+def test_the_mean_of_reparameterised_samples_has_the_gradient_of_the_mean():
+    alpha = torch.tensor([0.5, 2, 4], device="tpu", requires_grad=True)
+    for family in (torch.distributions.Dirichlet(alpha), torch.distributions.Gamma(alpha, 2)):
+        sampled = torch.autograd.grad(
+            family.rsample((20000,))[:, 0].mean(), alpha, retain_graph=True
+        )
+        exact = torch.autograd.grad(family.mean[0], alpha)
+        torch.testing.assert_close(sampled, exact, rtol=0.05, atol=0)

@@ -1,33 +1,84 @@
 import json
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
-from parity import run_python, torchrun
+from parity import follow_the_tutorial, run_python, torchrun
 
 from conformance.unserved import unserved_ops
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+# A sample's output is in the block right after it, or else in the comments of its prints.
+SAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 SAMPLES = {
-    f"{page.name}-{index}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    f"{page.name}-{index}": sample
+    for page in PAGES
+    for index, sample in enumerate(SAMPLE.findall(page.read_text()))
+    if page.name != "tutorial.md"
 }
+NUMBER = re.compile(r"(-?\d+\.\d+)")
 
 
-@pytest.mark.parametrize("code", SAMPLES.values(), ids=SAMPLES)
-def test_a_code_sample_runs_and_prints(code, capsys, tmp_path):
+def without_times(text):
+    """A report's lines are in the order of their times."""
+    lines = re.sub(r"(?m)^ *[\d.]+ s +", "", text).splitlines()
+    return sorted(lines) if lines != text.splitlines() else lines
+
+
+def parts_of(lines):
+    pieces = NUMBER.split("\n".join(lines))
+    return pieces[::2], list(map(float, pieces[1::2]))
+
+
+@pytest.mark.parametrize(("code", "shown"), SAMPLES.values(), ids=SAMPLES)
+@pytest.mark.usefixtures("first_sizes")
+def test_a_code_sample_prints_what_the_page_says(code, shown, capsys, tmp_path):
+    (script := tmp_path / "script.py").write_text(code)
     if "init_process_group" in code:
-        (tmp_path / "sample.py").write_text(code)
-        result = torchrun(2, tmp_path / "sample.py")
-        assert (result.returncode, len(result.stdout.split())) == (0, 1), result.stderr
+        printed = torchrun(2, script).stdout
     elif '"cuda"' in code:
-        (tmp_path / "sample.py").write_text(code)
-        result = run_python("-m", "torchtpu", "run", tmp_path / "sample.py")
-        assert (result.returncode, len(result.stdout.split())) == (0, 1), result.stderr
+        printed = run_python("-m", "torchtpu", "run", script).stdout
+    elif "explain()" in code:
+        printed = run_python("script.py", cwd=tmp_path).stdout.replace(f"{tmp_path}/", "")
     else:
         exec(code, {})
-        assert capsys.readouterr().out
+        printed = capsys.readouterr().out
+    expected = without_times(shown) or re.findall(r"print\(.*\)  # (.*)", code)
+    (words, numbers), (shown_words, shown_numbers) = map(
+        parts_of, (without_times(printed), expected)
+    )
+    assert printed
+    assert words == shown_words
+    assert numbers == pytest.approx(shown_numbers, rel=0.02)
+
+
+def test_the_tutorial_runs_as_written(tmp_path):
+    follow_the_tutorial(Path(sys.executable).parent, os.environ["PATH"], tmp_path)
+
+
+def anchors_of(page):
+    titles = re.findall(
+        r"(?m)^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    )
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_messages_name_each_section_of_the_page_of_errors_and_no_other():
+    files = [*ROOT.glob("internal/**/*.go"), *ROOT.glob("src/torchtpu/**/*.py")]
+    source = "".join(path.read_text() for path in files)
+    named = {*re.findall(r'(?:errors\.md#|fault\.See\(")([a-z-]+)', source)}
+    assert named == anchors_of(ROOT / "docs/errors.md") - {"errors"}
 
 
 def test_each_row_of_from_cuda_names_a_test():
@@ -40,6 +91,8 @@ def test_each_row_of_from_cuda_names_a_test():
 
 def test_the_list_of_ops_with_no_rule_goes_beyond_opinfo():
     unserved = {*unserved_ops()}
-    assert {"linalg_eig", "_standard_gamma_grad", "_dirichlet_grad"} <= unserved
+    assert "linalg_eig" in unserved
     assert not {"add", "view", "hardshrink", "stack", "_thnn_fused_gru_cell"} & unserved
-    assert "`_standard_gamma_grad`" in (ROOT / "docs/support.md").read_text()
+    assert [
+        name for name in unserved if f"`{name}`" not in (ROOT / "docs/support.md").read_text()
+    ] == []

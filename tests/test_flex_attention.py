@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import (
 )
 from torch.testing import assert_close
 
-from torchtpu import _flex
+from torchtpu import _callees
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 AUX = AuxRequest(lse=True, max_scores=True)
@@ -148,7 +148,7 @@ def test_a_function_is_known_by_all_of_its_graph_but_the_values_of_its_tensors()
         root.inner, root.table = torch.fx.symbolic_trace(lambda x: inner(x)), torch.tensor(value)
         operands = graph.get_attr("inner"), graph.get_attr("table"), number
         graph.output(graph.create_node("call_function", function, operands, name="result"))
-        found, constants = _flex.content_of(torch.fx.GraphModule(root, graph))
+        found, constants = _callees.content_of(torch.fx.GraphModule(root, graph))
         assert constants == [value]
         return found
 
@@ -156,3 +156,17 @@ def test_a_function_is_known_by_all_of_its_graph_but_the_values_of_its_tensors()
     namesakes = [lambda *x: x[0], lambda *x: x[1]]
     others = [digest(number=1.0), digest(inner=torch.cos), *map(digest, namesakes)]
     assert len({digest(), *others}) == 5
+
+
+@pytest.mark.usefixtures("unpadded")
+def test_a_block_mask_takes_less_memory_than_a_dense_one():
+    def block_counts(device):
+        mask = create_block_mask(
+            lambda b, h, q, k: (q >= k) & (q - k < 300), None, None, 3000, 3000, device
+        )
+        return mask.kv_num_blocks.tolist(), mask.full_kv_num_blocks.tolist()
+
+    before = torch.tpu.memory_allocated()
+    torch.tpu.reset_peak_memory_stats()
+    assert block_counts("tpu") == block_counts("cpu")
+    assert torch.tpu.max_memory_allocated() - before < 3000 * 3000 / 2

@@ -1,13 +1,13 @@
-"""Installs the last commit as users would, and runs what the README shows outside the checkout."""
+"""Installs the last commit as users would, and runs the tutorial outside the checkout."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from parity import follow_the_tutorial
 
 ROOT = Path(__file__).parent.parent
 UV = [sys.executable, "-m", "uv"]
@@ -23,7 +23,7 @@ def distributions(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["*.whl", "*.tar.gz", "git"])
-def test_an_install_runs_the_readmes_commands(source, distributions, tmp_path):
+def test_an_install_runs_the_tutorial(source, distributions, tmp_path):
     def run(*command):
         # A wheel must not need Go.
         path = "/nowhere" if source == "*.whl" else os.environ["PATH"]
@@ -37,9 +37,5 @@ def test_an_install_runs_the_readmes_commands(source, distributions, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
 
     assert str(tmp_path) in run(python, "-c", "import torchtpu; print(torchtpu.__file__)")
-    sample = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "train.py").write_text(sample)
-    assert float(run(python, "train.py").split()[0]) < 1
-    plan = [python.with_name("torchtpu"), "plan", "--tpu=v6e-8", "--dry", "--steps=5", "train.py"]
-    assert "fits on v6e-8" in run(*plan)
+    follow_the_tutorial(python.parent, "/usr/bin:/bin", tmp_path)
     assert "Paris" in run(python, "examples/demo.py", "--steps=20")

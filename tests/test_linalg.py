@@ -109,3 +109,31 @@ def test_double_precision_fft(length):
 def test_int_mm_accumulates_in_32_bits():
     a, b = torch.randint(-128, 128, (2, 32, 32), dtype=torch.int8)
     assert_matches_cpu(torch._int_mm, a, b)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda z: torch.fft.fft(z).abs().sum(), lambda z: (z.outer(z).exp() @ z.sin()).dot(z).abs()],
+    ids=["spectrum", "products"],
+)
+def test_gradcheck_gets_the_same_bits_from_each_backward_pass(function):
+    for z in torch.randn(4, 3, dtype=torch.complex128):
+        assert torch.autograd.gradcheck(function, z.tpu().requires_grad_())
+
+
+@pytest.mark.usefixtures("first_sizes")
+def test_a_gaussian_process_that_gains_a_point_in_each_round_stops_compiling():
+    def fit(x):
+        scale = x.new_ones((), requires_grad=True)
+        kernel = (-scale * torch.cdist(x, x).square()).exp() + torch.eye(len(x), device=x.device)
+        factor = linalg.cholesky(kernel)
+        evidence = (x * torch.cholesky_solve(x, factor)).sum() + factor.diagonal().log().sum()
+        spectra = linalg.eigvalsh(kernel.detach()), linalg.svdvals(kernel.detach())
+        return torch.autograd.grad(evidence, scale), spectra, linalg.solve(kernel.detach(), x)
+
+    points = torch.randn(60, 2, dtype=torch.float64)
+    for count in range(33, 60):
+        if count == 50:
+            torch.tpu.reset_stats()
+        assert_matches_cpu(fit, points[:count])
+    assert torch.tpu.stats()["compiles"] == 0

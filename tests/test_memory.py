@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+from parity import run_script
 
 
 # Padding counts as memory, and depends on the sizes that earlier tests gave the same ops.
@@ -55,3 +56,26 @@ def test_an_estimate_counts_every_launch_and_the_tensors_between_them():
     thrice = estimate(3)
     assert thrice.launched_cycles == 3 * once.launched_cycles > 0
     assert thrice.peak_hbm_bytes == once.peak_hbm_bytes + held.nbytes
+
+
+@pytest.mark.slow
+def test_a_process_that_goes_through_thousands_of_programs_stops_growing():
+    result = run_script(
+        """
+        import gc, pathlib, torch
+
+        torch.use_deterministic_algorithms(True)
+        ops, x = [torch.sin, torch.abs, torch.neg, torch.floor, torch.relu], torch.ones(4).to("tpu")
+        for number in range(1, 3001):
+            y = x
+            for digit in range(5):
+                y = ops[number // 5**digit % 5](y)
+            y.cpu()
+            if number % 1000 == 0:
+                pages = pathlib.Path("/proc/self/statm").read_text().split()[1]
+                print(torch.tpu.stats()["compiles"], int(pages) >> 8)
+        """
+    )
+    compiles, second, _, third = map(int, result.stdout.split()[2:])
+    assert compiles >= 2000
+    assert third - second < 16, result.stdout

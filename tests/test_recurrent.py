@@ -20,17 +20,21 @@ LAYERS = {
 
 
 def applied(layer, lengths=None):
-    """Return a function of the input and the weights, which starts from a state that has a gradient."""
+    """Return a function of the input and the weights. Its first state has a gradient too."""
     names = [name for name, _ in layer.named_parameters()]
 
     def run(x, *weights):
         count = layer.num_layers * (1 + layer.bidirectional)
-        state = x.sum((int(layer.batch_first), 2))[:, None].sin().expand(count, -1, layer.hidden_size)
+        state = (
+            x.sum((int(layer.batch_first), 2))[:, None].sin().expand(count, -1, layer.hidden_size)
+        )
         if isinstance(layer, nn.LSTM):
             state = state[..., : layer.proj_size or None], state.cos()
         if lengths:
             x = rnn.pack_padded_sequence(x, lengths, layer.batch_first, enforce_sorted=False)
-        y, state = torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), (x, state))
+        y, state = torch.func.functional_call(
+            layer, dict(zip(names, weights, strict=True)), (x, state)
+        )
         if lengths:
             y = rnn.pad_packed_sequence(y, layer.batch_first, padding_value=7, total_length=6)
         return y, state
@@ -110,7 +114,9 @@ class Recogniser(nn.Module):
     def forward(self, audio, samples, labels, counts):
         spectra = torch.stft(audio, 32, 16, window=self.window, return_complex=True)
         frames = samples // 16 + 1
-        x = rnn.pack_padded_sequence(spectra.abs().log1p().permute(2, 0, 1), frames, enforce_sorted=False)
+        x = rnn.pack_padded_sequence(
+            spectra.abs().log1p().permute(2, 0, 1), frames, enforce_sorted=False
+        )
         scores = self.head(rnn.pad_packed_sequence(self.lstm(x)[0])[0]).log_softmax(2)
         return F.ctc_loss(scores, labels, frames, counts)
 
@@ -122,7 +128,9 @@ def test_a_speech_model_on_random_lengths_follows_the_cpu_and_stops_compiling():
         for step in range(80):
             if step == 50:
                 torch.tpu.reset_stats()
-            samples, counts = (torch.randint(*r, (4,), generator=draws) for r in ((560, 960), (3, 9)))
+            samples, counts = (
+                torch.randint(*r, (4,), generator=draws) for r in ((560, 960), (3, 9))
+            )
             audio = torch.randn(4, int(samples.max()), generator=draws)
             labels = torch.randint(1, 6, (4, int(counts.max())), generator=draws)
             optimizer.zero_grad()

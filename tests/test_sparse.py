@@ -1,4 +1,4 @@
-"""Sparse matrices times dense ones, with no fallback."""
+"""Sparse and jagged tensors, with no fallback."""
 
 import pytest
 import torch
@@ -33,4 +33,26 @@ def test_repeated_coordinates_add_up_and_no_elements_give_zeros():
         pairs = (places, values), (places[:, :0], values[:0])
         return [torch.sparse_coo_tensor(*pair, (2, 2)) @ x for pair in pairs]
 
-    assert_matches_cpu(products, torch.tensor([[0, 0, 1], [1, 1, 0]]), torch.randn(3), torch.randn(2, 2))
+    assert_matches_cpu(
+        products, torch.tensor([[0, 0, 1], [1, 1, 0]]), torch.randn(3), torch.randn(2, 2)
+    )
+
+
+def test_sparse_adam_maximises():
+    def train(weight):
+        optimizer = torch.optim.SparseAdam([weight.requires_grad_()], maximize=True)
+        rows = torch.tensor([1, 1, 3], device=weight.device)
+        torch.nn.functional.embedding(rows, weight, sparse=True).square().sum().backward()
+        optimizer.step()
+
+    assert_matches_cpu(train, torch.randn(4, 2))
+
+
+@pytest.mark.parametrize("padding", [torch.tpu.Padding.OFF, torch.tpu.Padding.FORCE])
+def test_jagged_tensors_are_reduced_and_padded(padding):
+    def reduce(values, offsets):
+        x = torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=7)
+        return x.softmax(1).values(), x.detach().sum(1), x.to_padded_tensor(-1.0)
+
+    with torch.tpu.padding(padding):
+        assert_matches_cpu(reduce, torch.randn(9, 4), torch.tensor([0, 2, 2, 9, 9]), gradients=True)

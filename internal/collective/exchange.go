@@ -73,7 +73,7 @@ func (e *exchange) Failed(err error) error {
 	if err == nil {
 		return nil
 	}
-	err = fault.New(fault.Distributed, "%s of %v failed on rank %d of %d: %v", e.name, e.from, e.Rank, e.Size, err)
+	err = fault.New(fault.Distributed, "%s of %v failed on rank %d of %d: %v.%s", e.name, e.from, e.Rank, e.Size, err, fault.See("a-collective-fails"))
 	if first := e.note(err); first != err {
 		return fault.New(fault.Distributed, "%s was not tried, since its group has failed: %v", e.name, first)
 	}

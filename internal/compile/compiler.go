@@ -199,7 +199,7 @@ func (c *Compiler) compile(s Source) cache.Built {
 	start := time.Now()
 	executable, err := c.client.Compile(s.Text, s.results, s.Options)
 	if err != nil {
-		err = fmt.Errorf("XLA could not compile a program: %w", err)
+		err = fmt.Errorf("XLA could not compile a program: %w\n%s", err, fault.See("a-program-does-not-compile")[1:])
 	}
 	pjrt.TrimHeap()
 	elapsed := time.Since(start)

@@ -63,7 +63,7 @@ func size(bytes int) string { return humanize.IBytes(uint64(bytes)) }
 
 func (b *budget) exceeded(wanted string, held int) error {
 	return fault.New(fault.OutOfMemory, "tpu is out of memory. Tried to allocate %s, while tensors hold %s of the device's %s. %s",
-		wanted, size(held), size(b.Limit()), b.advice)
+		wanted, size(held), size(b.Limit()), b.advice+fault.See("out-of-memory"))
 }
 
 // Reserve counts storages as PyTorch does, when they are made. So the op that does not fit is never recorded, and all

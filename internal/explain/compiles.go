@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"torchtpu-go/internal/fault"
 	"torchtpu-go/internal/memo"
 	"torchtpu-go/internal/outcome"
 	"torchtpu-go/internal/program"
@@ -55,7 +56,7 @@ func (c *Compiles) Add(launch *outcome.Launch, compiles bool, step int) (warning
 	if l.score >= warningScore && !c.hasWarned {
 		_, cause := c.Cause(launch)
 		c.hasWarned, warning = true, fmt.Sprintf("A loop on tpu keeps compiling, which is slow (last cause: %s). "+
-			"Run a few iterations within `with torch.tpu.explain() as report:`, and print the report to see the lines.", cause)
+			"Run a few iterations within `with torch.tpu.explain() as report:`, and print the report to see the lines.", cause)+fault.See("a-loop-keeps-compiling")
 	}
 	c.remember(launch.Exact)
 	return warning

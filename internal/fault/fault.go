@@ -68,3 +68,6 @@ func Catch(run func()) (err error) {
 	run()
 	return nil
 }
+
+// See ends a message with the section of the manual's page of errors that explains it.
+func See(section string) string { return " See errors.md#" + section + " in torchtpu's manual." }

@@ -207,7 +207,8 @@ int onednn_open_lapack(const char* path) {
   if (!library) return 0;
   for (int prefix = 0; prefix < 4; ++prefix) {
     for (size_t i = 0; i < std::size(kReal); ++i) {
-      const std::string name = "sdcz"[prefix] + std::string((prefix < 2 ? kReal : kComplex)[i]) + "_";
+      const std::string name =
+          "sdcz"[prefix] + std::string((prefix < 2 ? kReal : kComplex)[i]) + "_";
       if (!(routines[prefix][i] = dlsym(library, name.c_str()))) return 0;
     }
   }

@@ -51,7 +51,7 @@ func (c comparison) text() string {
 	return strings.TrimSpace(w.String())
 }
 
-// Table returns a row of titles, and then one for each slice.
+// Table returns a row of titles, and then one for each slice. Its figures are ranges, since the upper end decides whether a script fits.
 func (c comparison) Table() [][]string {
 	rows := [][]string{{"Slice", "Ranks", "Fits", "Peak HBM", "Step", "Bound by", "Of peak FLOP/s"}}
 	isPriced := slices.ContainsFunc(c, func(r *Report) bool { return r.Price > 0 })
@@ -60,11 +60,11 @@ func (c comparison) Table() [][]string {
 	}
 	for _, r := range c {
 		row := []string{
-			r.TPU, fmt.Sprint(r.Ranks), map[bool]string{true: "yes", false: "no"}[r.Fits], size(r.PeakBytes) + " of " + size(r.Memory),
-			duration(r.StepSeconds), r.BoundBy, percent(r.ShareOfPeak),
+			r.TPU, fmt.Sprint(r.Ranks), r.fitsInAWord(), between(size, r.PeakRange) + " of " + size(r.Memory),
+			between(duration, r.StepRange), r.BoundBy, "about " + percent(r.ShareOfPeak),
 		}
 		if r.Price > 0 {
-			row = append(row, dollars(r.Dollars))
+			row = append(row, between(dollars, r.DollarsRange))
 		} else if isPriced {
 			row = append(row, "no price")
 		}
@@ -73,17 +73,39 @@ func (c comparison) Table() [][]string {
 	return rows
 }
 
+// fitsInAWord says yes only of a script that has run to its end.
+func (r *Report) fitsInAWord() string {
+	switch {
+	case !r.Fits && r.PeakBytes <= r.Memory && r.PeakRange[1] > r.Memory:
+		return "maybe not"
+	case !r.Fits:
+		return "no"
+	case r.Raised || r.Programs == 0:
+		return "unknown"
+	case !r.Compiles:
+		return "does not compile"
+	}
+	return "yes"
+}
+
 // Verdict names the best of the slices on which the script would run.
 func (c comparison) Verdict() string {
 	passing := slices.DeleteFunc(slices.Clone(c), func(r *Report) bool { return !r.Passes() })
-	switch len(passing) {
-	case 0:
+	switch {
+	case len(passing) > 1:
+	case len(passing) == 0 && slices.ContainsFunc(c, func(r *Report) bool { return r.Raised }):
+		return "The script failed, so these are only the plans so far."
+	case len(passing) == 0 && c[0].Programs == 0:
+		return c[0].Verdict()
+	case len(passing) == 0 && slices.ContainsFunc(c, func(r *Report) bool { return r.fitsInAWord() == "maybe not" }):
+		return "It is not sure to fit on any of these."
+	case len(passing) == 0:
 		return "It would run on none of these."
-	case 1:
+	default:
 		return "Of these, it would run only on " + passing[0].TPU + "."
 	}
 	fastest := slices.MinFunc(passing, func(a, b *Report) int { return cmp.Compare(a.StepSeconds, b.StepSeconds) })
-	verdict := "Of those that it fits on, a step is shortest on " + fastest.TPU
+	verdict := "Of those that it fits on, a step is estimated to be shortest on " + fastest.TPU
 	if !slices.ContainsFunc(passing, func(r *Report) bool { return r.Price == 0 }) {
 		verdict += ", and cheapest on " + slices.MinFunc(passing, func(a, b *Report) int { return cmp.Compare(a.Dollars, b.Dollars) }).TPU
 	}

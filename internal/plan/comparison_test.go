@@ -23,7 +23,7 @@ func TestAComparisonKeepsTheUsersOrderAndNamesTheBestSlices(t *testing.T) {
 		t.Fatal(p.Passes, err)
 	}
 	for _, form := range []string{p.Text, p.HTML} {
-		requireContains(t, form, "a step is shortest on v6e-4, and cheapest on v5e-4.", "no price", "$2.50")
+		requireContains(t, form, "a step is estimated to be shortest on v6e-4, and cheapest on v5e-4.", "no price", "$2.50")
 	}
 	var top map[string]any
 	if err := json.Unmarshal([]byte(p.JSON), &top); err != nil {

@@ -27,19 +27,23 @@ type tick struct {
 type plot struct {
 	Bands []band
 	Ticks []tick
-	// Limit is set if the TPU's memory is within the plot.
-	Limit *tick
+	// Limit is the device's memory, and Upper the upper estimate of the peak.
+	Limit, Upper tick
 }
 
-func (r *Report) plot() (p plot) {
-	top := 1.0
-	for _, split := range r.Timeline {
-		top = max(top, float64(split.Total()))
+// top returns the most that any slice's plot must show, so that all have one scale.
+func (c comparison) top() float64 {
+	top := 1
+	for _, r := range c {
+		top = max(top, r.Memory, r.PeakRange[1])
+		for _, split := range r.Timeline {
+			top = max(top, split.Total())
+		}
 	}
-	// The limit is shown unless that would flatten the rest.
-	if limit := float64(r.Memory); limit < 4*top {
-		top = max(top, limit)
-	}
+	return float64(top)
+}
+
+func (r *Report) plot(top float64) (p plot) {
 	// Ticks fall on powers of two.
 	spacing := math.Exp2(math.Ceil(math.Log2(top / 5)))
 	top = math.Ceil(top/spacing) * spacing
@@ -47,9 +51,8 @@ func (r *Report) plot() (p plot) {
 	for bytes := 0.0; bytes <= top; bytes += spacing {
 		p.Ticks = append(p.Ticks, tick{y(bytes), size(int(bytes))})
 	}
-	if float64(r.Memory) <= top {
-		p.Limit = &tick{y(float64(r.Memory)), r.TPU + " has " + size(r.Memory)}
-	}
+	p.Limit = tick{y(float64(r.Memory)), r.TPU + " has " + size(r.Memory)}
+	p.Upper = tick{y(float64(r.PeakRange[1])), "Upper estimate, " + size(r.PeakRange[1])}
 	width := plotWidth / float64(len(r.Timeline))
 	for i, name := range []string{"The rest", "Gradients", "Optimizer state", "Parameters"} {
 		var points strings.Builder
@@ -84,7 +87,7 @@ func (c comparison) bars() (bars []bar) {
 	}
 	for _, r := range c {
 		t := r.ByKind
-		bars = append(bars, bar{r.TPU, duration(t.Total()), []stripe{of("compute", t.Compute), of("memory", t.Memory), of("links", t.Links)}})
+		bars = append(bars, bar{r.TPU, "about " + duration(t.Total()), []stripe{of("compute", t.Compute), of("memory", t.Memory), of("links", t.Links)}})
 		if t.Host > 0 {
 			bars = append(bars, bar{"its host", duration(t.Host), []stripe{of("host", t.Host)}})
 		}
@@ -96,7 +99,7 @@ func (c comparison) bars() (bars []bar) {
 func (c comparison) html() (string, error) {
 	var plans []map[string]any
 	for _, r := range c {
-		plans = append(plans, map[string]any{"Report": r, "Sections": r.sections(), "Plot": r.plot()})
+		plans = append(plans, map[string]any{"Report": r, "Sections": r.sections(), "Plot": r.plot(c.top())})
 	}
 	var w strings.Builder
 	err := page.Execute(&w, map[string]any{

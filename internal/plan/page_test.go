@@ -52,7 +52,7 @@ func TestThePageShowsEveryFindingAndLoadsNothing(t *testing.T) {
 func TestThePlotStacksTheKindsOfMemory(t *testing.T) {
 	r := passing()
 	r.Memory = 8 * gibibyte
-	bands := r.plot().Bands
+	bands := r.plot(8 * gibibyte).Bands
 	// The top of the plot is 8 GiB, and the bands reach 8, 4, 3 and 1 GiB.
 	for i, y := range []string{"0", "120", "150", "210"} {
 		if want := "0,240 0.0," + y + " 720.0," + y + " 720,240"; bands[i].Points != want {
@@ -61,14 +61,22 @@ func TestThePlotStacksTheKindsOfMemory(t *testing.T) {
 	}
 }
 
-func TestTheLimitIsDrawnOnlyIfItIsNear(t *testing.T) {
-	r := passing()
-	r.Memory = 64 * gibibyte
-	if r.plot().Limit != nil {
-		t.Error("a limit far above the peak is drawn")
+func TestPlotsShareAScaleThatHoldsEachLimitAndUpperEstimate(t *testing.T) {
+	small, large := passing(), passing()
+	small.Memory, small.PeakRange[1], large.Memory = 4*gibibyte, 32*gibibyte, 64*gibibyte
+	top := comparison{small, large}.top()
+	if s, l := small.plot(top), large.plot(top); s.Limit.Y != 225 || s.Upper.Y != 120 || l.Limit.Y != 0 {
+		t.Errorf("the lines are at %v, %v and %v", s.Limit, s.Upper, l.Limit)
 	}
-	r.Memory = 4 * gibibyte
-	requireContains(t, pageOf(t, r), "v5e-1 has 4.00 GiB")
+}
+
+func TestAScriptThatFailedIsNeverSaidToFit(t *testing.T) {
+	r := passing()
+	r.Raised = true
+	c := comparison{r, r}
+	if text := c.text(); c.Table()[1][2] != "unknown" || strings.Contains(text, "It fits") || strings.Contains(text, "none of these") {
+		t.Errorf("got:\n%s", text)
+	}
 }
 
 func TestARunWithNoLaunchesHasNoPlot(t *testing.T) {

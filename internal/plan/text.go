@@ -53,6 +53,14 @@ func ranged[T any](show func(T) string, likely T, ends [2]T) string {
 	return fmt.Sprintf("%s (%s to %s)", show(likely), show(ends[0]), show(ends[1]))
 }
 
+// between gives only the range of an estimate.
+func between[T any](show func(T) string, ends [2]T) string {
+	if show(ends[0]) == show(ends[1]) {
+		return show(ends[0])
+	}
+	return show(ends[0]) + " to " + show(ends[1])
+}
+
 // Passes reports whether the whole script ran, compiles and fits.
 func (r *Report) Passes() bool { return r.Compiles && r.Fits && !r.Raised && r.Programs > 0 }
 
@@ -66,6 +74,8 @@ func (r *Report) Verdict() string {
 		verdict = r.shortfall()
 	case !r.Compiles:
 		verdict = "It does not compile for " + r.TPU + "."
+	case r.Raised:
+		verdict = "Whether all of it would fit on " + r.TPU + " is unknown."
 	case r.Estimator == byModel:
 		verdict = "It fits on " + r.TPU + "."
 	}
@@ -79,7 +89,7 @@ func (r *Report) shortfall() string {
 	text := "It does not fit on " + r.TPU
 	switch {
 	case r.PeakBytes > r.Memory:
-		text += ": it needs " + size(r.PeakBytes-r.Memory) + " more on each device"
+		text += ": it needs " + between(size, [2]int{r.PeakBytes - r.Memory, max(r.PeakBytes, r.PeakRange[1]) - r.Memory}) + " more on each device"
 	case r.PeakRange[1] > r.Memory:
 		text = "It may not fit on " + r.TPU + ": the upper estimate is " + size(r.PeakRange[1]-r.Memory) + " over"
 	}
@@ -190,7 +200,7 @@ func (f Finding) Place() string { return cmp.Or(f.Where, "a library") }
 // Sentence says what to do, and what it would bring.
 func (a Advice) Sentence() string {
 	outcome := map[bool]string{true: "fits", false: "is still too much"}[a.Fits]
-	return fmt.Sprintf("If you %s, it saves %s. The peak is then up to %s, which %s.", a.What, size(a.Saves), size(a.PeakBytes), outcome)
+	return fmt.Sprintf("If you %s, the upper estimate falls from %s to %s, which %s.", a.What, size(a.PeakBytes+a.Saves), size(a.PeakBytes), outcome)
 }
 
 // Text renders the report for a terminal, with only the first few findings of each kind.

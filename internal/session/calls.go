@@ -98,14 +98,14 @@ func (f *fallbacks) begin(request *wire.Request, reason string, reply *wire.Repl
 		return fmt.Errorf("it needs %s, which cannot run on tpu", name)
 	}
 	if f.areForbidden {
-		return fault.New(fault.NotImplemented, "%s cannot run on tpu (%s), and TORCH_TPU_FALLBACK=error forbids PyTorch's CPU kernel", name, reason)
+		return fault.New(fault.NotImplemented, "%s cannot run on tpu (%s), and TORCH_TPU_FALLBACK=error forbids PyTorch's CPU kernel.%s", name, reason, fault.See("an-op-falls-back"))
 	}
 	f.backend.Counters.Ops++
 	f.backend.Counters.CountFallback(name)
 	f.waitedBefore = f.observers.waited.Load()
 	if !f.warned[name] {
 		warning := fmt.Sprintf("%s cannot run on tpu (%s), so it falls back to PyTorch's CPU kernel, which is slow. "+
-			"Set TORCH_TPU_FALLBACK=error to forbid this.", name, reason)
+			"Set TORCH_TPU_FALLBACK=error to forbid this.", name, reason) + fault.See("an-op-falls-back")
 		f.warned[name], reply.Warning = true, &warning
 	}
 	return nil

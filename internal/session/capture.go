@@ -43,7 +43,7 @@ func (c *capture) constant(value *tape.Value) *tape.Value {
 }
 
 func notInCapture(action, remedy string) error {
-	return fault.New(fault.Runtime, "%s is not possible while a graph is being captured on tpu, since a capture runs nothing. %s", action, remedy)
+	return fault.New(fault.Runtime, "%s is not possible while a graph is being captured on tpu, since a capture runs nothing. %s", action, remedy+fault.See("a-capture-refuses-a-call"))
 }
 
 // screen refuses the requests that could not be replayed.

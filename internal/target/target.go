@@ -62,8 +62,8 @@ type Machine struct {
 	Plugin *pjrt.Plugin
 	// OneDNN is the path of that library, if it is installed, and Threads the number that it may use.
 	// LAPACK is the path of a library that may have those routines.
-	OneDNN, LAPACK  string
-	Threads int
+	OneDNN, LAPACK string
+	Threads        int
 }
 
 // Pass is one rewrite of a whole program. It keeps the results, and may add parameters only at the end.

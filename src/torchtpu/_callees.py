@@ -106,7 +106,7 @@ class Constants:
 _FROM_TRACE = "It was raised while torchtpu traced a function."
 
 
-def define(name: str, arguments: str, traced: int) -> Any:
+def define(schema: str, traced: int) -> Any:
     """Define an op whose first so many arguments are given to its tracer."""
 
     def trace(*arguments: Any) -> list[Tensor]:
@@ -116,8 +116,7 @@ def define(name: str, arguments: str, traced: int) -> Any:
             error.add_note(_FROM_TRACE)
             raise
 
-    _library.define(f"{name}({arguments}) -> Tensor[]")
-    op = getattr(torch.ops.torchtpu, name).default
+    op = getattr(torch.ops.torchtpu, _library.define(f"{schema} -> Tensor[]")).default
     _decompositions.OWN[op] = trace
     return op
 

@@ -142,8 +142,8 @@ def _for_graphs(ours: Callable[..., Any], dense: Callable[..., Any], count: int)
 
 def register(operators: ModuleType) -> None:
     """Take the module that defines PyTorch's two operators."""
-    _callees.define("flex_attention", _ARGUMENTS, traced=8)
-    _callees.define("flex_attention_backward", f"{_ARGUMENTS}, {_RESULTS}", traced=8)
+    _callees.define(f"flex_attention({_ARGUMENTS})", traced=8)
+    _callees.define(f"flex_attention_backward({_ARGUMENTS}, {_RESULTS})", traced=8)
     key = torch._C.DispatchKey.PrivateUse1
     operators.flex_attention.py_impl(key)(_for_graphs(forward, operators.sdpa_dense, 2))
     operators.flex_attention_backward.py_impl(key)(

@@ -22,6 +22,7 @@ class Host(TypedDict):
     nvidia_folders: list[str]
     wheels: dict[str, str]
     onednn: str
+    lapack: str
     threads: int
     jax_exporter: list[str]
     tpus: list[str]

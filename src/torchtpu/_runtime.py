@@ -9,10 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from torchtpu import _abi, _world
 from torchtpu._host import describe_host
 from torchtpu._messages import Backend, Chip, Description
 from torchtpu._shim import NATIVE, shim
+
+_NEWEST_TESTED_TORCH = 2, 16
 
 _lock = threading.RLock()
 _core: ctypes.CDLL | None = None
@@ -94,13 +98,22 @@ def describe() -> Description:
     return _description
 
 
+def untested_torch() -> str | None:
+    """Return a notice if the installed torch is newer than any that has been tested."""
+    if tuple(map(int, torch.__version__.split(".")[:2])) <= _NEWEST_TESTED_TORCH:
+        return None
+    newest = ".".join(map(str, _NEWEST_TESTED_TORCH))
+    return f"torch {torch.__version__} is newer than {newest}, the newest that has been tested"
+
+
 def start(world: _world.World | None = None) -> None:
     """Start the backend, as a rank of the given world, or else of the one that a launcher set."""
     global _description
     if is_forked():
         raise RuntimeError(
             "tpu cannot be used in a forked child of a process that has used it: "
-            "start workers with multiprocessing's 'spawn' method."
+            "start workers with multiprocessing's 'spawn' method. "
+            "See errors.md#a-forked-child in torchtpu's manual."
         )
     with _lock:
         if _description is not None:
@@ -120,7 +133,11 @@ def start(world: _world.World | None = None) -> None:
         atexit.register(_at_exit)
         while _on_start:
             _on_start.pop(0)()
-        if description["platform"] != "tpu" and os.environ.get("LOCAL_RANK", "0") == "0":
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            return
+        if notice := untested_torch():
+            print(f"torchtpu: {notice}. `torchtpu doctor` checks it.", file=sys.stderr)
+        if description["platform"] != "tpu":
             platform = description["platform"].upper()
             print(
                 f"torchtpu: 'tpu' runs on XLA's {platform} backend, not on a TPU", file=sys.stderr

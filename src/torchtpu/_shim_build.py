@@ -55,7 +55,8 @@ def compile_library(library: Path) -> None:
         result = subprocess.run(command, input=unity_source(), capture_output=True, text=True)
     except FileNotFoundError:
         raise ShimError(
-            f"{problem}, but the C++ compiler {command[0]!r} is missing: install g++, or set CXX."
+            f"{problem}, but the C++ compiler {command[0]!r} is missing: install g++, or set CXX. "
+            "See errors.md#the-shim-does-not-build in torchtpu's manual."
         ) from None
     if result.returncode != 0:
         raise ShimError(f"{problem}, but the C++20 compiler failed:\n{result.stderr[-4000:]}")

@@ -150,7 +150,7 @@ class Step:
 
 
 def _require_capturable(optimizer: torch.optim.Optimizer) -> None:
-    # Older releases of PyTorch make this check only for their own devices.
+    # PyTorch 2.14 makes this check only for their own devices.
     if shim().torchtpu_is_capturing() and not all(
         group.get("capturable", True) for group in optimizer.param_groups
     ):

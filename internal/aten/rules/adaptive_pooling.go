@@ -16,12 +16,30 @@ func init() {
 		aten.Register(name, func(c *aten.Call) hlo.Value {
 			formatImageLike(c, rank, 0)
 			x := c.RealOpMath("self")
-			return resampled(x, adaptiveWindows(c, x.Dims(), c.IntsOf("output_size", rank)))
+			outputs := c.IntsOf("output_size", rank)
+			lead := planeDims(c, x.Dims(), rank)
+			if !areMasked(x.Dims()[lead:], outputs) {
+				return resampled(x, adaptiveWindows(c, x.Dims(), outputs))
+			}
+			for d, count := range slices.Backward(outputs) {
+				w := maskedWindowsOf(x, lead+d, count)
+				x = w.contains.Select(x.Unsqueeze(lead+d), 0).Sum(lead + d + 1).Div(w.lengths.Convert(x.DType()))
+			}
+			return x
 		})
 		aten.Register(name+"_backward", func(c *aten.Call) hlo.Value {
 			formatImageLike(c, rank, 0)
 			grad, dims := pooledGradient(c, rank)
-			return resampledGradient(grad, adaptiveWindows(c, dims, grad.Dims()[len(dims)-rank:]), dims)
+			lead := len(dims) - rank
+			outputs := grad.Dims()[lead:]
+			if !areMasked(dims[lead:], outputs) {
+				return resampledGradient(grad, adaptiveWindows(c, dims, outputs), dims)
+			}
+			for d, count := range outputs {
+				w := maskedWindowsOf(c.Zeros(hlo.Bool, hlo.With(grad.Dims(), lead+d, dims[lead+d])...), lead+d, count)
+				grad = w.contains.Select(grad.Div(w.lengths.Convert(grad.DType())).Unsqueeze(lead+d+1), 0).Sum(lead + d)
+			}
+			return grad
 		})
 
 		aten.RegisterN(fmt.Sprintf("adaptive_max_pool%dd", rank), func(c *aten.Call) []hlo.Value {
@@ -30,9 +48,14 @@ func init() {
 			c.Require(!slices.Contains(x.Dims()[1:], 0), "only the batch may be empty")
 			lead := x.Rank() - rank
 			located, identities := withPositions(x, rank)
-			for d, windows := range adaptiveWindows(c, x.Dims(), c.IntsOf("output_size", rank)) {
-				for i := range located {
-					located[i] = windows.read(located[i], lead+d, identities[i])
+			outputs := c.IntsOf("output_size", rank)
+			for d, windows := range adaptiveWindows(c, x.Dims(), outputs) {
+				for i, each := range located {
+					if areMasked(x.Dims()[lead:], outputs) {
+						located[i] = maskedWindowsOf(each, lead+d, outputs[d]).contains.Select(each.Unsqueeze(lead+d), identities[i])
+					} else {
+						located[i] = windows.read(each, lead+d, identities[i])
+					}
 				}
 				located = hlo.Reduce(located, identities, []int{lead + d + 1}, poolWinner)
 			}
@@ -95,6 +118,33 @@ func adaptiveWindows(c *aten.Call, dims, outputs []int) (maps []resampling) {
 		}))
 	}
 	return maps
+}
+
+// A table of windows follows from the sizes, so each size would compile. A few uneven windows are masks over their whole dimension
+// instead, which costs a pass over the input for each. The bound covers the usual heads of models, and is not tuned.
+const mostMaskedWindows = 16
+
+func areMasked(sizes, outputs []int) (areUneven bool) {
+	for d, count := range outputs {
+		if count < 1 || count > mostMaskedWindows {
+			return false
+		}
+		areUneven = areUneven || sizes[d]%count != 0
+	}
+	return areUneven
+}
+
+// maskedWindows has a dimension of windows before the pooled one. Its lengths broadcast against the pooled array.
+type maskedWindows struct{ contains, lengths hlo.Value }
+
+func maskedWindowsOf(x hlo.Value, dim, count int) maskedWindows {
+	b, size, dims := x.Builder(), x.Size(dim), slices.Insert(slices.Clone(x.Dims()), dim, count)
+	windows := b.Iota(hlo.Int64, []int{count}, 0)
+	total := windows.Size(0)
+	from, to := windows.Mul(size).Div(total), windows.Add(1).Mul(size).Add(total).Sub(1).Div(total)
+	places := b.Iota(hlo.Int64, []int{count, x.Dim(dim)}, 1)
+	contains := places.Ge(asColumn(from)).And(places.Lt(asColumn(to)))
+	return maskedWindows{contains.BroadcastIn(dims, dim, dim+1), to.Sub(from).BroadcastIn(hlo.With(x.Dims(), dim, count), dim)}
 }
 
 // planePositions returns the indices argument: for each of values, a flat position within dims[lead:].

@@ -34,6 +34,11 @@ var pinBFloat16Operands = target.Rewriting("pin bfloat16 operands", func(in hlo.
 
 func barrier(x hlo.Value) hlo.Value { return hlo.Barrier(x)[0] }
 
+// XLA fuses a small matrix times a vector with whatever makes the matrix, unless that has another user, and its two ways round
+// differently. gradcheck wants the same bits from each backward pass. So in double precision, such a product is spelt out. Up to
+// this many terms, that takes less time than a launch.
+const mostSpeltOut = 1 << 14
+
 // plainMatMul rewrites a matmul of two matrices, and returns the zero Value for any other. The barriers
 // keep XLA from fusing the operands back in: it would multiply by a vector one element at a time, and
 // read a transposed matrix several times slower than it can transpose it.
@@ -45,11 +50,14 @@ func plainMatMul(left, right hlo.Value, c hlo.Contraction) hlo.Value {
 	multiply := func(left, right hlo.Value, along int) hlo.Value {
 		return barrier(left).Dot(barrier(right), hlo.Contraction{Left: []int{along}, Right: []int{0}})
 	}
-	if x.free == 1 && y.free == 1 {
-		return hlo.Value{}
-	}
 	if x.free == 1 {
 		x, y = y, x
+	}
+	if left.DType().Real() == hlo.Float64 && y.free == 1 && x.free*y.Type().Elements() <= mostSpeltOut {
+		return x.summing(x.Rank() - 1).Mul(y.Flatten()).Sum(x.Rank() - 1)
+	}
+	if x.free == 1 {
+		return hlo.Value{}
 	}
 	if y.free == 1 {
 		return multiply(x.Value, y.Flatten(), x.summed)

@@ -11,8 +11,8 @@ import (
 
 // The kernels in this table are made of instructions that any backend runs.
 var kernels = target.Kernels{
-hlo.MatMulName: narrowMatMul, hlo.MaxGradientName: selectAndScatter, hlo.UnflushedName: onNumbers,
-hlo.BasisName: householderProduct, hlo.EighName: eigh,
+	hlo.MatMulName: narrowMatMul, hlo.MaxGradientName: selectAndScatter, hlo.UnflushedName: onNumbers,
+	hlo.BasisName: householderProduct, hlo.EighName: eigh,
 }
 
 // The CPU plugin can read XLA's ragged dot, its LU decomposition and a Pallas kernel, but cannot run them.

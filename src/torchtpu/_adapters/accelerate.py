@@ -45,17 +45,18 @@ def adapt_checkpoints(_checkpointing: ModuleType) -> None:
 
 
 def adapt_notebooks(_launchers: ModuleType) -> None:
-    _launch_from_a_notebook.apply_or_warn()
+    _launch_from_a_notebook.apply()
 
 
 def adapt_launcher(launch: ModuleType) -> None:
-    _launch_a_rank_for_each_chip.apply_or_warn(launch)
+    _launch_a_rank_for_each_chip.apply(launch)
 
 
 @patch(
     "accelerate.state:PartialState._prepare_backend",
     "accelerate.state:PartialState.set_device",
     "accelerate.state:PartialState.default_device",
+    uses=("accelerate.state:PartialState._cpu",),
     otherwise="Accelerate and Trainer cannot run on several ranks",
 )
 def _join_the_other_ranks(

@@ -38,7 +38,7 @@ _LEAST_TOKENS = 8
 
 def adapt_batching(_api: ModuleType) -> None:
     for each in (_configure, _size_by_the_device, _build_on_the_host, _pad, _index_the_whole_cache):
-        each.apply_or_warn()
+        each.apply()
     paging.apply()
 
 
@@ -205,6 +205,11 @@ class _Rows:
 @patch(
     f"{_PACKAGE}.cache:PagedAttentionCache.__init__",
     otherwise="continuous batching on tpu copies its whole cache in every layer",
+    uses=(
+        f"{_PACKAGE}.cache:PagedAttentionCache.cache_allocators",
+        f"{_PACKAGE}.cache:FullAttentionCacheAllocator._copy_view",
+        f"{_PACKAGE}.cache:FullAttentionCacheAllocator._kv_token_views",
+    ),
 )
 def _index_the_whole_cache(initialise: _Function) -> _Function:
     @functools.wraps(initialise)

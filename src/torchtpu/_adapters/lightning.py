@@ -126,9 +126,13 @@ def _adapt(package: str, registry_name: str, connector: str, own: dict[str, _Fun
         "strategies:Strategy.setup_environment": _tell_the_runtime_its_place,
         **own,
     }
+    launcher = "strategies.launchers.multiprocessing:_MultiProcessingLauncher"
+    uses = [f"{connector}._accelerator_flag", f"{connector}._parallel_devices"]
+    uses += [f"{launcher}.{name}" for name in ("_strategy", "_start_method", "_wrapping_function")]
     patches = patch(
         *(f"{package}.{target}" for target in replacements),
         otherwise='Lightning cannot use tpu, and runs only with accelerator="cpu"',
+        uses=tuple(f"{package}.{name}" for name in uses),
     )(lambda *originals: list(map(operator.call, replacements.values(), originals)))
     patches.apply()
     # The class is put in Lightning's module so that it can be pickled, as "ddp_spawn" requires.
@@ -140,7 +144,7 @@ def _adapt(package: str, registry_name: str, connector: str, own: dict[str, _Fun
     patch(
         f"{package}.{connector}._choose_auto_accelerator",
         otherwise='Lightning takes accelerator="auto" to mean the CPU',
-    )(_prefer_tpu_to_cpu).apply_or_warn()
+    )(_prefer_tpu_to_cpu).apply()
 
 
 def _deny_torch_xla(requirement: Any) -> Any:

@@ -21,7 +21,7 @@ _SLOW = "continuous batching on tpu scores each token against the keys of every 
 
 
 def apply() -> None:
-    _switch_to_pages.apply_or_warn()
+    _switch_to_pages.apply()
 
 
 def is_paged(cache: Any) -> bool:

@@ -15,7 +15,7 @@ _Function = Callable[..., Any]
 
 
 def adapt_trainer(_trainer: ModuleType) -> None:
-    _checkpoint_the_generator.apply_or_warn()
+    _checkpoint_the_generator.apply()
 
 
 def adapt_caches(_cache_utils: ModuleType) -> None:

@@ -17,7 +17,7 @@ def apply() -> None:
     for each in _RENAMING:
         each.apply_when_imported()
     _share_one_autocast.require()
-    _fake_tensors_on_tpu.apply_or_warn()
+    _fake_tensors_on_tpu.apply()
 
 
 def _renaming_arguments(original: _Function) -> _Function:

@@ -38,10 +38,10 @@ def apply() -> None:
     torch.cuda.__class__ = type(ours)
     _start_no_driver.require()
     _move_to_tpu.require()
-    _convert_on_tpu.apply_or_warn()
+    _convert_on_tpu.apply()
     _signal_no_profiler.apply()
-    _make_generators_on_tpu.apply_or_warn()
-    _tell_pytorch_the_true_device.apply_or_warn()
+    _make_generators_on_tpu.apply()
+    _tell_pytorch_the_true_device.apply()
     _tell_the_script_of_cuda.apply()
 
 

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from humanize import naturalsize
 
-from torchtpu import _patches, _shim
+from torchtpu import _adapters, _patches, _shim
 from torchtpu._commands import probes
 from torchtpu._messages import CacheSummary
-from torchtpu._runtime import ask, choose_backend
+from torchtpu._runtime import ask, choose_backend, untested_torch
 
 _PACKAGES = ("torchtpu-go", "torch", "xla-cpu-pjrt", "onednn-cpu-gomp", "libtpu", "jax-cuda13-pjrt")
 _CHIP_FILE = re.compile(r"/dev/(accel|vfio/)\d+")
@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also try each assumption about TPUs, and time some models",
     )
+    add("--patches", action="store_true", help="also list each name that torchtpu replaces")
     add("--report", type=Path, default=Path("torchtpu-report.md"), help="where --full writes")
 
 
@@ -61,6 +62,8 @@ def _versions() -> str:
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found.append(f"{name} {importlib.metadata.version(name)}")
+    if notice := untested_torch():
+        raise _LimitationError(f"{', '.join(found)}; {notice}")
     return ", ".join(found)
 
 
@@ -81,12 +84,14 @@ class _LimitationError(Exception):
 
 
 def _patched() -> str:
-    if problems := _patches.problems():
+    if problems := _adapters.declare_all() + _patches.problems():
         raise _LimitationError(
-            "some are skipped: install a newer torchtpu-go, or an older torch"
+            "some are skipped: install a newer torchtpu-go, or older releases of these"
             + "".join(f"\n{'':17}{problem}" for problem in problems)
         )
-    return "every change that torchtpu makes to PyTorch fits this release"
+    return (
+        f"all {len(_patches.targets())} names that torchtpu replaces fit, and --patches lists them"
+    )
 
 
 def _libraries() -> str:
@@ -202,6 +207,8 @@ def run(options: argparse.Namespace) -> int:
             lines.append(f"FAULT  {title:9} {error}")
             failed = True
         print(lines[-1], flush=True)
+    if options.patches:
+        print(*(target.replace(":", ".") for target in _patches.targets()), sep="\n")
     if options.full:
         with options.report.open("w", encoding="utf-8", buffering=1) as report:
             print("# torchtpu doctor\n\n```", *lines, "```", sep="\n", file=report)

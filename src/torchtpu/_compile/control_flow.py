@@ -10,9 +10,9 @@ from torchtpu import _callees, _decompositions
 from torchtpu._callees import Function
 
 _FIRST = "Tensor[] constants, int[] numbers, str functions, Tensor[] inputs"
-_while_loop = _callees.define("while_loop", f"{_FIRST}, Tensor condition", traced=4)
-_scan = _callees.define("scan", f"{_FIRST}, Tensor[] sequences", traced=4)
-_branch = _callees.define("branch", f"{_FIRST}, Tensor condition, Tensor[] otherwise", traced=4)
+_while_loop = _callees.define(f"while_loop({_FIRST}, Tensor condition)", traced=4)
+_scan = _callees.define(f"scan({_FIRST}, Tensor[] sequences)", traced=4)
+_branch = _callees.define(f"branch({_FIRST}, Tensor condition, Tensor[] otherwise)", traced=4)
 _theirs = torch.ops.higher_order
 
 

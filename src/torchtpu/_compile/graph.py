@@ -153,7 +153,9 @@ def _is_pure(op: Any) -> bool:
 def _has_no_effect(function: fx.GraphModule) -> bool:
     graphs = (each.graph for each in function.modules() if isinstance(each, fx.GraphModule))
     ops = (node.target for graph in graphs for node in graph.nodes)
-    return all(_is_pure(op) or _is_caller(op) or getattr(op, "namespace", "") == "torchtpu" for op in ops)
+    return all(
+        _is_pure(op) or _is_caller(op) or getattr(op, "namespace", "") == "torchtpu" for op in ops
+    )
 
 
 def _scope_of(node: fx.Node) -> str:

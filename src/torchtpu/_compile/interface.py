@@ -1,6 +1,5 @@
 """What Dynamo and its fake tensors know about the device."""
 
-import torch
 from torch._dynamo import device_interface
 
 from torchtpu import tpu
@@ -30,21 +29,7 @@ class Interface(device_interface.DeviceInterface):
         return ""
 
 
-_ATTENTION_BACKWARD = "aten::_scaled_dot_product_fused_attention_overrideable_backward"
-_fakes = torch.library.Library("aten", "IMPL")
-
-
-def _attention_gradients(
-    _grad: torch.Tensor, *arguments: torch.Tensor | None, **_: object
-) -> tuple[torch.Tensor | None, ...]:
-    """The query, key, value and bias come first."""
-    return tuple(None if tensor is None else torch.empty_like(tensor) for tensor in arguments[:4])
-
-
 def register() -> None:
     """Dynamo has an interface of its own for "tpu", which denies half, float64 and complex."""
     device_interface.init_device_reg()
     device_interface.register_interface_for_device("tpu", Interface)
-    # Older releases of PyTorch cannot trace this op.
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(_ATTENTION_BACKWARD, "Meta"):
-        _fakes.impl(_ATTENTION_BACKWARD, _attention_gradients, "Meta")

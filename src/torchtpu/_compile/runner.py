@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torchtpu import _callees, _decompositions
-from torchtpu._compile.graph import Graph, Callee, Node, Operator, Ref, refs_in, resolve, same
+from torchtpu._compile.graph import Callee, Graph, Node, Operator, Ref, refs_in, resolve, same
 from torchtpu._functions import number_for
 from torchtpu._libraries import lasting_library
 from torchtpu._messages import NodeFacts, Part

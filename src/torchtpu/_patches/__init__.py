@@ -3,8 +3,8 @@
 Those that only a framework needs are in `_adapters`, those for CUDA's scripts in `_as_cuda`, and
 the larger groups in modules beside this.
 
-A patch names what it replaces. If a name has gone, the patch is skipped, and `torchtpu doctor` says
-what is lost. Declaring a patch imports nothing.
+A patch names what it replaces. If a name has gone or its parameters have changed, the patch is
+skipped, and a warning says what is lost once the device is used. Declaring a patch imports nothing.
 """
 
 import collections
@@ -29,6 +29,10 @@ _Function = Callable[..., Any]
 def problems() -> list[str]:
     """Say which patches this installation would skip."""
     return [problem for each in PATCHES if (problem := each.problem())]
+
+
+def targets() -> list[str]:
+    return sorted({target for each in PATCHES if each.is_needed() for target in each.targets})
 
 
 # The patches below are made by `import torch`. Each leaves other devices as they were.
@@ -159,7 +163,6 @@ def _leave_groups_unbound(start: _Function) -> _Function:
 
 @patch(
     "torch.nn:LinearCrossEntropyOptions._resolve_auto_acc_dtype",
-    only_with="torch.nn:LinearCrossEntropyOptions",
     otherwise="linear_cross_entropy may sum in 16 bits",
 )
 def _accumulate_chunked_losses_in_float32(choose: _Function) -> _Function:
@@ -173,7 +176,6 @@ def _accumulate_chunked_losses_in_float32(choose: _Function) -> _Function:
 
 @patch(
     "torch.nn.functional:linear_cross_entropy",
-    only_with="torch.nn:LinearCrossEntropyLoss",
     otherwise="linear_cross_entropy holds the whole logits",
 )
 def _take_linear_losses_in_blocks(spelt_out: _Function) -> _Function:
@@ -227,6 +229,10 @@ def _pipeline_through_one_group(make_stage: _Function) -> _Function:
 @patch(
     "torch.nested._internal.ops:jagged_scaled_dot_product_attention",
     otherwise="attention on jagged tensors raises",
+    uses=tuple(
+        f"torch.nested._internal.nested_tensor:NestedTensor.{name}"
+        for name in ("_ragged_idx", "_maybe_min_seqlen", "_maybe_max_seqlen")
+    ),
 )
 def _attend_to_jagged_tensors(attend: _Function) -> _Function:
     """PyTorch chooses among CUDA's kernels and a composite that takes the tensors apart."""

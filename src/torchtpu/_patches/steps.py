@@ -71,6 +71,9 @@ def _state_of_scaler(scaler: Any) -> list[dict[Any, Any]]:
     "torch.amp:GradScaler.unscale_",
     "torch.amp:GradScaler._lazy_init_scale_growth_tracker",
     otherwise="a GradScaler may skip its unscaling after a step that fails",
+    uses=tuple(
+        f"torch.amp:GradScaler.{name}" for name in ("_enabled", "_device", "_per_optimizer_states")
+    ),
 )
 def _step_scalers_whole(*methods: _Function) -> list[_Function]:
     """A scaler notes that it has unscaled the gradients before it learns that they are void."""
