@@ -93,6 +93,8 @@ def spoil_and_check(target, removes):
         setattr(owner, name, type("Changed", (), {"__init__": lambda self, unforeseen: None}))
     elif name in vars(owner) and name != "__init__" and owner is not torch.Tensor:
         delattr(owner, name)
+        if hasattr(owner, name):
+            return
     else:
         return
     with warnings.catch_warnings(record=True) as caught:
@@ -129,9 +131,11 @@ def test_with_any_name_gone_or_changed_a_cpu_script_works_and_doctor_names_it():
         "_adapters.declare_all(); print(*_patches.targets())"
     ).stdout.split()
     assert {target.replace(":", ".") for target in known} <= {*listing}
+    # Python could import nothing without its loaders' methods.
+    known = [target for target in known if not target.startswith("importlib.")]
     targets = json.dumps({target: target in _patching.PARAMETERS for target in known})
     result = run_script(SPOILING, TARGETS=targets, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
-    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    assert (result.returncode, result.stdout) == (0, ""), result.stdout + result.stderr
 
 
 def test_a_patch_for_a_block_is_undone_even_by_an_error():

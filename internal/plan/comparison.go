@@ -61,7 +61,7 @@ func (c comparison) Table() [][]string {
 	for _, r := range c {
 		row := []string{
 			r.TPU, fmt.Sprint(r.Ranks), r.fitsInAWord(), between(size, r.PeakRange) + " of " + size(r.Memory),
-			between(duration, r.StepRange), r.BoundBy, "about " + percent(r.ShareOfPeak),
+			between(duration, r.StepRange), r.BoundBy, percent(r.ShareOfPeak),
 		}
 		if r.Price > 0 {
 			row = append(row, between(dollars, r.DollarsRange))

@@ -64,7 +64,7 @@ class TPUGraph:
         torch.ops.torchtpu.require_graph(self._id)
         return self._pool
 
-    def register_generator_state(self, generator: torch.Generator) -> None:
+    def register_generator_state(self, generator: "torch.Generator") -> None:
         """Do nothing: a capture finds the generators that its ops use."""
 
     def enable_debug_mode(self) -> None:

@@ -8,7 +8,7 @@ from torchtpu import _shim
 from torchtpu.tpu.devices import Device, device_count, index_of, is_available
 
 
-def default_generator(device: Device = None) -> torch.Generator:
+def default_generator(device: Device = None) -> "torch.Generator":
     _shim.shim()
     generator: torch.Generator = torch.ops.torchtpu.default_generator(index_of(device))
     return generator
