@@ -70,7 +70,7 @@ test-slow: vllm test-versions
 
 .venv-newest/installed: .venv/installed
 	$(BIN)/python -m uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
-	$(UV) --python $(NEWEST)/python --requirements pyproject.toml editables hatchling numpy pytest
+	$(UV) --python $(NEWEST)/python --requirements pyproject.toml editables hatchling numpy pytest torchvision transformers
 	$(UV) --python $(NEWEST)/python --no-build-isolation --editable .
 	touch $@
 

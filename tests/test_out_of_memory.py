@@ -119,8 +119,12 @@ def test_a_replay_that_does_not_fit_keeps_what_it_was_to_update(too_large):
         too_large().item()
     with torch.tpu.graph(graph):
         weight.mul_(2).add_(too_large())
-    graph.replay()
-    graph.replay()
-    with pytest.raises(torch.OutOfMemoryError):
+
+    def replay_twice():
+        graph.replay()
+        graph.replay()
         torch.tpu.synchronize()
+
+    with pytest.raises(torch.OutOfMemoryError):
+        replay_twice()
     assert weight.tolist() == [1, 1, 1]

@@ -145,8 +145,8 @@ def without_shim(tmp_path):
     """Settings for a copy of the package whose shim was built for some other torch."""
     package = shutil.copytree(Path(torchtpu.__file__).parent, tmp_path / "torchtpu")
     shutil.copytree(Path(_torchtpu_chips.__file__).parent, tmp_path / "_torchtpu_chips")
-    (shim,) = package.glob("_native/shim-*.so")
-    shim.unlink()
+    for shim in package.glob("_native/shim-*.so"):
+        shim.unlink()
     shim.with_name("shim-1.0.0.so").write_text("Loading this would fail.")
     return {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
 

@@ -31,6 +31,7 @@ def test_ops_are_fused_into_one_launch():
         "launches": 1,
         "compiles": 1,
         "cache_hits": 0,
+        "recomputed_bytes": 0,
         "host_reads": 1,
         "uploads": 2,
         "downloads": 1,
